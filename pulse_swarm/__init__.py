@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from pulse_swarm.errors import PulseError
 
 if TYPE_CHECKING:
-    from pulse_peers.loop.optimizer import SwarmOptimizer
-    from pulse_peers.loop.publisher import Publisher
+    from pulse_swarm.own_loop.optimizer import SwarmOptimizer
+    from pulse_swarm.own_loop.publisher import Publisher
     from pulse_swarm.sync import (
         Patch,
         PatchError,
@@ -38,7 +38,7 @@ __all__ = [
     "inspect",
     "prepare",
 ]
-_MODULES = {"Publisher": "pulse_peers.loop.publisher", "SwarmOptimizer": "pulse_peers.loop.optimizer"}
+_MODULES = {"Publisher": "pulse_swarm.own_loop.publisher", "SwarmOptimizer": "pulse_swarm.own_loop.optimizer"}
 
 
 def __getattr__(name: str) -> object:

@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, logging
 
-from pulse_swarm.rl.tasks import load_task
+from pulse_swarm.tasks.task import load_task
 
 TINY_LR = 1e-3
 """The learning rate at which GRPO improves the tiny model within a few dozen steps."""

@@ -4,16 +4,16 @@ import logging
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from pulse_peers.metrics import Metrics
-from pulse_peers.seat import Seat, read_join
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.home import PRIVATE, Home
 from pulse_swarm.net.options import Options
+from pulse_swarm.node.config import PeerConfig, read_join
+from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.joincode import JoinCode
+from pulse_swarm.storage.home import PRIVATE, Home
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ async def bootstrap(folder: Path, join: JoinCode | None, options: Options, metri
     from pulse_swarm.net.averager import SparseAverager
     from pulse_swarm.net.rollouts import pass_requests_on
 
-    async with Seat(code, folder, options, metrics).join("bootstrap") as swarm:
+    async with PeerConfig(code, folder, options, metrics).join("bootstrap") as swarm:
         chain, mesh, me = swarm.chain, swarm.mesh, swarm.identity.id
         SparseAverager(swarm)
         pass_requests_on(swarm)

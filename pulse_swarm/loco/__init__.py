@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pulse_swarm.loco.header import max_contribution_size
-from pulse_swarm.loco.settings import Exchange, Settings
+from pulse_swarm.loco.settings import Exchange, RoundSettings
 
 if TYPE_CHECKING:
     from pulse_swarm.loco.error_buffer import ContributionReport, ErrorBuffer, NonFiniteError
@@ -19,7 +19,7 @@ __all__ = [
     "Exchange",
     "NonFiniteError",
     "Replica",
-    "Settings",
+    "RoundSettings",
     "StepReport",
     "max_contribution_size",
 ]

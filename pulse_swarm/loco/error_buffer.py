@@ -15,11 +15,11 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.loco import layout, storage
 from pulse_swarm.loco.coding import encode_block
 from pulse_swarm.loco.header import FRAME, BadContribution, Header
-from pulse_swarm.loco.layout import Block
+from pulse_swarm.loco.layout import Span
 from pulse_swarm.loco.payload import Payload
 from pulse_swarm.loco.replica import Replica
 from pulse_swarm.loco.screening import gate_bound, value_limits
-from pulse_swarm.loco.settings import Settings
+from pulse_swarm.loco.settings import RoundSettings
 
 # Stands for a contribution's fingerprint until its last byte is written.
 UNFINISHED = b""
@@ -53,11 +53,11 @@ class ErrorBuffer:
         """Add theta - local, where `local` was trained from the replica's current theta."""
         replica, weights = self._replica, self._checked(local)
 
-        def check(block: Block) -> None:
+        def check(block: Span) -> None:
             if not replica.kernels.finite(self._block_of(weights, block)):
                 raise NonFiniteError(block.name)
 
-        def add(block: Block) -> None:
+        def add(block: Span) -> None:
             state = block.of(replica.theta), block.of(self.error), self._block_of(weights, block)
             replica.kernels.absorb(*state)
 
@@ -69,7 +69,7 @@ class ErrorBuffer:
         file: BinaryIO,
         round: int,
         steps: int,
-        settings: Settings,
+        settings: RoundSettings,
         local: Mapping[str, Tensor] | None = None,
     ) -> ContributionReport:
         """Write what passes the gate to `file`, and take it out of the buffer.
@@ -85,11 +85,11 @@ class ErrorBuffer:
         bound = gate_bound(settings.step_bound)
         rule = GateRule(settings.gate_gain, bound, gated=exchange != "dense", rounded=exchange == "pulse")
 
-        def operands(block: Block) -> tuple[Tensor, Tensor, Tensor | None, GateRule]:
+        def operands(block: Span) -> tuple[Tensor, Tensor, Tensor | None, GateRule]:
             trained = None if weights is None else self._block_of(weights, block)
             return block.of(replica.theta), block.of(self.error), trained, rule
 
-        def code(block: Block) -> tuple[Selection, bytes]:
+        def code(block: Span) -> tuple[Selection, bytes]:
             chosen = replica.kernels.select(*operands(block))
             if not chosen.finite:
                 raise NonFiniteError(block.name)
@@ -154,6 +154,6 @@ class ErrorBuffer:
             raise PulseError(f"the trained weights do not fit the run ({problem}): use the run's model")
         return {name: tensor.detach() for name, tensor in local.items()}
 
-    def _block_of(self, weights: Mapping[str, Tensor], block: Block) -> Tensor:
+    def _block_of(self, weights: Mapping[str, Tensor], block: Span) -> Tensor:
         entries = weights[block.name].reshape(-1)[block.start : block.stop]
         return entries.to(self._replica.device, torch.float32).contiguous()

@@ -22,7 +22,7 @@ from pulse_swarm.sync.layout import TensorSpec
 ALIGNMENT = 32
 
 
-class Block(NamedTuple):
+class Span(NamedTuple):
     name: str
     start: int
     stop: int
@@ -35,10 +35,10 @@ class Block(NamedTuple):
         return self.of(visible).view(torch.uint16).numpy()
 
 
-def split(tensors: Mapping[str, Tensor]) -> list[Block]:
+def split(tensors: Mapping[str, Tensor]) -> list[Span]:
     """The blocks of a model, in the order of a contribution."""
     return [
-        Block(name, start, min(start + BLOCK, tensors[name].numel()))
+        Span(name, start, min(start + BLOCK, tensors[name].numel()))
         for name in sorted(tensors)
         for start in range(0, tensors[name].numel(), BLOCK)
     ]

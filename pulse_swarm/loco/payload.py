@@ -14,7 +14,7 @@ from pulse_kernels.gate_values import measure
 from pulse_kernels.pool import map_ordered
 from pulse_swarm.loco.coding import decode_block
 from pulse_swarm.loco.header import FRAME, HEADER, BadContribution, Header, raw_size
-from pulse_swarm.loco.layout import Block
+from pulse_swarm.loco.layout import Span
 
 READ_SIZE = 1 << 20
 
@@ -60,7 +60,7 @@ class Payload:
     """
 
     def __init__(
-        self, file: BinaryIO, blocks: Sequence[Block], visible: Mapping[str, Tensor], decoded: DecodedBlocks
+        self, file: BinaryIO, blocks: Sequence[Span], visible: Mapping[str, Tensor], decoded: DecodedBlocks
     ) -> None:
         self._descriptor = file.fileno()
         self._blocks, self._visible, self._decoded = blocks, visible, decoded
@@ -94,7 +94,7 @@ class Payload:
         return spans
 
     def entries(self, index: int) -> Sparse:
-        """Block `index`, decoded against visible weights that must still be this contribution's base."""
+        """Span `index`, decoded against visible weights that must still be this contribution's base."""
         kept = self._decoded.get(self.fingerprint, index)
         if kept is not None:
             return kept

@@ -18,7 +18,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.loco import layout, storage
 from pulse_swarm.loco.payload import DecodedBlocks, Payload
 from pulse_swarm.loco.screening import Survivor, screen
-from pulse_swarm.loco.settings import Settings
+from pulse_swarm.loco.settings import RoundSettings
 from pulse_swarm.sync import digest
 
 HOST = torch.device("cpu")
@@ -94,13 +94,15 @@ class Replica:
             label = name.encode()
             hasher.update(struct.pack(f"<QQ{tensor.ndim}Q", len(label), tensor.ndim, *tensor.shape) + label)
 
-        def checksum(block: layout.Block) -> int:
+        def checksum(block: layout.Span) -> int:
             return self.kernels.checksum(block.of(self.theta), block.of(self.momentum))
 
         hasher.update(struct.pack(f"<{len(self.blocks)}Q", *map_ordered(checksum, self.blocks)))
         return hasher.digest()
 
-    def step(self, contributions: Sequence[tuple[bytes, Path]], round: int, settings: Settings) -> StepReport:
+    def step(
+        self, contributions: Sequence[tuple[bytes, Path]], round: int, settings: RoundSettings
+    ) -> StepReport:
         """Screen a commit's contributions, given as (peer id, file), and step on those that pass.
 
         Nothing moves until every one has been checked in full. With none left, nothing moves at all.
@@ -126,7 +128,7 @@ class Replica:
             {survivor.peer: survivor.scale for survivor in survivors if survivor.scale != 1},
         )
 
-    def _move(self, survivors: Sequence[Survivor], settings: Settings) -> None:
+    def _move(self, survivors: Sequence[Survivor], settings: RoundSettings) -> None:
         steps = [survivor.payload.header.steps for survivor in survivors]
         rule = OuterRule(max(steps) / sum(steps), settings.outer_momentum, settings.outer_lr)
 

@@ -17,7 +17,7 @@ from pulse_kernels.gate import UNBOUNDED, Sparse, clamp_limit
 from pulse_kernels.gate_values import CLASSES, NORM_UNIT
 from pulse_swarm.loco.header import BadContribution, Header
 from pulse_swarm.loco.payload import Payload
-from pulse_swarm.loco.settings import Settings
+from pulse_swarm.loco.settings import RoundSettings
 
 # Rounding to a power of two grows a clamped value by at most the square root of two.
 ROUNDING_ALLOWANCE = 1.42
@@ -62,7 +62,7 @@ def screen(
     round: int,
     base: bytes,
     parameters: int,
-    settings: Settings,
+    settings: RoundSettings,
 ) -> tuple[list[Survivor], dict[bytes, str]]:
     """The contributions that count, in peer-id order, and the reason for leaving out each other one."""
     survivors: list[Survivor] = []
@@ -90,7 +90,7 @@ def screen(
     return survivors, left_out
 
 
-def _check_header(header: Header, round: int, base: bytes, settings: Settings) -> None:
+def _check_header(header: Header, round: int, base: bytes, settings: RoundSettings) -> None:
     if header.round != round:
         raise BadContribution(f"wrong round: {header.round}")
     if header.base != base:
@@ -101,7 +101,7 @@ def _check_header(header: Header, round: int, base: bytes, settings: Settings) -
         raise BadContribution(f"steps out of range: {header.steps}")
 
 
-def _clip(survivors: Sequence[Survivor], parameters: int, settings: Settings) -> None:
+def _clip(survivors: Sequence[Survivor], parameters: int, settings: RoundSettings) -> None:
     """Scale down the contributions whose norms stand out from the median norm per step."""
     senders = [survivor for survivor in survivors if survivor.norm]
     if len(senders) < CLIP_QUORUM:

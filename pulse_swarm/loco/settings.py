@@ -12,7 +12,7 @@ EXCHANGES: tuple[Exchange, ...] = ("pulse", "pulse-fp32", "dense")
 
 
 @dataclass(frozen=True)
-class Settings:
+class RoundSettings:
     """What all trainers must agree on in a round.
 
     `step_bound` is K * H * lr: how far past one BF16 spacing an entry may reach. None sets no bound.

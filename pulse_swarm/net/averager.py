@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from pulse_swarm.net.limits import GOSSIP_PER_SECOND, Rates
-from pulse_swarm.net.replication import topic
-from pulse_swarm.net.rpc import PeerFailure
+from pulse_swarm.net.log.replication import topic
 from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.protocol.presence import Offer, SignedOffer
 from pulse_swarm.protocol.records import MAX_ENTRIES, Commit
 from pulse_swarm.protocol.spec import Ref

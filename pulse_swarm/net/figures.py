@@ -12,11 +12,11 @@ from pathlib import Path
 from statistics import median, median_low
 from typing import Any
 
-from pulse_swarm.net.history import History
 from pulse_swarm.net.limits import MAX_TRACKED_PEERS
 from pulse_swarm.protocol.presence import Presence, Score, Work
 from pulse_swarm.protocol.requests import MAX_FIGURES, MAX_REWARD, FiguresPage, GetFigures, RoundFigures
 from pulse_swarm.protocol.wire import BadMessage, decode
+from pulse_swarm.storage.history import History
 
 KEPT_ROUNDS = 100_000
 OPEN_ROUNDS = 32  # for which trainers' claims are still taken

@@ -10,12 +10,10 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.daemon import Daemon
-from pulse_swarm.net.history import History
-from pulse_swarm.net.home import Home
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.rpc import Client, Outdated, PeerFailure, Refused
 from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.net.transport.daemon import Daemon
+from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure, Refused
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.invites import Grant
 from pulse_swarm.protocol.joincode import JoinCode
@@ -23,6 +21,8 @@ from pulse_swarm.protocol.presence import Role
 from pulse_swarm.protocol.requests import Hello, Welcome
 from pulse_swarm.protocol.spec import Run
 from pulse_swarm.protocol.wire import Count, Message
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.home import Home
 
 CONTACT_SECONDS = 15.0
 PORTS = range(20000, 32000)  # below the ports that outgoing connections take

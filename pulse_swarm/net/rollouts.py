@@ -3,8 +3,8 @@
 import random
 
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
-from pulse_swarm.net.rpc import PeerFailure, Refused
 from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.net.transport.rpc import PeerFailure, Refused
 from pulse_swarm.protocol.requests import Refusal
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, SignedRollouts
 

@@ -5,32 +5,32 @@ from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from typing import Any
 
+from pulse_swarm.concurrency import Signal
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.archive import Archive
-from pulse_swarm.net.checkin import CheckIns
-from pulse_swarm.net.daemon import Daemon
-from pulse_swarm.net.dht import Dht
-from pulse_swarm.net.download import Unavailable
+from pulse_swarm.net.discovery.checkin import CheckIns
+from pulse_swarm.net.discovery.dht import Dht
+from pulse_swarm.net.discovery.mesh import Mesh
+from pulse_swarm.net.discovery.reach import Reach
+from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.figures import Figures
-from pulse_swarm.net.history import History
-from pulse_swarm.net.home import Home
-from pulse_swarm.net.mesh import Mesh
+from pulse_swarm.net.log.replication import Replication
+from pulse_swarm.net.log.voting import Voting
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.reach import Reach
-from pulse_swarm.net.replication import Replication
-from pulse_swarm.net.roster import Roster
-from pulse_swarm.net.routes import Route
-from pulse_swarm.net.rpc import PROTOCOL, Client
-from pulse_swarm.net.server import Server
-from pulse_swarm.net.store import Store
-from pulse_swarm.net.tasks import Signal
-from pulse_swarm.net.transfer import Transfer
-from pulse_swarm.net.voting import Voting
+from pulse_swarm.net.transfer.archive import Archive
+from pulse_swarm.net.transfer.download import Unavailable
+from pulse_swarm.net.transfer.transfer import Transfer
+from pulse_swarm.net.transport.daemon import Daemon
+from pulse_swarm.net.transport.rpc import PROTOCOL, Client
+from pulse_swarm.net.transport.server import Server
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Presence, Role
 from pulse_swarm.protocol.records import Certificate, Seal, Snapshot
 from pulse_swarm.protocol.requests import CheckIn, DialBack, GetChunk, GetFigures, GetLog, GetRoster, Have
 from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.storage.catch_up import CatchUpPlan
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.home import Home
+from pulse_swarm.storage.payloads import Store
 
 
 class Swarm:
@@ -52,7 +52,7 @@ class Swarm:
         self.run = self.chain.run
         self.changed = Signal()  # the log has grown, or a voter has answered
         self.store = Store(home.payloads, options.max_disk)
-        self.roster = Roster(self.chain)
+        self.roster = Members(self.chain)
         self.server = Server(self.chain, client.traffic)
         bootstrap = role == "bootstrap"
         self.mesh = Mesh(daemon, home, code, self.chain, self.roster, self.identity.id, sparing=not bootstrap)
@@ -191,12 +191,12 @@ class Swarm:
         if not await self.sync(15):
             raise PulseError("no bootstrap or voter of this run answers; check that one is running")
 
-    async def fetch_route(self, choices: list[Route], round: int) -> Route:
-        """Fetch the first of the routes to a round that peers can supply."""
-        for route in choices:
+    async def fetch_plan(self, choices: list[CatchUpPlan], round: int) -> CatchUpPlan:
+        """Fetch the first of the plans to a round that peers can supply."""
+        for plan in choices:
             with suppress(Unavailable):
                 await self.transfer.fetch_all(
-                    [(ref, self.chain.attesters) for ref in route.payloads], f"round {round}"
+                    [(ref, self.chain.attesters) for ref in plan.payloads], f"round {round}"
                 )
-                return route
+                return plan
         raise Unavailable(f"no peer that is online supplies round {round}; try again when a voter is up")

@@ -1,1 +1,1 @@
-"""Models, tasks, generation and GRPO. Importing the package itself loads neither torch nor transformers."""
+"""Generation and GRPO. Importing the package itself loads neither torch nor transformers."""

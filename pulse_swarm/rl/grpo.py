@@ -13,20 +13,20 @@ import torch
 from torch import Tensor
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.rl.chat import ChatTokenizer
+from pulse_swarm.models.chat import ChatTokenizer
+from pulse_swarm.models.devices import free_gpu_memory, pick_device
+from pulse_swarm.models.loading import check_fit, compute_dtype, is_out_of_memory, load_model
 from pulse_swarm.rl.decoder import Decoder, TreeDecoder, make_decoder, row_bytes
-from pulse_swarm.rl.devices import free_gpu_memory, pick_device
 from pulse_swarm.rl.learner import StepFailed, StepStats
-from pulse_swarm.rl.logprobs import Reader
+from pulse_swarm.rl.logprobs import LogprobReader
 from pulse_swarm.rl.loss import Objective, group_advantages
-from pulse_swarm.rl.model import check_fit, compute_dtype, is_out_of_memory, load_model
 from pulse_swarm.rl.optimizer import InnerOptimizer, OptimizerKind, default_optimizer
 from pulse_swarm.rl.precision import master_weights
 from pulse_swarm.rl.rollouts import Group, Rollout, sample
-from pulse_swarm.rl.tasks import Completion, Example, RewardFailed, Task
 from pulse_swarm.rl.tree import PrefixTree, tree_depth
+from pulse_swarm.tasks.task import Completion, Example, RewardFailed, Task
 
-__all__ = ["GrpoSettings", "GrpoTrainer", "StepFailed", "StepStats", "pick_device"]
+__all__ = ["GrpoLearner", "GrpoSettings", "StepFailed", "StepStats", "pick_device"]
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class GrpoSettings:
                 raise PulseError(f"{name} is {getattr(self, name)!r}. It must be {rule}.")
 
 
-class GrpoTrainer:
+class GrpoLearner:
     """`seed` picks this trainer's prompts and samples. One thread at a time may use it and its weights.
 
     `base` is the BF16 weights that the KL is taken to; by default a copy of those in `folder`.
@@ -106,7 +106,9 @@ class GrpoTrainer:
             self._base = base or {name: w.to("cpu", torch.bfloat16) for name, w in self.weights.items()}
         # Both shrink when memory runs out. A CPU process is killed rather than told, so it starts low.
         self._rollouts_at_once = settings.prompts_per_step * settings.group_size
-        self._reader = Reader(self._model, settings.temperature, 4096 if device.type == "cuda" else 512)
+        self._reader = LogprobReader(
+            self._model, settings.temperature, 4096 if device.type == "cuda" else 512
+        )
         _release_free_memory()
 
     def load(self, theta: Mapping[str, Tensor]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from pulse_swarm.rl.model import is_out_of_memory
+from pulse_swarm.models.loading import is_out_of_memory
 from pulse_swarm.rl.rollouts import Rollout
 from pulse_swarm.rl.tree import PrefixTree, pack, tree_depth
 
@@ -19,7 +19,7 @@ from pulse_swarm.rl.tree import PrefixTree, pack, tree_depth
 CHUNK_LOGITS = 1 << 25
 
 
-class Reader:
+class LogprobReader:
     """Runs a model over rollouts. A token's *place* is its index among all their completions' tokens."""
 
     def __init__(self, model: PreTrainedModel, temperature: float, micro_batch_tokens: int) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pulse_swarm.rl.logprobs import Reader
+from pulse_swarm.rl.logprobs import LogprobReader
 from pulse_swarm.rl.rollouts import Rollout
 
 # The clip leaves a ratio free where the advantage is negative, so one stale or forged token could
@@ -54,7 +54,11 @@ class Objective:
         return loss.item()
 
     def backward(
-        self, reader: Reader, rollouts: Sequence[Rollout], advantages: Sequence[float], base: Tensor | None
+        self,
+        reader: LogprobReader,
+        rollouts: Sequence[Rollout],
+        advantages: Sequence[float],
+        base: Tensor | None,
     ) -> float:
         """Add the gradient of the mean loss over all completion tokens to the parameters'. Returns that loss."""
         token_count = sum(len(rollout.tokens) for rollout in rollouts)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pulse_swarm.rl.decoder import Decoder
-from pulse_swarm.rl.tasks import Example
+from pulse_swarm.tasks.task import Example
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import cast
 
 from pulse_kernels.blocks import Buffer
 from pulse_kernels.ranks import Ints
-from pulse_swarm.sync.chain import Chain
+from pulse_swarm.sync.chain import PatchChain
 from pulse_swarm.sync.errors import PatchError
 from pulse_swarm.sync.layout import Block, Bytes
 from pulse_swarm.sync.mirror import mirror_source
@@ -53,7 +53,7 @@ def prepare(
     targets = [TensorSource(weights)]
     if mirror is not None:
         targets.append(mirror_source(mirror, targets[0]))
-    chain = Chain(targets[-1], patches, labels)
+    chain = PatchChain(targets[-1], patches, labels)
     tied = [pair for target in targets for pair in target.tied()]
 
     def plan(block: Block, result: Bytes, changed: Ints | None) -> list[Callable[[], None]]:

@@ -27,7 +27,7 @@ def _short(digest: bytes) -> str:
     return digest.hex()[:12]
 
 
-class Chain:
+class PatchChain:
     """Patches whose checksums match, which fit the source's layout, and which follow one another."""
 
     def __init__(self, source: Source, patches: Sequence[Buffer], labels: Sequence[str]) -> None:

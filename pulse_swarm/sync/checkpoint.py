@@ -14,7 +14,7 @@ import torch
 
 from pulse_kernels.blocks import Buffer
 from pulse_swarm.disk import TEMPORARY_SUFFIX, atomic_file, sync_folder
-from pulse_swarm.sync.chain import Chain
+from pulse_swarm.sync.chain import PatchChain
 from pulse_swarm.sync.container import PatchInfo
 from pulse_swarm.sync.diffing import write_patch
 from pulse_swarm.sync.errors import PatchError
@@ -122,7 +122,7 @@ def apply_to_checkpoint(
     only once it is whole and verified.
     """
     with FileSource(base) as source, ExitStack() as stack:
-        chain = Chain(source, [map_patch(path) for path in patches], [str(path) for path in patches])
+        chain = PatchChain(source, [map_patch(path) for path in patches], [str(path) for path in patches])
         _require_output(out, [base, *patches], folder=base.is_dir())
         targets = [out]
         if base.is_dir():

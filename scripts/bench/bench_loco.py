@@ -18,13 +18,13 @@ from torch import Tensor
 from pulse_kernels.gate import GateRule, Selection, Sparse
 from pulse_kernels.outer import OuterRule
 from pulse_kernels.pool import map_ordered
-from pulse_swarm.loco import ErrorBuffer, Replica, Settings
+from pulse_swarm.loco import ErrorBuffer, Replica, RoundSettings
 from pulse_swarm.loco.coding import decode_block, encode_block
 
 Tensors = dict[str, Tensor]
 Entries = dict[str, tuple[Tensor, Tensor]]
 
-SETTINGS = Settings(inner_steps=4, step_bound=8 * 4 * 5e-6)
+SETTINGS = RoundSettings(inner_steps=4, step_bound=8 * 4 * 5e-6)
 RULE = GateRule(SETTINGS.gate_gain, 8 * 4 * 5e-6, gated=True, rounded=True)
 OUTER = OuterRule(0.5, SETTINGS.outer_momentum, SETTINGS.outer_lr)
 

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from pulse_swarm import sync
-from pulse_swarm.loco import ErrorBuffer, Replica, Settings, layout
+from pulse_swarm.loco import ErrorBuffer, Replica, RoundSettings, layout
 from pulse_swarm.sync.checkpoint import read_checkpoint, write_safetensors
 
 HIDDEN, INNER, KEYS, VOCABULARY, LAYERS = 1536, 8960, 256, 151936, 28
 LR, INNER_STEPS, TRAINERS = 1e-6, 8, 2
-SETTINGS = Settings(inner_steps=INNER_STEPS, step_bound=8 * INNER_STEPS * LR)
+SETTINGS = RoundSettings(inner_steps=INNER_STEPS, step_bound=8 * INNER_STEPS * LR)
 HOST = torch.device("cpu")
 
 

@@ -21,12 +21,12 @@ from safetensors.torch import load_file, save_file
 
 from pulse_peers.demo.children import Child
 from pulse_peers.demo.running import SETTINGS
+from pulse_peers.monitor.planning.report import MEGABIT, make_plan
 from pulse_peers.organiser.config import load_config
 from pulse_peers.organiser.founding import found_run
-from pulse_peers.planning.report import MEGABIT, make_plan
 from pulse_swarm import PulseError, inspect
-from pulse_swarm.net.history import History
-from pulse_swarm.net.home import Home
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.home import Home
 
 FOLDER = "PULSE_BENCH_PLAN_FOLDER"
 WARM_UP = 2  # rounds, in which kernels compile and error buffers fill

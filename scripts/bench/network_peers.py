@@ -10,10 +10,8 @@ from network_lab import SERVER_IP, Orders
 
 from pulse_swarm.loco import max_contribution_size
 from pulse_swarm.net.averager import SparseAverager
-from pulse_swarm.net.home import Home
 from pulse_swarm.net.joining import join
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.routes import routes
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.identity import Identity
@@ -22,6 +20,8 @@ from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Offer
 from pulse_swarm.protocol.records import Version
 from pulse_swarm.protocol.spec import CODEC, Model, Ref, Run, RunSpec, Settings, SignedSpec
+from pulse_swarm.storage.catch_up import plans
+from pulse_swarm.storage.home import Home
 
 ADDRESS = Address("ip4", SERVER_IP, 4001)
 TENSORS = 272
@@ -99,7 +99,7 @@ async def inference_peer(orders: Orders, code: JoinCode, folder: Path) -> None:
         orders.reply(None)
         async for round in orders:
             await swarm.changed.until(lambda: swarm.chain.sealed_round >= round)  # noqa: B023
-            await swarm.fetch_route(routes(swarm.history, swarm.store, round - 1, round), round)
+            await swarm.fetch_plan(plans(swarm.history, swarm.store, round - 1, round), round)
             orders.reply(time.monotonic())
 
 

@@ -23,12 +23,12 @@ def checkpoint_path(folder: Path, lr: float, step: int) -> Path:
 
 def record(model: str, lr: float, steps: list[int], folder: Path, seed: int = 0) -> None:
     # The benchmark imports this module, and mostly needs no trainer.
-    from pulse_swarm.rl.grpo import GrpoSettings, GrpoTrainer, pick_device
-    from pulse_swarm.rl.hub import download, resolve_revision
-    from pulse_swarm.rl.tasks import SmallerNumber
+    from pulse_swarm.models.hub import download, resolve_revision
+    from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, pick_device
+    from pulse_swarm.tasks.task import SmallerNumber
 
     source = Path(model) if Path(model).is_dir() else download(model, resolve_revision(model))
-    trainer = GrpoTrainer(source, SmallerNumber(), GrpoSettings(lr), pick_device(None), seed)
+    trainer = GrpoLearner(source, SmallerNumber(), GrpoSettings(lr), pick_device(None), seed)
     for step in range(1, max(steps) + 1):
         print(f"learning rate {lr:g}, step {step}: reward {trainer.step().reward:.2f}", flush=True)
         if step in steps:

@@ -31,17 +31,17 @@ def record(folder: Path) -> None:
     import torch
 
     from pulse_swarm import loco, sync
-    from pulse_swarm.rl.grpo import GrpoSettings, GrpoTrainer, pick_device
-    from pulse_swarm.rl.hub import download, resolve_revision
-    from pulse_swarm.rl.tasks import SmallerNumber
+    from pulse_swarm.models.hub import download, resolve_revision
+    from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, pick_device
+    from pulse_swarm.tasks.task import SmallerNumber
 
     folder.mkdir(parents=True, exist_ok=True)
     source, device = download(MODEL, resolve_revision(MODEL)), pick_device(None)
-    learner = GrpoTrainer(source, SmallerNumber(), GrpoSettings(LR, PROMPTS, SAMPLES), device, 0)
+    learner = GrpoLearner(source, SmallerNumber(), GrpoSettings(LR, PROMPTS, SAMPLES), device, 0)
     weights = {name: weight.detach().to("cpu", torch.bfloat16) for name, weight in learner.weights.items()}
     replica = loco.Replica(weights, device)
     errors = loco.ErrorBuffer(replica)
-    settings = loco.Settings(inner_steps=INNER_STEPS, step_bound=8 * INNER_STEPS * LR)
+    settings = loco.RoundSettings(inner_steps=INNER_STEPS, step_bound=8 * INNER_STEPS * LR)
     for round in range(1, ROUNDS + 1):
         learner.load(replica.theta)
         reward = sum(learner.step().reward for _ in range(INNER_STEPS)) / INNER_STEPS

@@ -19,9 +19,9 @@ import uvicorn
 from pulse_peers.inference import Engine, create_app
 from pulse_swarm import sync
 from pulse_swarm.errors import PulseError
-from pulse_swarm.rl import hub
-from pulse_swarm.rl.devices import pick_device
-from pulse_swarm.rl.model import compute_dtype, load_model
+from pulse_swarm.models import hub
+from pulse_swarm.models.devices import pick_device
+from pulse_swarm.models.loading import compute_dtype, load_model
 from pulse_swarm.sync.checkpoint import write_safetensors
 
 # No two prompts start alike, so batching gains nothing from a shared prefix.

@@ -18,7 +18,7 @@ from pulse_peers.inference.interface import Sampling, UnavailableError
 from pulse_peers.inference.scheduler import Limits
 from pulse_swarm import sync
 from pulse_swarm.errors import PulseError
-from pulse_swarm.rl.tasks import load_task
+from pulse_swarm.tasks.task import load_task
 from tests.inference.serving import greedy, reference_model, serve, wait_until
 from tests.tiny import tiny_tokenizer
 

@@ -123,7 +123,7 @@ def test_follow_never_imports_transformers(random_model, out):
 import sys
 from pathlib import Path
 from pulse_peers.inference.folder import FollowedFolder
-from pulse_swarm.rl.hub import base_weights
+from pulse_swarm.models.hub import base_weights
 model, out = map(Path, sys.argv[1:])
 FollowedFolder(out, model, base_weights(model, out.parent), "run", "name", None)
 assert "transformers" not in sys.modules

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from pulse_swarm.loco import ErrorBuffer, Settings
+from pulse_swarm.loco import ErrorBuffer, RoundSettings
 
 EXCHANGES = ["pulse", "pulse-fp32", "dense"]
 SHAPES = {"mlp": (67, 45), "bias": (1,), "scalar": (), "empty": (0, 3), "embed": (50, 97), "norm": (64,)}
@@ -11,7 +11,7 @@ STEP = 2e-5
 
 
 def settings_for(exchange="pulse", **changes):
-    return Settings(**{"exchange": exchange, "inner_steps": 4, "step_bound": 8 * STEP, **changes})
+    return RoundSettings(**{"exchange": exchange, "inner_steps": 4, "step_bound": 8 * STEP, **changes})
 
 
 def make_weights(shapes=SHAPES, seed=0):

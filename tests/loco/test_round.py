@@ -8,7 +8,7 @@ import torch
 
 from pulse_swarm import sync
 from pulse_swarm.errors import PulseError
-from pulse_swarm.loco import ErrorBuffer, NonFiniteError, Replica, Settings, max_contribution_size
+from pulse_swarm.loco import ErrorBuffer, NonFiniteError, Replica, RoundSettings, max_contribution_size
 from pulse_swarm.loco.header import BLOCK
 from tests.loco import plain
 from tests.loco.rounds import (
@@ -197,7 +197,7 @@ def test_no_contribution_outgrows_its_stated_limit(tmp_path, exchange):
 
 def test_checking_a_length_imports_no_heavy_library():
     code = (
-        "import sys; from pulse_swarm.loco import Settings, max_contribution_size;"
+        "import sys; from pulse_swarm.loco import RoundSettings, max_contribution_size;"
         "assert not {'numba', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -213,8 +213,8 @@ def test_bad_arguments_name_their_cause():
         "'bias' is missing": lambda: buffer.absorb({f"module.{k}": v for k, v in weights.items()}),
         "'mlp' has shape": lambda: buffer.absorb({**replica.theta, "mlp": replica.theta["mlp"].T}),
         "cannot claim 5 steps": lambda: buffer.contribute(io.BytesIO(), 1, 5, settings_for()),
-        "exchange cannot be 'sparse'": lambda: Settings(exchange="sparse"),
-        "outer_lr cannot be nan": lambda: Settings(outer_lr=float("nan")),
+        "exchange cannot be 'sparse'": lambda: RoundSettings(exchange="sparse"),
+        "outer_lr cannot be nan": lambda: RoundSettings(outer_lr=float("nan")),
     }
     for cause, call in failures.items():
         with pytest.raises(PulseError, match=cause):

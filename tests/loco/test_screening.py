@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.loco import ErrorBuffer, Replica, Settings
+from pulse_swarm.loco import ErrorBuffer, Replica, RoundSettings
 from tests.loco import plain
 from tests.loco.rounds import EXCHANGES, STEP, flat, make_weights, sent_by, settings_for, state, train, write
 
@@ -155,7 +155,7 @@ def loss_of(weights, inputs, targets):
 def test_no_honest_trainer_is_left_out_or_clipped_in_200_rounds_of_adamw(tmp_path, exchange, rate):
     """Trainers here are cut short, run late, are refunded, and restart in pairs with nothing."""
     steps, random, generator = 4, np.random.default_rng(0), torch.Generator().manual_seed(0)
-    settings = Settings(exchange, inner_steps=steps, step_bound=8 * steps * rate)
+    settings = RoundSettings(exchange, inner_steps=steps, step_bound=8 * steps * rate)
     replica = Replica(make_weights({"in": (32, 64), "bias": (64,), "out": (64, 16)}))
     teacher = torch.randn(32, 16, generator=generator) / 16
     held_out = torch.randn(256, 32, generator=generator)

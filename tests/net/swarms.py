@@ -7,11 +7,10 @@ import socket
 from contextlib import ExitStack
 from dataclasses import replace
 
-from pulse_swarm.net.home import Home
 from pulse_swarm.net.joining import join
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.rpc import PROTOCOL
-from pulse_swarm.net.server import Server
+from pulse_swarm.net.transport.rpc import PROTOCOL
+from pulse_swarm.net.transport.server import Server
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.invites import Invite
@@ -20,6 +19,7 @@ from pulse_swarm.protocol.presence import Offer, Presence, SignedPresence
 from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from pulse_swarm.protocol.requests import Amend, Chunk, GetChunk, Have, Head
 from pulse_swarm.protocol.spec import CODEC, Model, Run, RunSpec, Settings, SignedSpec
+from pulse_swarm.storage.home import Home
 from tests.ports import use_own_ports
 
 CHUNK = 128 * 1024

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from pulse_swarm.net import clock
+from pulse_swarm.net.discovery import clock
 
 
 async def test_the_offset_is_measured_again_after_a_slow_answer_and_after_the_clock_is_set(monkeypatch):

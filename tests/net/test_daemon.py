@@ -11,10 +11,11 @@ import pytest_asyncio
 from hivemind.p2p.p2p_daemon_bindings.control import ControlClient
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net import daemon, joining
-from pulse_swarm.net.daemon import Daemon
-from pulse_swarm.net.home import create_key
+from pulse_swarm.net import joining
 from pulse_swarm.net.options import Options
+from pulse_swarm.net.transport import daemon
+from pulse_swarm.net.transport.daemon import Daemon
+from pulse_swarm.storage.home import create_key
 from tests.net.swarms import ANY_PORT, DIAL_OUT, Network, eventually, fetch, payload, put
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -14,12 +14,15 @@ from hivemind.dht.routing import DHTID
 from hivemind.p2p import PeerID
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net import archive, checkin, joining, replication, roster
-from pulse_swarm.net.checkin import CheckIns
-from pulse_swarm.net.dht import Dht
+from pulse_swarm.net import joining
+from pulse_swarm.net.discovery import checkin, roster
+from pulse_swarm.net.discovery.checkin import CheckIns
+from pulse_swarm.net.discovery.dht import Dht
+from pulse_swarm.net.log import replication
+from pulse_swarm.net.log.replication import Replication
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.replication import Replication
-from pulse_swarm.net.rpc import PeerFailure
+from pulse_swarm.net.transfer import archive
+from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.protocol import requests
 from pulse_swarm.protocol.identity import Identity, multihash
 from pulse_swarm.protocol.wire import pack
@@ -114,7 +117,7 @@ async def test_the_dht_takes_only_presences_of_invited_peers(net):
 
 
 async def test_an_old_presence_neither_replaces_a_newer_one_nor_revives_its_peer(net, monkeypatch):
-    identity, known = Identity(secrets.token_bytes(32)), roster.Roster(net.bootstrap.chain)
+    identity, known = Identity(secrets.token_bytes(32)), roster.Members(net.bootstrap.chain)
     old, new = (invented(net, identity, sequence=number) for number in (1, 2))
     assert known.add(new) and not known.add(old) and known.present() == [new]
     later = time.monotonic() + roster.FRESH_SECONDS + 1

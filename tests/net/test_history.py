@@ -4,13 +4,13 @@ from contextlib import closing
 import pytest
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.history import History
-from pulse_swarm.net.home import Home
-from pulse_swarm.net.routes import essential, require_routes, routes, spare
-from pulse_swarm.net.store import Store
 from pulse_swarm.protocol.paxos import Votes
 from pulse_swarm.protocol.records import Snapshot
 from pulse_swarm.protocol.wire import BadMessage
+from pulse_swarm.storage.catch_up import essential, plans, require_plans, spare
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.home import Home
+from pulse_swarm.storage.payloads import Store
 from tests.protocol.parts import certify, digest, make_run, next_commit, ref, seal, version
 
 SNAPSHOT = Snapshot(round=8, digest=digest("weights"), state=ref("state", 40_000), anchor=ref("anchor", 3500))
@@ -81,15 +81,15 @@ def test_the_cheaper_route_comes_first(history, tmp_path):
 
     def ways(start):
         return [
-            (bool(way.anchor), [v.round for v in way.versions]) for way in routes(history, store, start, 10)
+            (bool(way.anchor), [v.round for v in way.versions]) for way in plans(history, store, start, 10)
         ]
 
     assert ways(6) == [(False, [7, 8, 10]), (True, [10])]
     assert ways(4) == ways(0) == [(True, [10])]
     with pytest.raises(PulseError, match="pruned"):
-        require_routes(history, store, 3)
+        require_plans(history, store, 3)
     with pytest.raises(PulseError, match="no sealed version"):
-        require_routes(history, store, 9)
+        require_plans(history, store, 9)
 
 
 def test_a_home_tells_lost_votes_from_none_and_refuses_a_newer_layout(tmp_path):

@@ -9,12 +9,12 @@ import pytest
 import pytest_asyncio
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net import limits, server
+from pulse_swarm.net import limits
 from pulse_swarm.net.averager import SparseAverager
-from pulse_swarm.net.daemon import Daemon
-from pulse_swarm.net.home import create_key
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.rpc import PROTOCOL, Client, PeerFailure, Refused, Traffic
+from pulse_swarm.net.transport import server
+from pulse_swarm.net.transport.daemon import Daemon
+from pulse_swarm.net.transport.rpc import PROTOCOL, Client, PeerFailure, Refused, Traffic
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.presence import Offer, SignedOffer
 from pulse_swarm.protocol.requests import (
@@ -32,6 +32,7 @@ from pulse_swarm.protocol.requests import (
 )
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.protocol.wire import decode, pack
+from pulse_swarm.storage.home import create_key
 from tests.net.swarms import connect, eventually, fetch, invented, payload, put
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

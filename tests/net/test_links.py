@@ -1,6 +1,6 @@
 import asyncio
 
-from pulse_swarm.net.links import FIRST_WINDOW, MAX_WINDOW, Link
+from pulse_swarm.net.transfer.links import FIRST_WINDOW, MAX_WINDOW, Link
 from tests.net.swarms import CHUNK
 
 

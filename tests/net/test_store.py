@@ -4,9 +4,9 @@ import pytest
 from blake3 import blake3
 
 from pulse_swarm.net.limits import MAX_REPLY_BYTES, MAX_REQUEST_BYTES
-from pulse_swarm.net.store import Store, chunk_count, chunk_size
 from pulse_swarm.protocol.requests import Have, Holding
 from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.storage.payloads import Store, chunk_count, chunk_size
 from tests.net.swarms import CHUNK, payload
 
 

@@ -6,12 +6,14 @@ from types import SimpleNamespace
 import pytest
 import pytest_asyncio
 
-from pulse_swarm.net import download, limits, links, store, transfer
-from pulse_swarm.net.download import Unavailable
+from pulse_swarm.net import limits
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.rpc import Refused
+from pulse_swarm.net.transfer import download, links, transfer
+from pulse_swarm.net.transfer.download import Unavailable
+from pulse_swarm.net.transport.rpc import Refused
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Holding
 from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.storage import payloads as store
 from tests.net.swarms import CHUNK, connect, eventually, fetch, payload, put
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from pulse_peers.loop.binding import bind
-from pulse_peers.loop.masters import Masters
 from pulse_swarm import PulseError
+from pulse_swarm.own_loop.binding import bind
+from pulse_swarm.own_loop.masters import Masters
 
 
 def tied():

@@ -7,14 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pulse_peers.demo.running import SETTINGS as DEMO
-from pulse_peers.exporting import export_from_home
 from pulse_peers.organiser.config import Config, load_config, render
+from pulse_peers.organiser.exporting import export_from_home
 from pulse_peers.organiser.founding import found_run
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.home import Home
 from pulse_swarm.protocol.spec import Reward
-from pulse_swarm.rl.data.building import build_task
-from pulse_swarm.rl.data.settings import DataSettings
+from pulse_swarm.storage.home import Home
+from pulse_swarm.tasks.data.building import build_task
+from pulse_swarm.tasks.data.settings import DataSettings
 from tests.tiny import make_tiny_model
 
 ROOT = Path(__file__).parents[2]

@@ -1,10 +1,16 @@
 import pytest
 import torch
 
-from pulse_peers import memory
-from pulse_peers.memory import Room, choose_device, free_host_memory, place_outer_state, require_room_to_serve
 from pulse_swarm.errors import PulseError
-from pulse_swarm.rl import devices
+from pulse_swarm.models import devices
+from pulse_swarm.node import memory
+from pulse_swarm.node.memory import (
+    Room,
+    choose_device,
+    free_host_memory,
+    place_outer_state,
+    require_room_to_serve,
+)
 
 GB, QWEN = 10**9, 1_543_714_304
 

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from pulse_peers.trainer.pool import Shape
 from pulse_swarm.net.rollouts import ask
-from pulse_swarm.net.rpc import PeerFailure
+from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.node.trainer.rollout_pool import Shape
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
 from tests.protocol.parts import digest, key, make_run
 

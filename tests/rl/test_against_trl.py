@@ -5,9 +5,9 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from pulse_swarm.rl.grpo import GrpoSettings, GrpoTrainer
+from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.rl.rollouts import Group, Rollout
-from pulse_swarm.rl.tasks import Example, Task
+from pulse_swarm.tasks.task import Example, Task
 from tests.rl.architectures import save_architecture
 
 PROMPTS = [[{"role": "user", "content": text}] for text in ("a", "a longer prompt", "in between")]
@@ -68,7 +68,7 @@ def test_loss_and_gradients_equal_trls(kl, drift, tmp_path):
     kept = batch["completion_mask"].bool()
     assert len(set(kept.sum(1).tolist())) > 1 and (not drift or (now - sampled)[kept].exp().max() > 3)
     settings = GrpoSettings(0.0, len(PROMPTS), SIZE, TEMPERATURE, max_grad_norm=1e9, kl_coefficient=kl)
-    ours = GrpoTrainer(folder, Checksum(), settings, "cpu", 0)
+    ours = GrpoLearner(folder, Checksum(), settings, "cpu", 0)
     ours.load({name: parameter.detach() for name, parameter in model.named_parameters()})
     groups = []
     for index, example in enumerate(Example(prompt, "") for prompt in PROMPTS):

@@ -7,9 +7,9 @@ import pytest
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import Reward
-from pulse_swarm.rl.data.building import build_task
-from pulse_swarm.rl.data.settings import DataSettings
-from pulse_swarm.rl.data.task_file import Examples
+from pulse_swarm.tasks.data.building import build_task
+from pulse_swarm.tasks.data.settings import DataSettings
+from pulse_swarm.tasks.data.task_file import Examples
 
 ROWS = [
     ("What is 2 + 2?", "4"),

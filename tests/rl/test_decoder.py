@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from pulse_swarm.models.loading import load_model
 from pulse_swarm.rl.decoder import make_decoder
-from pulse_swarm.rl.model import load_model
 from pulse_swarm.rl.rollouts import draw
 from pulse_swarm.rl.tree import PrefixTree, pack
 from tests.rl.architectures import ARCHITECTURES, save_architecture

@@ -9,11 +9,11 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.rl import grpo, logprobs
-from pulse_swarm.rl.grpo import GrpoSettings, GrpoTrainer, StepFailed
+from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, StepFailed
 from pulse_swarm.rl.loss import Objective, group_advantages
 from pulse_swarm.rl.precision import master_weights
 from pulse_swarm.rl.rollouts import Rollout
-from pulse_swarm.rl.tasks import Example, Task, load_task
+from pulse_swarm.tasks.task import Example, Task, load_task
 from tests.rl.architectures import ARCHITECTURES, save_architecture
 from tests.tiny import TINY_LR
 
@@ -38,7 +38,7 @@ class MixedTask(Task):
 
 def trainer_for(folder, task=None, seed=0, **settings):
     settings = GrpoSettings(**{"lr": TINY_LR} | settings)
-    return GrpoTrainer(folder, task or load_task("smaller-number"), settings, "cpu", seed)
+    return GrpoLearner(folder, task or load_task("smaller-number"), settings, "cpu", seed)
 
 
 def state_of(trainer):

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.rl import hub
-from pulse_swarm.rl.chat import ChatTokenizer
-from pulse_swarm.rl.devices import pick_device
-from pulse_swarm.rl.model import load_model
+from pulse_swarm.models import hub
+from pulse_swarm.models.chat import ChatTokenizer
+from pulse_swarm.models.devices import pick_device
+from pulse_swarm.models.loading import load_model
 from tests.rl.architectures import save_architecture
 
 CPU = torch.device("cpu")
@@ -64,7 +64,7 @@ def test_other_names_and_dtypes_are_converted_once(kind, dtype, tmp_path, monkey
     (folder / "renamed").replace(folder / "model.safetensors")
     assert_canonical(folder, tmp_path / "cache")
     assert len(list((tmp_path / "cache").iterdir())) == 1
-    monkeypatch.delattr("pulse_swarm.rl.model.load_model")
+    monkeypatch.delattr("pulse_swarm.models.loading.load_model")
     assert_canonical(folder, tmp_path / "cache")
 
 

@@ -5,11 +5,11 @@ import pytest
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import Reward
-from pulse_swarm.rl.data.building import build_task
-from pulse_swarm.rl.data.settings import DataSettings
-from pulse_swarm.rl.rewards import checker
-from pulse_swarm.rl.rewards.checker import Checker
-from pulse_swarm.rl.tasks import Completion, RewardFailed
+from pulse_swarm.tasks.data.building import build_task
+from pulse_swarm.tasks.data.settings import DataSettings
+from pulse_swarm.tasks.rewards import checker
+from pulse_swarm.tasks.rewards.checker import Checker
+from pulse_swarm.tasks.task import Completion, RewardFailed
 from tests.rl.plugin import install_rewards
 
 CASES = [

@@ -7,8 +7,8 @@ from itertools import islice
 import pytest
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.rl.chat import ChatTokenizer
-from pulse_swarm.rl.tasks import Example, load_task
+from pulse_swarm.models.chat import ChatTokenizer
+from pulse_swarm.tasks.task import Example, load_task
 
 TASK = load_task("smaller-number")
 
@@ -49,7 +49,7 @@ def test_an_unknown_task_lists_the_known_ones():
 
 
 def test_tasks_and_hub_import_neither_torch_nor_transformers():
-    imports = "import sys, pulse_swarm.rl.tasks, pulse_swarm.rl.hub"
+    imports = "import sys, pulse_swarm.tasks.task, pulse_swarm.models.hub"
     program = imports + "; assert not {'torch', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
 

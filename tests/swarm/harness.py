@@ -25,7 +25,7 @@ PRELOAD = [
     "pulse_peers.cli.main",
     "pulse_peers.inference.app",
     "pulse_peers.inference.engine",
-    "pulse_peers.serving",
+    "pulse_peers.inference.serving",
     "pulse_peers.trainer.lifetime",
     "pulse_swarm.net.joining",
     "transformers.models.llama.modeling_llama",

@@ -9,17 +9,17 @@ from dataclasses import replace
 import torch
 
 from pulse_peers.inference.engine import Engine
-from pulse_peers.trainer.rounds import Trainer
 from pulse_swarm import sync
 from pulse_swarm.loco.error_buffer import ErrorBuffer
 from pulse_swarm.loco.header import FRAME, Header, raw_size
 from pulse_swarm.loco.replica import Replica
-from pulse_swarm.net import archive
-from pulse_swarm.net.replication import topic
-from pulse_swarm.net.store import Store
+from pulse_swarm.net.log.replication import topic
+from pulse_swarm.net.transfer import archive
+from pulse_swarm.node.trainer.trainer import Trainer
 from pulse_swarm.protocol.records import Certificate, Commit, Seal, Version
 from pulse_swarm.protocol.requests import Done
-from pulse_swarm.rl.grpo import GrpoTrainer
+from pulse_swarm.rl.grpo import GrpoLearner
+from pulse_swarm.storage.payloads import Store
 
 
 def wrap(owner, name):
@@ -48,7 +48,7 @@ def fail_to_store_once():
 
 
 def step_slowly():
-    @wrap(GrpoTrainer, "step")
+    @wrap(GrpoLearner, "step")
     def _(step, *arguments):
         time.sleep(2)
         return step(*arguments)

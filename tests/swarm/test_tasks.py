@@ -9,11 +9,11 @@ from statistics import fmean
 import torch
 from safetensors.torch import load_file, save_file
 
-from pulse_peers import memory
 from pulse_peers.inference.choice import Choice
-from pulse_peers.trainer.remote import RemoteTrainer
-from pulse_swarm.rl.grpo import GrpoTrainer
-from pulse_swarm.rl.tasks import load_task
+from pulse_swarm.node import memory
+from pulse_swarm.node.trainer.remote import RemoteTrainer
+from pulse_swarm.rl.grpo import GrpoLearner
+from pulse_swarm.tasks.task import load_task
 from tests.rl.plugin import install_rewards
 from tests.swarm.saboteurs import prune_at_once, wrap
 
@@ -36,7 +36,7 @@ def shade_logprobs():
 
 
 def never_sample():
-    GrpoTrainer._sample = None
+    GrpoLearner._sample = None
 
     @wrap(RemoteTrainer, "_take_step")
     def _(take_step, self, work):

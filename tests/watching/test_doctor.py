@@ -10,12 +10,12 @@ import pytest_asyncio
 import torch
 
 from pulse_kernels import backend
-from pulse_peers import memory
-from pulse_peers.doctor import machine, room
-from pulse_peers.doctor.running import Doctor, Patient
-from pulse_swarm.net import server
+from pulse_peers.monitor.doctor import machine, room
+from pulse_peers.monitor.doctor.running import Doctor, Patient
+from pulse_swarm.net.discovery.reach import ask_to_dial
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.reach import ask_to_dial
+from pulse_swarm.net.transport import server
+from pulse_swarm.node import memory
 from tests.net.swarms import Network, eventually
 from tests.protocol.parts import key
 
@@ -59,8 +59,8 @@ async def test_a_code_for_another_role(net, tmp_path, capsys, monkeypatch):
 
 @in_the_run
 async def test_a_daemon_that_does_not_run(capsys, monkeypatch):
-    monkeypatch.setattr("pulse_swarm.net.daemon._LAUNCHER", "raise SystemExit('bad binary')")
-    monkeypatch.setattr("pulse_swarm.net.daemon.START_ATTEMPTS", 1)
+    monkeypatch.setattr("pulse_swarm.net.transport.daemon._LAUNCHER", "raise SystemExit('bad binary')")
+    monkeypatch.setattr("pulse_swarm.net.transport.daemon.START_ATTEMPTS", 1)
     failures, text = await examine(capsys, None, None)
     assert failures == 1 and "FAIL daemon" in text and "reinstall" in text
 

@@ -4,12 +4,12 @@ from statistics import fmean
 
 import pytest
 
-from pulse_peers.watching.series import Series
+from pulse_peers.monitor.watching.series import Series
 from pulse_swarm.net import figures as module
 from pulse_swarm.net.figures import Figures
-from pulse_swarm.net.history import History
 from pulse_swarm.protocol.presence import Presence, Score, Work
 from pulse_swarm.protocol.requests import GetFigures, RoundFigures
+from pulse_swarm.storage.history import History
 from tests.protocol import parts
 from tests.protocol.parts import digest, key
 

@@ -2,14 +2,14 @@
 
 import pytest
 
-from pulse_peers.observer.reader import Reader
+from pulse_peers.monitor.observer.reader import RecordChecker
 from pulse_swarm.protocol.wire import BadMessage
 from tests.protocol import parts
 
 
 def test_only_records_that_a_majority_signed_are_printed():
     lines = []
-    reader = Reader(parts.make_run(), lines.append)
+    reader = RecordChecker(parts.make_run(), lines.append)
     chain = reader.chain
     commit, version = parts.next_commit(chain, "tu", size=1_500_000), parts.version(1)
     good = parts.certify(chain, commit)

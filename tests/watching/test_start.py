@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from pulse_peers.cli.options import reporting
-from pulse_peers.listening import Listener
 from pulse_swarm.errors import PulseError
+from pulse_swarm.node.listening import Listener
 
 MAIN = "from pulse_peers.cli.main import main; main()"
 

@@ -29,8 +29,8 @@ def demo(
     device: options.Device = None,
 ) -> None:
     """Train a real model with a whole swarm on this machine."""
-    from pulse_peers import process
     from pulse_peers.demo.running import run_demo
+    from pulse_swarm.node import process
 
     process.completed(run_demo(rounds, model, lr, json_file, dashboard, device))
 

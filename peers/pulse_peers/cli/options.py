@@ -9,9 +9,9 @@ import typer
 from pulse_swarm.errors import PulseError
 
 if TYPE_CHECKING:
-    from pulse_peers.metrics import Metrics
-    from pulse_peers.seat import Seat
     from pulse_swarm.net.options import Options
+    from pulse_swarm.node.config import PeerConfig
+    from pulse_swarm.node.metrics import Metrics
 
 Join = Annotated[str, typer.Argument(metavar="JOIN", help="A join code, or a file that holds one.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
@@ -98,8 +98,8 @@ def network(
 
 
 def reporting(name: str, path: Path | None, prometheus: str | None) -> "Metrics":
-    from pulse_peers.listening import Listener
-    from pulse_peers.metrics import Metrics
+    from pulse_swarm.node.listening import Listener
+    from pulse_swarm.node.metrics import Metrics
     from pulse_swarm.protocol.presence import MAX_NAME
 
     if len(name) > MAX_NAME or not name.isprintable():
@@ -107,8 +107,10 @@ def reporting(name: str, path: Path | None, prometheus: str | None) -> "Metrics"
     return Metrics(name, path, None if prometheus is None else Listener.parse(prometheus, "--prometheus"))
 
 
-def take_seat(join: str, home: Path | None, name: str, options: "Options", metrics: "Metrics") -> "Seat":
-    from pulse_peers.seat import Seat, default_home, read_join
+def peer_config(
+    join: str, home: Path | None, name: str, options: "Options", metrics: "Metrics"
+) -> "PeerConfig":
+    from pulse_swarm.node.config import PeerConfig, default_home, read_join
 
     code = read_join(join)
     if code.is_loopback and (
@@ -117,4 +119,4 @@ def take_seat(join: str, home: Path | None, name: str, options: "Options", metri
         raise PulseError(
             "this join code is for one machine only, so the peer stays on loopback; drop --listen and --upnp"
         )
-    return Seat(code, home or default_home(code, name), options, metrics)
+    return PeerConfig(code, home or default_home(code, name), options, metrics)

@@ -90,9 +90,9 @@ def bootstrap(
     prometheus: o.Prometheus = None,
 ) -> None:
     """Run the entry point of a run, and write RUN_DIR/join.txt."""
-    from pulse_peers import process
     from pulse_peers.bootstrap import bootstrap
-    from pulse_peers.seat import read_join
+    from pulse_swarm.node import process
+    from pulse_swarm.node.config import read_join
 
     options = o.network(listen, announce, upnp, max_upload, max_disk)
     reporting = o.reporting(name, metrics, prometheus)
@@ -153,8 +153,8 @@ def amend(
 
 
 def _amend(folder: Path, **changes: Any) -> None:
-    from pulse_peers import process
     from pulse_peers.organiser.owner import Owner
+    from pulse_swarm.node import process
 
     round = process.run(Owner(folder).amend(**changes))
     if round is None:

@@ -45,13 +45,13 @@ def train(
 ) -> None:
     """Join a run as a trainer."""
     network = o.network(listen, announce, upnp, max_upload, max_disk)
-    seat = o.take_seat(join, home, "trainer", network, o.reporting(name, metrics, prometheus))
-    from pulse_peers import process
+    config = o.peer_config(join, home, "trainer", network, o.reporting(name, metrics, prometheus))
     from pulse_peers.trainer import peer
-    from pulse_peers.trainer.choices import Choices
+    from pulse_peers.trainer.options import TrainerOptions
+    from pulse_swarm.node import process
 
     limit = o.parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
-    process.run(peer.train(seat, Choices(device, seed, limit, outer_state, optimizer, rollouts)))
+    process.run(peer.train(config, TrainerOptions(device, seed, limit, outer_state, optimizer, rollouts)))
 
 
 @app.command(rich_help_panel=PANEL)
@@ -70,11 +70,11 @@ def verify(
 ) -> None:
     """Replay and attest each round, as one of the verifiers that the run names."""
     network = o.network(listen, announce, upnp, max_upload, max_disk)
-    seat = o.take_seat(join, home, "verifier", network, o.reporting(name, metrics, prometheus))
-    from pulse_peers import process
+    config = o.peer_config(join, home, "verifier", network, o.reporting(name, metrics, prometheus))
     from pulse_peers.trainer import peer
+    from pulse_swarm.node import process
 
-    process.run(peer.verify(seat, device))
+    process.run(peer.verify(config, device))
 
 
 @app.command(rich_help_panel=PANEL)
@@ -106,12 +106,13 @@ def serve(
 ) -> None:
     """Serve the run's newest sealed model over an OpenAI-compatible API."""
     network = o.network(listen, announce, upnp, max_upload, max_disk)
-    seat = o.take_seat(join, home, "inference", network, o.reporting(name, metrics, prometheus))
-    from pulse_peers import process, serving
+    config = o.peer_config(join, home, "inference", network, o.reporting(name, metrics, prometheus))
+    from pulse_peers.inference import serving
+    from pulse_swarm.node import process
 
     limit = o.parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
     duties = serving.Duties(round, evaluate_every, rollouts)
-    process.run(serving.serve(seat, serving.Endpoint(host, port, api_key), duties, device, limit))
+    process.run(serving.serve(config, serving.Endpoint(host, port, api_key), duties, device, limit))
 
 
 @app.command(rich_help_panel=PANEL)
@@ -133,10 +134,11 @@ def follow(
 ) -> None:
     """Keep a Hugging Face folder at the newest sealed version."""
     network = o.network(listen, announce, upnp, max_upload, max_disk)
-    seat = o.take_seat(join, home, "follower", network, o.reporting(name, metrics, prometheus))
-    from pulse_peers import process, serving
+    config = o.peer_config(join, home, "follower", network, o.reporting(name, metrics, prometheus))
+    from pulse_peers.inference import serving
+    from pulse_swarm.node import process
 
-    process.run(serving.follow(seat, out, on_update))
+    process.run(serving.follow(config, out, on_update))
 
 
 @app.command(rich_help_panel=PANEL)
@@ -154,9 +156,10 @@ def export(
     """Write a sealed version as a Hugging Face folder."""
     import os
 
-    from pulse_peers import exporting, process
-    from pulse_peers.seat import Seat, read_join
-    from pulse_swarm.net.home import Home, HomeInUse
+    from pulse_peers.organiser import exporting
+    from pulse_swarm.node import process
+    from pulse_swarm.node.config import PeerConfig, read_join
+    from pulse_swarm.storage.home import Home, HomeInUse
 
     if os.path.isdir(join):
         try:
@@ -167,14 +170,14 @@ def export(
                 raise HomeInUse(
                     f"a peer is running in {join}; stop it, or export with the join code"
                 ) from None
-    print(process.completed(exporting.export_from_swarm(Seat(read_join(join), home), out, round)))
+    print(process.completed(exporting.export_from_swarm(PeerConfig(read_join(join), home), out, round)))
 
 
 @app.command("id", rich_help_panel=PANEL)
 def identify(home: Annotated[Path, typer.Option(help="The peer's home; it is made if need be.")]) -> None:
     """Print a home's peer id, for the organiser to name as a voter or verifier."""
-    from pulse_swarm.net.home import Home
     from pulse_swarm.protocol.identity import peer_name
+    from pulse_swarm.storage.home import Home
 
     folder = Home(home)
     if not (folder.exists() and folder.key.exists()):

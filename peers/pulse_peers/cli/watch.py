@@ -33,15 +33,15 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show a run's rounds, voters and peers."""
-    from pulse_peers import process
-    from pulse_peers.seat import Seat, read_join
-    from pulse_peers.watching import table
+    from pulse_peers.monitor.watching import table
+    from pulse_swarm.node import process
+    from pulse_swarm.node.config import PeerConfig, read_join
 
-    seat = Seat(read_join(join), None)
+    config = PeerConfig(read_join(join), None)
     if watch:
-        process.run(table.watch(seat, as_json))
+        process.run(table.watch(config, as_json))
     else:
-        process.completed(table.show(seat, as_json))
+        process.completed(table.show(config, as_json))
 
 
 @app.command(rich_help_panel=PANEL)
@@ -51,30 +51,30 @@ def dashboard(
     port: Annotated[int, typer.Option(min=0, max=65535, help="Its port; 0 takes a free one.")] = 8080,
 ) -> None:
     """Show a run as a live web page."""
-    from pulse_peers import process
-    from pulse_peers.listening import Listener, is_loopback, url_of
-    from pulse_peers.seat import Seat, read_join
-    from pulse_peers.watching.dashboard import serve_dashboard
+    from pulse_peers.monitor.watching.dashboard import serve_dashboard
+    from pulse_swarm.node import process
+    from pulse_swarm.node.config import PeerConfig, read_join
+    from pulse_swarm.node.listening import Listener, is_loopback, url_of
 
-    seat = Seat(read_join(join), None)
+    config = PeerConfig(read_join(join), None)
     with Listener(host, port, "--host or --port").bind() as listening:
         print(f"The dashboard is at {url_of(listening)}", flush=True)
         if not is_loopback(listening.getsockname()[0]):
             print("It has no password: anyone who can reach that port sees the run.", flush=True)
-        process.run(serve_dashboard(seat, listening))
+        process.run(serve_dashboard(config, listening))
 
 
 @app.command(rich_help_panel=PANEL)
 def observe(join: o.Join) -> None:
     """Print each commit and seal, checked by a light peer on py-libp2p."""
-    from pulse_peers.seat import read_join
+    from pulse_swarm.node.config import read_join
 
     code = read_join(join)
     if not find_spec("libp2p"):
         raise PulseError(
             "observe needs py-libp2p; install the observer extra, as `scripts/setup observer` does"
         )
-    from pulse_peers.observer.node import observe
+    from pulse_peers.monitor.observer.node import observe
 
     observe(code)
 
@@ -93,9 +93,9 @@ def doctor(
     ] = None,
 ) -> None:
     """Check that this machine can take part, and say what to do if not."""
-    from pulse_peers import process
-    from pulse_peers.doctor.running import Doctor, Patient
-    from pulse_peers.seat import default_home, read_join
+    from pulse_peers.monitor.doctor.running import Doctor, Patient
+    from pulse_swarm.node import process
+    from pulse_swarm.node.config import default_home, read_join
 
     code = None if join is None else read_join(join)
     if code and not home:
@@ -152,7 +152,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Predict a run's bytes, round time, disk and monthly traffic."""
-    from pulse_peers.planning.report import make_plan, show
+    from pulse_peers.monitor.planning.report import make_plan, show
 
     result = make_plan(
         {

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pulse_peers.process import TIED_TO_STDIN
 from pulse_swarm.errors import PulseError
+from pulse_swarm.node.process import TIED_TO_STDIN
 
 
 class Child:

@@ -18,14 +18,14 @@ import httpx
 
 from pulse_peers.demo import figures
 from pulse_peers.demo.children import Child
-from pulse_peers.listening import LOOPBACK, Listener, url_of
 from pulse_peers.organiser.config import Config, load_config
 from pulse_peers.organiser.founding import found_run
-from pulse_peers.seat import Seat, read_join
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
-from pulse_swarm.rl.devices import pick_device
-from pulse_swarm.rl.tasks import Example, Task, load_task
+from pulse_swarm.models.devices import pick_device
+from pulse_swarm.node.config import PeerConfig, read_join
+from pulse_swarm.node.listening import LOOPBACK, Listener, url_of
+from pulse_swarm.tasks.task import Example, Task, load_task
 
 T = TypeVar("T")
 
@@ -65,11 +65,11 @@ class Demo:
         )
 
     async def _show(self, join: Path) -> None:
-        from pulse_peers.watching.dashboard import serve_dashboard
+        from pulse_peers.monitor.watching.dashboard import serve_dashboard
 
         with Listener(LOOPBACK, 0, "port").bind() as listening:
             say(f"The dashboard is at {url_of(listening)}")
-            await serve_dashboard(Seat(read_join(str(join)), self._folder / "dashboard"), listening)
+            await serve_dashboard(PeerConfig(read_join(str(join)), self._folder / "dashboard"), listening)
 
     async def close(self) -> None:
         for child in self.children:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import from_json
 
 from pulse_peers.inference.interface import RequestError, Sampling
-from pulse_swarm.rl.tasks import Message
+from pulse_swarm.tasks.task import Message
 
 # Clients and frameworks often send these by default. At these values they ask for nothing.
 _NEUTRAL: dict[str, object] = {

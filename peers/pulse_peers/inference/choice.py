@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pulse_peers.inference.interface import Logprob, Piece, Sampling, Version
-from pulse_swarm.rl.chat import ChatTokenizer
+from pulse_peers.inference.interface import HeldVersion, Logprob, Piece, Sampling
+from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.rl.rollouts import draw
 
 # Dividing FP32 logits by less would overflow, and the result is greedy anyway.
@@ -35,7 +35,7 @@ class Choice:
         self._decoded = len(self._window)
         self._held = ""
 
-    def advance(self, logits: Tensor, version: Version) -> tuple[int, Piece]:
+    def advance(self, logits: Tensor, version: HeldVersion) -> tuple[int, Piece]:
         token, sampled = self._pick(logits)
         self.remaining -= 1
         ended = token in self._tokenizer.end_tokens and not self._sampling.ignore_eos

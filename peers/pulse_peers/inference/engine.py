@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from pulse_peers.inference.choice import Choice
-from pulse_peers.inference.interface import Listener, Piece, RequestError, Sampling, Version
+from pulse_peers.inference.interface import HeldVersion, Listener, Piece, RequestError, Sampling
 from pulse_peers.inference.scheduler import Job, Limits, Scheduler
-from pulse_peers.inference.versions import read_anchor, require_digest
 from pulse_swarm import sync
-from pulse_swarm.rl.chat import ChatTokenizer
+from pulse_swarm.models.chat import ChatTokenizer
+from pulse_swarm.models.loading import check_fit, compute_dtype, load_model
+from pulse_swarm.node.held_weights import read_anchor, require_digest
 from pulse_swarm.rl.decoder import make_decoder, row_bytes
 from pulse_swarm.rl.linear import speed_up_decoding
-from pulse_swarm.rl.model import check_fit, compute_dtype, load_model
-from pulse_swarm.rl.tasks import Completion, Message, Task
 from pulse_swarm.sync.checkpoint import map_patch
+from pulse_swarm.tasks.task import Completion, Message, Task
 
 # An update waits for running requests, so one that names no limit must still end soon.
 DEFAULT_MAX_TOKENS = 1024
@@ -55,7 +55,7 @@ class Engine:
         self._copy(weights)
         # Digests and patches work on the very memory that the model computes with.
         self._weights = {name: _bf16_view(parameter) for name, parameter in self._parameters.items()}
-        require_digest(sync.digest(self._weights), Version(round, digest), "the weights given")
+        require_digest(sync.digest(self._weights), HeldVersion(round, digest), "the weights given")
 
         if free_memory:
             per_row = row_bytes(model, 0)
@@ -70,10 +70,10 @@ class Engine:
         self.last_pause = 0.0
         """Seconds for which the last update kept the model from running."""
         self._one_version = threading.Lock()
-        self._scheduler = Scheduler(lambda: make_decoder(model), Version(round, digest), self._limits)
+        self._scheduler = Scheduler(lambda: make_decoder(model), HeldVersion(round, digest), self._limits)
 
     @property
-    def version(self) -> Version:
+    def version(self) -> HeldVersion:
         return self._scheduler.version
 
     @property
@@ -91,7 +91,7 @@ class Engine:
 
     def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
         """Decode and verify a chain while requests go on, then scatter it between them."""
-        version = Version(round, digest)
+        version = HeldVersion(round, digest)
         with self._one_version:
             chain = list(map(map_patch, patches))
             prepared = sync.prepare(self._weights, chain, base_digest=self.digest, mirror=self._mirror)
@@ -99,7 +99,7 @@ class Engine:
             self.last_pause = self._scheduler.update(prepared.apply, version)
 
     def replace(self, anchor: Path, round: int, digest: bytes) -> None:
-        version = Version(round, digest)
+        version = HeldVersion(round, digest)
         with self._one_version:
             weights = read_anchor(anchor, self._weights)
             require_digest(sync.digest(weights), version, f"the weights in {anchor}")

@@ -20,13 +20,13 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from pulse_peers.inference import weights_file
-from pulse_peers.inference.interface import Version
-from pulse_peers.inference.versions import read_anchor, require_digest
+from pulse_peers.inference.interface import HeldVersion
 from pulse_swarm import sync
 from pulse_swarm.disk import TEMPORARY_SUFFIX, sync_folder, write_atomically
 from pulse_swarm.errors import PulseError
-from pulse_swarm.rl.files import CONFIG, WEIGHTS, read_json, weight_files, write_support_files
-from pulse_swarm.rl.hub import map_tensors
+from pulse_swarm.models.files import CONFIG, WEIGHTS, read_json, weight_files, write_support_files
+from pulse_swarm.models.hub import map_tensors
+from pulse_swarm.node.held_weights import read_anchor, require_digest
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class FollowedFolder:
                 reported = self._claim()
                 write_support_files(model_folder, self._out)
                 held = weights_file.verified_version(self._weights)
-                self._version = held or Version(0, sync.digest(base))
+                self._version = held or HeldVersion(0, sync.digest(base))
                 if held is None:
                     weights_file.write(self._weights, base, self._version)
                 self._finish_switch(run_command=held is None or reported != held.round)
@@ -78,12 +78,12 @@ class FollowedFolder:
 
     def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
         with self._switching, _writing(self._out):
-            weights_file.patch(self._weights, patches, Version(round, digest))
-            self._version = Version(round, digest)
+            weights_file.patch(self._weights, patches, HeldVersion(round, digest))
+            self._version = HeldVersion(round, digest)
             self._finish_switch()
 
     def replace(self, anchor: Path, round: int, digest: bytes) -> None:
-        version = Version(round, digest)
+        version = HeldVersion(round, digest)
         with self._switching, _writing(self._out):
             require_digest(weights_file.digest_of(anchor), version, f"the weights in {anchor}")
             weights_file.write(self._weights, read_anchor(anchor, self._like), version)
@@ -160,7 +160,7 @@ def write_export(
     digest: bytes,
 ) -> None:
     """Write `weights` with `patches` applied. `out` appears only once it is whole and has `digest`."""
-    version, target = Version(round, digest), out.resolve()
+    version, target = HeldVersion(round, digest), out.resolve()
     _require_no_buffers(model_folder, weights)
     with _writing(out):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -181,12 +181,12 @@ def write_export(
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _write_card(folder: Path, run_id: str, model_name: str, version: Version) -> None:
+def _write_card(folder: Path, run_id: str, model_name: str, version: HeldVersion) -> None:
     if (folder / CONFIG).exists():  # bare weights are no transformers model
         write_atomically(folder / "README.md", _model_card(run_id, model_name, version))
 
 
-def _model_card(run_id: str, model_name: str, version: Version) -> bytes:
+def _model_card(run_id: str, model_name: str, version: HeldVersion) -> bytes:
     return f"""---
 library_name: transformers
 pipeline_tag: text-generation

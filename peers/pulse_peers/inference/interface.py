@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.rl.tasks import Message
+from pulse_swarm.tasks.task import Message
 
 
-class Version(NamedTuple):
+class HeldVersion(NamedTuple):
     round: int
     digest: bytes
 
@@ -39,7 +39,7 @@ class Logprob:
 class Piece:
     """What one generated token adds to one choice. Choice `i * n + j` is sample j of prompt i."""
 
-    version: Version
+    version: HeldVersion
     choice: int
     text: str
     logprob: Logprob | None
@@ -87,7 +87,7 @@ class Follower(Protocol):
 
 class Generator(Protocol):
     @property
-    def version(self) -> Version: ...
+    def version(self) -> HeldVersion: ...
 
     def batch_size(self, tokens: int) -> int:
         """The most choices, each of so many tokens with its prompt, that one request may ask for."""

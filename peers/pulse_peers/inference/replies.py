@@ -6,19 +6,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from pulse_peers.inference.interface import Logprob, Piece, Version
+from pulse_peers.inference.interface import HeldVersion, Logprob, Piece
 
 Json = dict[str, Any]
 
 
-def describe(version: Version) -> Json:
+def describe(version: HeldVersion) -> Json:
     return {"round": version.round, "digest": version.digest.hex()}
 
 
 class Reply:
     """One response. Give each piece to `chunk`, or all of them to `whole`."""
 
-    def __init__(self, chat: bool, model: str, version: Version, prompt_tokens: int, logprobs: bool) -> None:
+    def __init__(
+        self, chat: bool, model: str, version: HeldVersion, prompt_tokens: int, logprobs: bool
+    ) -> None:
         self._chat, self._prompt_tokens, self._logprobs = chat, prompt_tokens, logprobs
         self._completion_tokens = 0
         self._offsets: dict[int, int] = {}

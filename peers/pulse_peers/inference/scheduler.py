@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from pulse_peers.inference.choice import Choice
-from pulse_peers.inference.interface import Listener, Piece, QueueFullError, UnavailableError, Version
+from pulse_peers.inference.interface import HeldVersion, Listener, Piece, QueueFullError, UnavailableError
+from pulse_swarm.models.loading import is_out_of_memory
 from pulse_swarm.rl.decoder import Decoder
-from pulse_swarm.rl.model import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -72,14 +72,14 @@ class _Row:
 @dataclass
 class _Update:
     write: Callable[[], object]
-    version: Version
+    version: HeldVersion
     done: Future[float] = field(default_factory=Future)
     awaited: list[_Row] | None = None
     """The rows that were running when the scheduler first saw this update."""
 
 
 class Scheduler:
-    def __init__(self, new_decoder: Callable[[], Decoder], version: Version, limits: Limits) -> None:
+    def __init__(self, new_decoder: Callable[[], Decoder], version: HeldVersion, limits: Limits) -> None:
         self.version = version
         self._new_decoder, self._limits = new_decoder, limits
         self._decoder = new_decoder()
@@ -103,7 +103,7 @@ class Scheduler:
             self._waiting.append(job)
             self._changed.notify()
 
-    def update(self, write: Callable[[], object], version: Version) -> float:
+    def update(self, write: Callable[[], object], version: HeldVersion) -> float:
         """Call `write` once no request is running, and return the seconds it took. One caller at a time."""
         with self._changed:
             if self._closed:

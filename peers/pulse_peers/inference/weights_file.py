@@ -8,21 +8,21 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from pulse_peers.inference.interface import Version
-from pulse_peers.inference.versions import require_digest
+from pulse_peers.inference.interface import HeldVersion
 from pulse_swarm.disk import TEMPORARY_SUFFIX, atomic_file, sync_folder
+from pulse_swarm.node.held_weights import require_digest
 from pulse_swarm.sync import PatchError
 from pulse_swarm.sync.checkpoint import apply_to_checkpoint, write_safetensors
 from pulse_swarm.sync.hashing import source_digest
 from pulse_swarm.sync.shards import FileSource
 
 
-def write(path: Path, weights: Mapping[str, Tensor], version: Version) -> None:
+def write(path: Path, weights: Mapping[str, Tensor], version: HeldVersion) -> None:
     with atomic_file(path) as file:
         write_safetensors(file, weights, {"format": "pt", **_stamp(version)})
 
 
-def patch(path: Path, patches: Sequence[Path], version: Version) -> None:
+def patch(path: Path, patches: Sequence[Path], version: HeldVersion) -> None:
     """Raises PatchError, and leaves the file as it is, unless the patches lead to `version`."""
     staged = path.with_name(f".{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
     try:
@@ -48,17 +48,17 @@ def digest_of(path: Path) -> bytes:
         return source_digest(source)
 
 
-def verified_version(path: Path) -> Version | None:
+def verified_version(path: Path) -> HeldVersion | None:
     """The version in the header, or None if the file is absent or its weights are not that version."""
     try:
         with safe_open(path, "np") as file:
             metadata = file.metadata() or {}
-        version = Version(int(metadata["pulse_round"]), bytes.fromhex(metadata["pulse_digest"]))
+        version = HeldVersion(int(metadata["pulse_round"]), bytes.fromhex(metadata["pulse_digest"]))
         return version if digest_of(path) == version.digest else None
     except (OSError, SafetensorError, PatchError, KeyError, ValueError):
         return None
 
 
-def _stamp(version: Version) -> dict[str, str]:
+def _stamp(version: HeldVersion) -> dict[str, str]:
     # Fixed widths let a patched copy be stamped in place.
     return {"pulse_round": f"{version.round:020d}", "pulse_digest": version.digest.hex()}

@@ -14,8 +14,8 @@ from tomlkit.items import AoT, Table
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.identity import parse_peer
 from pulse_swarm.protocol.spec import EXTERNAL, Reward, Settings
-from pulse_swarm.rl.data.settings import DataSettings
-from pulse_swarm.rl.tasks import SmallerNumber
+from pulse_swarm.tasks.data.settings import DataSettings
+from pulse_swarm.tasks.task import SmallerNumber
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OWN_BOOTSTRAP = "bootstrap"

@@ -9,13 +9,13 @@ from pulse_peers.organiser.config import Config, parse_verifiers, parse_voters, 
 from pulse_peers.organiser.task import pin_task
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.history import History
-from pulse_swarm.net.home import Home, create_key
-from pulse_swarm.net.store import Store
+from pulse_swarm.models.files import WEIGHTS
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.spec import CODEC, Model, ModelFile, Run, RunSpec, SignedSpec
-from pulse_swarm.rl.data.sources import kind_of
-from pulse_swarm.rl.files import WEIGHTS
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.home import Home, create_key
+from pulse_swarm.storage.payloads import Store
+from pulse_swarm.tasks.data.sources import kind_of
 
 if TYPE_CHECKING:
     from pulse_swarm.sync import Weights
@@ -91,7 +91,7 @@ def _found(home: Home, config: Config) -> Run:
 
 
 def _pin_weights(path: Path, store: Store) -> Model:
-    from pulse_swarm.rl.bare import bare_weights
+    from pulse_swarm.models.bare import bare_weights
     from pulse_swarm.sync.checkpoint import write_safetensors
 
     weights = bare_weights(path)
@@ -100,7 +100,7 @@ def _pin_weights(path: Path, store: Store) -> Model:
 
 
 def _pin_model(name: str, home: Home, store: Store) -> tuple[Model, Path]:
-    from pulse_swarm.rl import hub
+    from pulse_swarm.models import hub
 
     local = Path(name).expanduser()
     if local.suffix == ".safetensors" and not local.exists():

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pulse_peers.seat import Seat, read_join
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.home import Home, read_key
+from pulse_swarm.node.config import PeerConfig, read_join
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import parse_peer
 from pulse_swarm.protocol.invites import Grant, Invite
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from pulse_swarm.protocol.requests import Amend, Head
+from pulse_swarm.storage.home import Home, read_key
 
 if TYPE_CHECKING:
     from pulse_swarm.net.swarm import Swarm
@@ -46,7 +46,7 @@ class Owner:
 
     async def amend(self, **changes: Any) -> int:
         """Submit until a commit carries the amendment, and return that commit's round."""
-        async with Seat(self.invite("inference", 1), None).join(None) as swarm:
+        async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
             await swarm.require_sync()
             chain, start = swarm.chain, swarm.chain.round
             _check(chain, Amendment(number=0, **changes))

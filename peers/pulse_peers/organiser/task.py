@@ -4,15 +4,15 @@ from pathlib import Path
 
 from pulse_peers.organiser.config import Config
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.store import Store
+from pulse_swarm.models.files import CONFIG, read_json
 from pulse_swarm.protocol.spec import TaskSpec
-from pulse_swarm.rl.files import CONFIG, read_json
+from pulse_swarm.storage.payloads import Store
 
 
 def pin_task(config: Config, model_folder: Path, store: Store) -> tuple[TaskSpec, str]:
     """The task and its public name. Each prompt goes through the model's template here, not first on a trainer."""
-    from pulse_swarm.rl.chat import ChatTokenizer
-    from pulse_swarm.rl.data.building import build_task
+    from pulse_swarm.models.chat import ChatTokenizer
+    from pulse_swarm.tasks.data.building import build_task
 
     described = read_json(model_folder / CONFIG)
     context = described.get("max_position_embeddings") or described.get("n_positions")

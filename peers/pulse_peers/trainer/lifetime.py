@@ -5,28 +5,28 @@ import secrets
 
 import torch
 
-from pulse_peers import memory
-from pulse_peers.base_model import fetch_base_model
-from pulse_peers.process import compute
-from pulse_peers.seat import Seat
-from pulse_peers.trainer.choices import Choices
-from pulse_peers.trainer.remote import RemoteTrainer
-from pulse_peers.trainer.rounds import Trainer
-from pulse_peers.trainer.shared import placed_state
-from pulse_peers.trainer.taking_part import finish, take_part
+from pulse_peers.trainer.options import TrainerOptions
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models.devices import pick_device
 from pulse_swarm.net.averager import SparseAverager
 from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node import memory
+from pulse_swarm.node.base_model import fetch_base_model
+from pulse_swarm.node.config import PeerConfig
+from pulse_swarm.node.process import compute
+from pulse_swarm.node.trainer.outer_state import placed_state
+from pulse_swarm.node.trainer.remote import RemoteTrainer
+from pulse_swarm.node.trainer.taking_part import finish, take_part
+from pulse_swarm.node.trainer.trainer import Trainer
 from pulse_swarm.protocol.identity import peer_name
-from pulse_swarm.rl.devices import pick_device
-from pulse_swarm.rl.grpo import GrpoSettings, GrpoTrainer
+from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.rl.optimizer import default_optimizer
-from pulse_swarm.rl.tasks import Task
+from pulse_swarm.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 
-async def train(swarm: Swarm, seat: Seat, task: Task, choices: Choices) -> None:
+async def train(swarm: Swarm, config: PeerConfig, task: Task, choices: TrainerOptions) -> None:
     run = swarm.run.spec.settings
     device = memory.choose_device(choices.device, choices.max_gpu_memory, swarm.run.spec.model.parameters)
     optimizer = choices.optimizer or default_optimizer(device)
@@ -38,9 +38,9 @@ async def train(swarm: Swarm, seat: Seat, task: Task, choices: Choices) -> None:
     )
     seed = secrets.randbits(62) if choices.seed is None else choices.seed
     reference = await compute(base.weights) if run.kl_coefficient else None
-    learner = await compute(GrpoTrainer, base.folder, task, settings, device, seed, reference)
-    shared = await placed_state(swarm, averager, base, device, place, seat.metrics)
-    parts = (swarm, averager, shared, learner, seat.metrics)
+    learner = await compute(GrpoLearner, base.folder, task, settings, device, seed, reference)
+    shared = await placed_state(swarm, averager, base, device, place, config.metrics)
+    parts = (swarm, averager, shared, learner, config.metrics)
     if choices.rollouts == "local":
         trainer = await compute(Trainer, *parts)
     else:
@@ -49,7 +49,7 @@ async def train(swarm: Swarm, seat: Seat, task: Task, choices: Choices) -> None:
     await take_part(swarm, trainer)
 
 
-async def verify(swarm: Swarm, seat: Seat, device_name: str | None) -> None:
+async def verify(swarm: Swarm, config: PeerConfig, device_name: str | None) -> None:
     device = pick_device(device_name)
     name = peer_name(swarm.identity.id)
     await swarm.sync(5)
@@ -57,7 +57,7 @@ async def verify(swarm: Swarm, seat: Seat, device_name: str | None) -> None:
         raise PulseError(f"the run does not name {name} as a verifier; give the --home whose id it names")
     place = _place(swarm, device, 0, memory.REPLICA, None)
     averager = SparseAverager(swarm)
-    shared = await placed_state(swarm, averager, await fetch_base_model(swarm), device, place, seat.metrics)
+    shared = await placed_state(swarm, averager, await fetch_base_model(swarm), device, place, config.metrics)
     await shared.catch_up()
     while not swarm.chain.ended:
         await averager.commit(shared.round + 1)

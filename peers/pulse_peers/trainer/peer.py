@@ -2,15 +2,15 @@
 
 from importlib import import_module
 
-from pulse_peers.process import compute
-from pulse_peers.run_task import fetch_task, refuse_external, refuse_publishing
-from pulse_peers.seat import Seat
-from pulse_peers.trainer.choices import Choices
-from pulse_peers.trainer.parked import parked_payloads
+from pulse_peers.trainer.options import TrainerOptions
+from pulse_swarm.node.config import PeerConfig
+from pulse_swarm.node.process import compute
+from pulse_swarm.node.run_task import fetch_task, refuse_external, refuse_publishing
+from pulse_swarm.node.trainer.stop_record import parked_payloads
 
 
-async def train(seat: Seat, choices: Choices) -> None:
-    async with seat.join("trainer") as swarm:
+async def train(config: PeerConfig, choices: TrainerOptions) -> None:
+    async with config.join("trainer") as swarm:
         swarm.archive.pins.append(lambda: parked_payloads(swarm.home))
         refuse_publishing(swarm.run.spec, "train")
         refuse_external(swarm.run.spec, "join with the organiser's training script")
@@ -18,13 +18,13 @@ async def train(seat: Seat, choices: Choices) -> None:
         await compute(import_module, "pulse_peers.trainer.lifetime")
         from pulse_peers.trainer import lifetime
 
-        await lifetime.train(swarm, seat, task, choices)
+        await lifetime.train(swarm, config, task, choices)
 
 
-async def verify(seat: Seat, device: str | None) -> None:
-    async with seat.join("verifier") as swarm:
+async def verify(config: PeerConfig, device: str | None) -> None:
+    async with config.join("verifier") as swarm:
         refuse_publishing(swarm.run.spec, "verify")
         await compute(import_module, "pulse_peers.trainer.lifetime")
         from pulse_peers.trainer import lifetime
 
-        await lifetime.verify(swarm, seat, device)
+        await lifetime.verify(swarm, config, device)

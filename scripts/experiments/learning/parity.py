@@ -12,8 +12,8 @@ import zstandard
 from pulse_swarm import loco, sync
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco.payload import Payload
-from pulse_swarm.rl.grpo import GrpoSettings, GrpoTrainer, pick_device
-from pulse_swarm.rl.tasks import load_task
+from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, pick_device
+from pulse_swarm.tasks.task import load_task
 from scripts.experiments.learning.parts import SMOL, Examiner, Rows, model_folder, visible
 
 
@@ -70,13 +70,15 @@ def papers_size(replica: loco.Replica, path: Path) -> int:
 
 
 class _Swarm:
-    def __init__(self, arm: Arm, learners: list[GrpoTrainer], scratch: Path) -> None:
+    def __init__(self, arm: Arm, learners: list[GrpoLearner], scratch: Path) -> None:
         assert arm.exchange
         self._arm, self._learners, self._scratch = arm, learners, scratch
         self.replica = loco.Replica(visible(learners[0].weights), pick_device(None))
         self._errors = [loco.ErrorBuffer(self.replica) for _ in learners]
         bound = 8 * arm.inner_steps * arm.lr
-        self._settings = loco.Settings(arm.exchange, arm.gain, inner_steps=arm.inner_steps, step_bound=bound)
+        self._settings = loco.RoundSettings(
+            arm.exchange, arm.gain, inner_steps=arm.inner_steps, step_bound=bound
+        )
 
     def exchange(self, round: int) -> dict[str, float]:
         """Contribute, step, and leave every learner at the new theta. Figures are means per trainer."""
@@ -104,7 +106,7 @@ def run(arm: Arm) -> Rows:
     settings = GrpoSettings(arm.lr, arm.prompts, arm.samples)
     # A seed gives every arm the same prompts.
     learners = [
-        GrpoTrainer(folder, task, settings, pick_device(None), 100 * arm.seed + number)
+        GrpoLearner(folder, task, settings, pick_device(None), 100 * arm.seed + number)
         for number in range(arm.trainers)
     ]
     examiner, weights = Examiner(folder, task), learners[0].weights

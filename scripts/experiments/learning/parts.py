@@ -13,12 +13,12 @@ import torch
 from filelock import FileLock, Timeout
 
 from pulse_swarm.disk import write_atomically
-from pulse_swarm.rl import hub
-from pulse_swarm.rl.chat import ChatTokenizer
+from pulse_swarm.models import hub
+from pulse_swarm.models.chat import ChatTokenizer
+from pulse_swarm.models.devices import pick_device
+from pulse_swarm.models.loading import compute_dtype, load_model
 from pulse_swarm.rl.decoder import make_decoder
-from pulse_swarm.rl.devices import pick_device
-from pulse_swarm.rl.model import compute_dtype, load_model
-from pulse_swarm.rl.tasks import Task
+from pulse_swarm.tasks.task import Task
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Rows = list[dict[str, Any]]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from pulse_swarm import sync
-from pulse_swarm.rl.grpo import GrpoSettings, GrpoTrainer, pick_device
-from pulse_swarm.rl.tasks import Example, SmallerNumber
+from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, pick_device
+from pulse_swarm.tasks.task import Example, SmallerNumber
 from scripts.experiments.learning.parts import SMOL, Rows, model_folder, visible
 
 MODELS = {"smol": SMOL, "distilgpt2": "distilbert/distilgpt2"}
@@ -48,7 +48,7 @@ def _compare(old: Mapping[str, torch.Tensor], new: Mapping[str, torch.Tensor]) -
 def run(sweep: Sweep) -> Rows:
     settings = GrpoSettings(sweep.lr, sweep.prompts, sweep.samples)
     task = SmallerNumber() if sweep.model == SMOL else _ForBaseModel()
-    trainer = GrpoTrainer(model_folder(sweep.model), task, settings, pick_device(None), 1)
+    trainer = GrpoLearner(model_folder(sweep.model), task, settings, pick_device(None), 1)
     for _ in range(SETTLING_STEPS):
         trainer.step()
     versions = dict.fromkeys(GAPS, visible(trainer.weights))

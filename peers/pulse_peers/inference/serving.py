@@ -1,0 +1,164 @@
+"""`serve` and `follow`: an inference peer with an HTTP endpoint, or with a folder for another server."""
+
+import asyncio
+import logging
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import uvicorn
+
+from pulse_peers.http_server import HttpServer
+from pulse_peers.inference.supplying import Supplier, require_trainer_invite
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node.base_model import fetch_base_model
+from pulse_swarm.node.config import PeerConfig
+from pulse_swarm.node.follower import Follower
+from pulse_swarm.node.listening import Listener, is_loopback, url_of
+from pulse_swarm.node.metrics import Metrics
+from pulse_swarm.node.process import compute
+from pulse_swarm.node.run_task import fetch_task, refuse_external
+from pulse_swarm.storage.catch_up import require_plans
+from pulse_swarm.tasks.task import Task, load_task
+
+if TYPE_CHECKING:
+    from pulse_peers.inference import Engine
+
+log = logging.getLogger(__name__)
+
+SYNC_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str
+    port: int
+    api_key: str | None
+
+    def bind(self) -> socket.socket:
+        listener = Listener(self.host, self.port, "--host or --port").bind()
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio skips it on such a socket
+        if not is_loopback(listener.getsockname()[0]) and not self.api_key:
+            log.warning("warning: anyone who can reach %s may use this endpoint; set --api-key", self.host)
+        return listener
+
+
+@dataclass(frozen=True)
+class Duties:
+    pinned: int | None
+    evaluate_every: int | None
+    rollouts: bool
+
+    def __post_init__(self) -> None:
+        if self.rollouts and self.pinned is not None:
+            raise PulseError("trainers take rollouts of the newest versions only; drop --round or --rollouts")
+
+    async def check(self, swarm: Swarm) -> Task | None:
+        """Refuse what cannot work, before the model is fetched. Returns the task, if it is to be scored."""
+        spec = swarm.run.spec
+        if spec.model.is_bare:
+            raise PulseError(
+                "this run's model is bare weights, with no config or tokenizer to serve; use `follow` or `export`"
+            )
+        if self.rollouts:
+            refuse_external(spec, "drop --rollouts")
+            require_trainer_invite(swarm)
+        if not self.evaluate_every:
+            return None
+        refuse_external(spec, "drop --evaluate-every")
+        return await fetch_task(swarm)
+
+
+async def serve(
+    config: PeerConfig,
+    endpoint: Endpoint,
+    duties: Duties,
+    device_name: str | None,
+    max_gpu_memory: int | None,
+) -> None:
+    from pulse_peers.inference import Engine, create_app
+    from pulse_swarm.node import memory
+
+    pinned = duties.pinned
+    with endpoint.bind() as listener:
+        async with config.join("inference") as swarm:
+            serving: Engine | None = None
+            model = swarm.run.spec.model
+            task = await duties.check(swarm)
+            device = memory.choose_device(device_name, max_gpu_memory, model.parameters)
+            memory.require_room_to_serve(model.parameters, memory.Room.here(device, swarm.home.path))
+
+            def wanted() -> int:
+                return swarm.chain.sealed_round if pinned is None else pinned
+
+            def free_memory() -> int:
+                return memory.Room.here(device, swarm.home.path).device
+
+            app = create_app(lambda: serving, wanted, model.name, endpoint.api_key)
+            server = HttpServer(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
+            http = asyncio.create_task(server.serve([listener]))
+            url = f"{url_of(listener)}/v1"
+            config.metrics.write("listening", url=url)
+            engine = None
+            try:
+                await swarm.sync(SYNC_SECONDS)
+                if pinned is not None:
+                    require_plans(swarm.history, swarm.store, pinned)
+                base = await fetch_base_model(swarm)
+                engine = await compute(
+                    lambda: Engine(base.folder, base.weights(), device, 0, model.digest, None, free_memory)
+                )
+                follower = Follower(swarm, base, engine, config.metrics)
+                if not await follower.reach(wanted()) and pinned is not None:
+                    raise PulseError(f"round {pinned} cannot be had now; try again when a voter is up")
+                serving = engine
+                log.info("serving round %d at %s", engine.round, url)
+                if task and duties.evaluate_every:
+                    swarm.spawn(_evaluate(task, engine, duties.evaluate_every, config.metrics))
+                if duties.rollouts:
+                    spec = swarm.run.spec
+                    Supplier(swarm, engine, (spec.task or load_task(spec.settings.task)).max_new_tokens)
+                if pinned is None:
+                    # In a task, since it may be waiting on the engine, which then has to close first.
+                    swarm.spawn(follower.run())
+                while not engine.failure:
+                    await asyncio.sleep(0.5)
+                raise PulseError(f"the engine has stopped ({engine.failure!r:.200}); start `serve` again")
+            finally:
+                server.should_exit = True
+                await http
+                if engine:
+                    await asyncio.to_thread(engine.close)
+
+
+async def _evaluate(task: Task, engine: "Engine", every: int, metrics: Metrics) -> None:
+    """Score the first version served in each stretch of `every` rounds. The presence signs the result."""
+    while True:
+        round = engine.round
+        try:
+            round, digest, accuracy = await asyncio.to_thread(engine.evaluate, task)
+        except PulseError as error:
+            log.warning("round %d is not scored: %s", round, error)
+        else:
+            log.info("round %d: held-out accuracy %.3f", round, accuracy)
+            metrics.write("evaluated", round=round, digest=digest.hex(), accuracy=accuracy)
+        while engine.round // every == round // every:
+            await asyncio.sleep(0.2)
+
+
+async def follow(config: PeerConfig, out: Path, on_update: str | None) -> None:
+    from pulse_peers.inference.folder import FollowedFolder
+
+    async with config.join("inference") as swarm:
+        await swarm.sync(SYNC_SECONDS)
+        base = await fetch_base_model(swarm)
+        run_id, name = swarm.run.id.hex(), swarm.run.spec.model.name
+        folder = await compute(
+            lambda: FollowedFolder(out, base.folder, base.weights(), run_id, name, on_update)
+        )
+        follower = Follower(swarm, base, folder, config.metrics)
+        if folder.round <= swarm.chain.sealed_round:
+            await follower.reach(swarm.chain.sealed_round)
+        await follower.run()

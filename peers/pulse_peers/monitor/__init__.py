@@ -1,0 +1,1 @@
+"""Commands that look at a run or a machine, and change nothing."""

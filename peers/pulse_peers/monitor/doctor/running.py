@@ -1,0 +1,136 @@
+"""Runs the checks in the order in which a peer would meet them, and shows each as it ends."""
+
+import asyncio
+from collections import Counter
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pulse_peers.monitor.doctor import machine, room
+from pulse_peers.monitor.doctor.findings import Finding
+from pulse_peers.terminal import plain_console
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.options import Options
+from pulse_swarm.net.transport.rpc import Client
+from pulse_swarm.node.process import compute
+from pulse_swarm.protocol.invites import Grant
+from pulse_swarm.protocol.joincode import JoinCode
+from pulse_swarm.protocol.requests import Hello
+from pulse_swarm.protocol.spec import Run
+from pulse_swarm.storage.home import Home, HomeInUse
+
+
+@dataclass(frozen=True)
+class Patient:
+    """The peer that is to be started."""
+
+    code: JoinCode | None
+    role: str
+    home: Path | None
+    device: str | None
+    port: int | None
+
+
+class Doctor:
+    def __init__(self, patient: Patient) -> None:
+        self._patient, self._console = patient, plain_console()
+        self._running = False
+        self.verdicts: Counter[str] = Counter()
+
+    def _show(self, *findings: Finding) -> None:
+        for finding in findings:
+            self.verdicts[finding.verdict] += 1
+            self._console.print(finding.render())
+
+    async def examine(self) -> Counter[str]:
+        patient, device = self._patient, None
+        self._show(machine.check_versions())
+        run = await self._check_network()
+        if patient.role != "bootstrap":
+            finding, device = await compute(machine.check_gpu, patient.device, patient.role == "trainer")
+            self._show(finding)
+            if device is not None and finding.verdict != "FAIL":
+                self._show(await compute(machine.check_kernels, device))
+            else:
+                device = None
+        if run and patient.home:
+            parameters, mapped = run.spec.model.parameters, 0
+            if device is not None:  # a bootstrap holds no model
+                finding, mapped = room.check_memory(patient.role, parameters, patient.device, patient.home)
+                held = self._running and finding.verdict == "FAIL"
+                self._show(
+                    replace(finding, verdict="warn", remedy="your peer holds some") if held else finding
+                )
+            self._show(room.check_disk(patient.role, parameters, patient.home, mapped))
+        else:
+            reason = (
+                "they need an answer from the run"
+                if patient.code
+                else "give JOIN for these and the bootstraps"
+            )
+            self._show(Finding("skip", "the rest", f"clock, inbound, memory and disk: {reason}"))
+        return self.verdicts
+
+    def _take_home(self, stack: ExitStack) -> tuple[Home, bool]:
+        """The peer's own home where it is free, since a spent invite admits only that identity.
+        Also says whether the peer is running."""
+        code, path, running = self._patient.code, self._patient.home, False
+        if code and path:
+            try:
+                if (home := Home(path)).exists():
+                    stack.enter_context(home.locked())
+                    home.run(code.run)
+                    home.identity()
+                    return home, False
+            except HomeInUse:
+                running = True
+                self._show(
+                    Finding("ok", "home", f"a peer is running in {path}; a second one needs its own --home")
+                )
+            except (PulseError, OSError) as error:
+                self._show(Finding("FAIL", "home", str(error), "put that right, or name another --home"))
+        home = Home(Path(stack.enter_context(TemporaryDirectory(prefix="pulse-swarm-"))))
+        stack.enter_context(home.locked())
+        return home, running
+
+    async def _check_network(self) -> Run | None:
+        code, role = self._patient.code, self._patient.role
+        async with AsyncExitStack() as stack:
+            home, running = self._take_home(stack.enter_context(ExitStack()))
+            self._running = running
+            try:
+                from pulse_swarm.net.transport.daemon import Daemon
+
+                daemon = Daemon(home.key, [], Options(), server=False)
+                stack.push_async_callback(daemon.stop)
+                await daemon.start()
+            except Exception as error:  # a broken install can raise anything
+                remedy = "pip install --force-reinstall --no-deps hivemind==1.1.12, on Linux or macOS"
+                self._show(Finding("FAIL", "daemon", machine.first_line(error), remedy))
+                return None
+            self._show(Finding("ok", "daemon", "Hivemind's libp2p daemon starts"))
+            if code is None:
+                return None
+            from pulse_peers.monitor.doctor import network
+
+            need: Grant | None = None if running else "trainer" if role == "trainer" else "inference"
+            shown = code.invite.pass_for(code.run, home.identity().id) if code.invite else None
+            client = Client(daemon.open_stream, Hello(run=code.run, shown=shown, need=need))
+            stack.callback(client.close)
+            visits = await asyncio.gather(
+                *(network.visit(address, code, daemon, client) for address in code.addresses)
+            )
+            good = next((visit for visit in visits if visit.run), None)
+            for visit in visits:  # one bootstrap is enough
+                self._show(
+                    replace(visit.finding, verdict="warn") if good and not visit.run else visit.finding
+                )
+            if not (good and good.run and good.address.peer):
+                return None
+            self._show(
+                await network.check_run(good.run, good.address.peer, client), network.check_clock(good)
+            )
+            needed = role == "bootstrap" or home.identity().id in good.run.spec.voters
+            self._show(await network.check_inbound(good, client, self._patient.port, needed))
+            return good.run

@@ -1,0 +1,132 @@
+"""`plan`'s inputs, each given or assumed, and its table."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from rich.filesize import decimal
+
+from pulse_peers.monitor.planning.costs import METHODS, Setup, most_trainers, predict
+from pulse_peers.terminal import plain_console, table
+from pulse_swarm.protocol.records import MAX_ENTRIES
+
+Plan = dict[str, Any]
+MEGABIT = 125_000
+DEFAULTS = {
+    "parameters": 1_500_000_000,
+    "trainers": 4,
+    "inference_peers": 1,
+    "inner_steps": 8,
+    "step_seconds": 30.0,
+    "upload": 20 * MEGABIT,
+    "download": 100 * MEGABIT,
+    "bootstrap_link": 1000 * MEGABIT,
+    "sent": 0.04,
+    "changed": 0.04,
+}
+CODING_SECONDS_PER_PARAMETER = 1e-8  # on one CPU core
+
+
+def make_plan(given: dict[str, Any]) -> Plan:
+    """`given` has None for each input that the user left out."""
+    values: dict[str, Any] = DEFAULTS | {key: value for key, value in given.items() if value is not None}
+    values.setdefault("coding_seconds", CODING_SECONDS_PER_PARAMETER * values["parameters"])
+    setup = Setup(**values)
+    return {
+        "version": 1,
+        "inputs": asdict(setup),
+        "assumed": [key for key in asdict(setup) if given.get(key) is None],
+        "methods": {
+            name: asdict(predict(setup, method)) | {"most_trainers": most_trainers(setup, method)}
+            for name, method in METHODS.items()
+        },
+    }
+
+
+def _size(size: float) -> str:
+    return decimal(round(size))
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _rate(rate: float) -> str:
+    return f"{rate / MEGABIT:,.10g} Mbit/s"
+
+
+def _share(share: float) -> str:
+    return f"{share:.{max(0, -math.floor(math.log10(share)) - 1) if share else 0}%}"
+
+
+_INPUTS: dict[str, Callable[[Any], str]] = {
+    "parameters": "{:,}".format,
+    "step_seconds": "{:g}".format,
+    "coding_seconds": "{:.3g}".format,
+    "upload": _rate,
+    "download": _rate,
+    "bootstrap_link": _rate,
+}
+
+
+def _rows(costs: list[dict[str, Any]]) -> Iterator[list[str]]:
+    def row(title: str, write: Callable[[dict[str, Any]], str]) -> list[str]:
+        return [title, *map(write, costs)]
+
+    def traffic(period: str) -> Iterator[list[str]]:
+        for role, ways in (
+            ("trainer", ("sent", "received")),
+            ("inference", ("received",)),
+            ("bootstrap", ("sent", "received")),
+        ):
+            for way in ways:
+                title = f"  {role}{' peer' * (role == 'inference')}, {way}"
+                yield [title, *(_size(cost[period][role][way]) for cost in costs)]
+
+    yield row("contribution", lambda cost: _size(cost["contribution_bytes"]))
+    yield row("patch, or full weights", lambda cost: _size(cost["patch_bytes"]))
+    yield row("exchange", lambda cost: _duration(cost["exchange_seconds"]))
+    yield row("round", lambda cost: _duration(cost["round_seconds"]))
+    yield row("utilisation", lambda cost: _share(cost["utilisation"]))
+    yield row("slowest link", lambda cost: cost["bottleneck"])
+    most = {0: "none", MAX_ENTRIES: f"{MAX_ENTRIES}+"}
+    yield row(
+        "most trainers at 50%", lambda cost: most.get(cost["most_trainers"], str(cost["most_trainers"]))
+    )
+    yield ["in a round"]
+    yield from traffic("round_bytes")
+    yield ["in 30 days, with snapshots"]
+    yield from traffic("month_bytes")
+    answers = {True: "yes", False: "no: more disk", None: "-"}
+    yield row("snapshots keep up", lambda cost: answers[cost["snapshots_keep_up"]])
+    yield ["disk"]
+    for role, title in (("trainer", "trainer"), ("inference", "inference peer"), ("bootstrap", "bootstrap")):
+        yield [
+            f"  {title}",
+            *(_size(cost["disk_bytes"][role]) if cost["disk_bytes"] else "-" for cost in costs),
+        ]
+
+
+def show(plan: Plan) -> None:
+    console = plain_console()
+    inputs = [
+        [
+            f"--{key.replace('_', '-')}",
+            _INPUTS.get(key, str)(value),
+            "assumed" if key in plan["assumed"] else "given",
+        ]
+        for key, value in plan["inputs"].items()
+    ]
+    console.print(table(["input", "value", "source"], inputs, left={"input", "source"}), end="\n\n")
+    columns = ["", *(method.title for method in METHODS.values())]
+    console.print(table(columns, _rows(list(plan["methods"].values())), left={""}), end="\n\n")
+    paper, ours = METHODS["paper"], METHODS["pulse"]
+    console.print(
+        "Also assumed: every volunteer is behind NAT, and all are equally fast.\n"
+        "DDP and DiLoCo send FP32 to a server that sums it, and need no log.\n"
+        f"A sent entry takes {ours.entry_bytes} bytes ({paper.entry_bytes} in the paper's encoding), "
+        f"and a changed weight {ours.weight_bytes} ({paper.weight_bytes})."
+    )

@@ -1,0 +1,57 @@
+"""`export`: a sealed version as a Hugging Face folder, from the swarm or from a stopped peer's home."""
+
+from contextlib import closing
+from pathlib import Path
+
+from pulse_peers.inference.folder import write_export
+from pulse_swarm.errors import PulseError
+from pulse_swarm.node.base_model import BaseModel, fetch_base_model, open_base_model
+from pulse_swarm.node.config import PeerConfig
+from pulse_swarm.node.process import compute
+from pulse_swarm.protocol.spec import Run
+from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at, local_plan, require_plans
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.home import Home
+from pulse_swarm.storage.payloads import Store
+from pulse_swarm.sync.checkpoint import read_checkpoint
+
+
+def _write(
+    out: Path, run: Run, base: BaseModel, store: Store, plan: CatchUpPlan, round: int, digest: bytes
+) -> str:
+    weights = read_checkpoint(store.path(plan.anchor.anchor)) if plan.anchor else base.weights()
+    patches = [store.path(version.patch) for version in plan.versions]
+    write_export(out, base.folder, weights, patches, run.id.hex(), run.spec.model.name, round, digest)
+    return f"wrote round {round} (digest {digest.hex()}) to {out}"
+
+
+async def export_from_swarm(config: PeerConfig, out: Path, round: int | None) -> str:
+    async with config.join(None) as swarm:
+        await swarm.require_sync()
+        if reason := swarm.chain.refusal(swarm.identity.id, swarm.client.hello.shown, "inference"):
+            raise PulseError(f"{reason}; give the --home of a peer that it admitted, or ask for a new code")
+        round = swarm.chain.sealed_round if round is None else round
+        choices = require_plans(swarm.history, swarm.store, round)
+        base = await fetch_base_model(swarm)
+        plan = await swarm.fetch_plan(choices, round)
+        return await compute(
+            _write, out, swarm.run, base, swarm.store, plan, round, digest_at(swarm.history, round)
+        )
+
+
+def export_from_home(home: Home, out: Path, round: int | None) -> str:
+    """With no round given, the newest one that the home can rebuild."""
+    run = home.run() if home.exists() else None
+    if run is None:
+        raise PulseError(f"{home.path} is not a run folder or a peer's home; give one, or a join code")
+    with home.locked(), closing(History(home.log, run)) as history:
+        store, newest = Store(home.payloads), history.chain.sealed_round
+        if round is None:
+            sealed = (version.round for version in history.versions_back(newest))
+            round = next((round for round in sealed if local_plan(history, store, round)), newest)
+        digest = digest_at(history, round)
+        plan = local_plan(history, store, round)
+        if plan is None or not all(map(store.verify, plan.payloads)):
+            raise PulseError(f"{home.path} does not hold round {round}; export it with the join code instead")
+        message = _write(out, run, open_base_model(run.spec.model, home, store), store, plan, round, digest)
+        return message + (f"; the newest sealed round that it knows of is {newest}" if newest > round else "")

@@ -1,0 +1,14 @@
+"""What a volunteer decides about a trainer. None leaves the choice to the trainer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class TrainerOptions:
+    device: str | None = None
+    seed: int | None = None
+    max_gpu_memory: int | None = None
+    outer_state: Literal["device", "host", "disk"] | None = None
+    optimizer: Literal["adamw", "adamw8bit"] | None = None
+    rollouts: Literal["any", "local", "remote"] = "any"

@@ -1,0 +1,96 @@
+"""Small pieces of asyncio that the network code shares."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def keeping_cancellation() -> Iterator[None]:
+    """Raise a cancellation that the block swallowed, or its task would run on and a stop wait for ever.
+
+    Hivemind uses `asyncio.wait_for`, which on Python 3.11 drops one that comes together with the result.
+    """
+    task = asyncio.current_task()
+    assert task
+    before = task.cancelling()
+    try:
+        yield
+    finally:
+        if task.cancelling() > before:
+            raise asyncio.CancelledError
+
+
+class Signal:
+    """Wakes whoever waits at the moment it fires."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+        self.listeners: list[Callable[[], None]] = []
+
+    def fire(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+        for listener in self.listeners:
+            listener()
+
+    async def wait(self, seconds: float | None = None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._event.wait()
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    await self._event.wait()
+        return bool(condition())
+
+
+class BackgroundTasks:
+    """Background tasks, at most one for each key. One that fails is logged and ends nothing else."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[Hashable, asyncio.Task[object]] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._tasks
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def start(self, key: Hashable, work: Callable[..., Coroutine[Any, Any, object]], *args: object) -> None:
+        if key not in self._tasks:
+            task = self._tasks[key] = asyncio.create_task(work(*args))
+            task.add_done_callback(lambda _: self._finish(key, task))
+
+    def _finish(self, key: Hashable, task: asyncio.Task[object]) -> None:
+        del self._tasks[key]
+        if not task.cancelled() and task.exception():
+            log.error("a background task failed", exc_info=task.exception())
+
+    def cancel(self, unless: Callable[[Any], bool] = lambda _: False) -> None:
+        for key, task in self._tasks.items():
+            if not unless(key):
+                task.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+
+class Notice:
+    """A condition that is logged when it changes, not each time it is seen."""
+
+    def __init__(self, recovery: str) -> None:
+        self.text: str | None = None
+        self._recovery = recovery
+
+    def set(self, text: str | None) -> None:
+        if text != self.text:
+            log.log(logging.WARNING if text else logging.INFO, "%s", text or self._recovery)
+        self.text = text

@@ -1,0 +1,1 @@
+"""Finding the run's peers, and staying connected to the right ones."""

@@ -1,0 +1,169 @@
+"""Which peers to keep connections to: voters, bootstraps and a few others."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from pulse_swarm.concurrency import BackgroundTasks, Signal
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.discovery.roster import Members
+from pulse_swarm.net.transfer.links import Link
+from pulse_swarm.net.transport.daemon import Daemon
+from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.protocol.addresses import Address
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.joincode import JoinCode
+from pulse_swarm.protocol.wire import Message, Text
+from pulse_swarm.storage.home import Home
+
+MAX_BOOTSTRAPS = 8
+NEIGHBOURS = 8
+DISTRUST_SECONDS = 60.0
+
+
+class Remembered(Message):
+    addresses: tuple[Text, ...]
+
+
+class Mesh:
+    def __init__(
+        self,
+        daemon: Daemon,
+        home: Home,
+        code: JoinCode,
+        chain: Chain,
+        roster: Members,
+        peer: bytes,
+        sparing: bool,
+    ) -> None:
+        self._daemon, self._home, self._chain, self._roster = daemon, home, chain, roster
+        self._peer, self._sparing, self._loopback = peer, sparing, code.is_loopback
+        self._remembered = home.load("peers", Remembered) or Remembered(addresses=())
+        self._entry = list(code.addresses)
+        self._known = self._parse(self._remembered.addresses)
+        self._retry: dict[bytes, tuple[float, float]] = {}  # when to dial again, and the pause before that
+        self._distrusted: dict[bytes, float] = {}
+        self._links: dict[bytes, Link] = {}
+        self._dials = BackgroundTasks()
+        self.connected: set[bytes] = set()
+        self.changed = Signal()
+
+    def _parse(self, texts: Iterable[str]) -> list[Address]:
+        """A peer that joined on loopback dials nothing else, and any other peer no loopback address."""
+        addresses = []
+        for text in texts:
+            with suppress(PulseError):
+                address = Address.parse(text)
+                if address.is_loopback == self._loopback and address.port:
+                    addresses.append(address)
+        return addresses
+
+    def addresses(self, peer: bytes) -> list[Address]:
+        presence = self._roster.get(peer)
+        told = [address.of(peer) for address in self._parse(presence.addresses if presence else ())]
+        entry = [address for address in self._entry if address.peer == peer]
+        return list(dict.fromkeys(entry + (told or [known for known in self._known if known.peer == peer])))
+
+    def own_addresses(self) -> list[Address]:
+        return [address for address in self._daemon.addresses if address.is_loopback == self._loopback][:8]
+
+    def is_bootstrap(self, peer: bytes) -> bool:
+        presence = self._roster.get(peer)
+        return presence.role == "bootstrap" if presence else any(entry.peer == peer for entry in self._entry)
+
+    def hubs(self) -> list[bytes]:
+        """Voters and bootstraps, present or remembered."""
+        present = sorted(
+            signed.signer for signed in self._roster.present() if signed.body.role == "bootstrap"
+        )
+        others = [address.peer for address in self._entry + self._known if address.peer]
+        bootstraps = list(dict.fromkeys(present[:MAX_BOOTSTRAPS] + others))[: 2 * MAX_BOOTSTRAPS]
+        return [peer for peer in dict.fromkeys([*self._chain.voters, *bootstraps]) if peer != self._peer]
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await self._refresh()
+                hubs = self.hubs()
+                others = [
+                    signed.signer
+                    for signed in self._roster.present()
+                    if signed.body.addresses and signed.signer not in (self._peer, *hubs)
+                ]
+                room = NEIGHBOURS - len(self.connected.intersection(others))
+                random.shuffle(others)
+                for peer in filter(self._is_due, hubs):
+                    self._dials.start(peer, self._dial, peer, 4)
+                for peer in list(filter(self._is_due, others))[: max(0, room)]:
+                    self._dials.start(peer, self._dial, peer, 120)
+                self._remember(hubs)
+                self._retry = {
+                    peer: retry for peer, retry in self._retry.items() if peer in hubs or peer in others
+                }
+                await asyncio.sleep(1)
+        finally:
+            self._remember(self.hubs())
+            await self._dials.close()
+
+    def _is_due(self, peer: bytes) -> bool:
+        due = self._retry.get(peer, (0.0, 0.0))[0] < time.monotonic()
+        return due and peer not in self.connected and bool(self.addresses(peer))
+
+    async def _refresh(self) -> None:
+        try:
+            connected = await self._daemon.connected()
+        except PeerFailure:
+            connected = set()
+        if connected != self.connected:
+            self.connected = connected
+            self._links = {peer: link for peer, link in self._links.items() if peer in connected}
+            self.changed.fire()
+
+    def note(self, peer: bytes) -> None:
+        """The peer has just been heard from, so there is a connection."""
+        if peer not in self.connected:
+            self.connected.add(peer)
+            self.changed.fire()
+
+    async def _dial(self, peer: bytes, longest_pause: float) -> None:
+        try:
+            await self._daemon.connect(peer, self.addresses(peer))
+        except PeerFailure:
+            pause = min(longest_pause, 2 * self._retry.get(peer, (0.0, 0.5))[1])
+            self._retry[peer] = (time.monotonic() + pause, pause)
+        else:
+            self._retry.pop(peer, None)
+            self.note(peer)
+
+    def _remember(self, hubs: list[bytes]) -> None:
+        known = [address for peer in hubs for address in self.addresses(peer)]
+        remembered = Remembered(addresses=tuple(sorted(map(str, known))))
+        if remembered != self._remembered:
+            self._known = known
+            with suppress(OSError):
+                self._home.save("peers", remembered)
+                self._remembered = remembered
+
+    # What downloads ask
+
+    def donors(self, hints: frozenset[bytes]) -> list[bytes]:
+        """Connected peers, best first: two that should hold it, two bootstraps, then the rest."""
+        now = time.monotonic()
+        self._distrusted = {peer: until for peer, until in self._distrusted.items() if until > now}
+        peers = list(self.connected - self._distrusted.keys())
+        random.shuffle(peers)
+        hinted = [peer for peer in peers if peer in hints]
+        hubs = [peer for peer in peers if self.is_bootstrap(peer) or peer in self._chain.voters]
+        members = [peer for peer in peers if self._roster.get(peer)]
+        return list(dict.fromkeys(hinted[:2] + hubs[:2] + hinted[2:4] + members + hinted + hubs))
+
+    def is_spared(self, peer: bytes) -> bool:
+        return self._sparing and self.is_bootstrap(peer)
+
+    def link(self, peer: bytes) -> Link:
+        return self._links.setdefault(peer, Link())
+
+    def distrust(self, peer: bytes) -> None:
+        self._distrusted[peer] = time.monotonic() + DISTRUST_SECONDS

@@ -1,0 +1,1 @@
+"""Voting on the log, and spreading it."""

@@ -1,0 +1,108 @@
+"""Keeping the log current: gossip brings each record at once, and asking peers fills what gossip missed."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal
+from pulse_swarm.net.limits import GOSSIP_PER_SECOND, MAX_REPLY_BYTES, MAX_REQUEST_BYTES, Rates
+from pulse_swarm.net.transport.daemon import Daemon
+from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure
+from pulse_swarm.protocol.identity import short_name
+from pulse_swarm.protocol.records import Certificate, Seal
+from pulse_swarm.protocol.requests import MAX_PAGE, Done, GetLog, LogPage
+from pulse_swarm.protocol.wire import BadMessage, decode
+from pulse_swarm.storage.history import History
+
+log = logging.getLogger(__name__)
+
+MAX_PULLS = 4
+
+
+def topic(run: bytes, name: str) -> str:
+    return f"pulse-swarm/1/{run.hex()}/{name}"
+
+
+class Replication:
+    def __init__(self, daemon: Daemon, client: Client, history: History, changed: Signal) -> None:
+        self._daemon, self._client, self._history, self._changed = daemon, client, history, changed
+        self._topic = topic(history.chain.run.id, "log")
+        self._rates = Rates(GOSSIP_PER_SECOND)
+        self._background = BackgroundTasks()
+        self.disk = Notice("the log can be written again")
+        self._outdated = Notice("")
+
+    def add(self, record: Certificate | Seal) -> bool:
+        try:
+            added = self._history.add(record)
+        except OSError as error:
+            self.disk.set(f"{error}; free some space")
+            return False
+        if added:
+            self.disk.set(None)
+            self._changed.fire()
+        return added
+
+    def announce(self, record: Certificate | Seal) -> None:
+        self._background.start(record.hash(), self._publish, record)
+
+    async def _publish(self, record: Certificate | Seal) -> None:
+        with suppress(PeerFailure):
+            await self._daemon.publish(self._topic, record.encode())
+
+    async def run(self) -> None:
+        await self._daemon.subscribe(self._topic, self._overhear)
+
+    async def close(self) -> None:
+        await self._background.close()
+
+    async def _overhear(self, origin: bytes, data: bytes) -> None:
+        if len(data) <= MAX_REQUEST_BYTES and self._rates.allow(origin):
+            with suppress(BadMessage):
+                record = decode(data, Certificate, Seal)
+                assert isinstance(record, Certificate | Seal)
+                await self.answer_record(origin, record)
+
+    async def answer_record(self, sender: bytes, record: Certificate | Seal) -> Done:
+        if not self.add(record) and sender in self._history.chain.voters:
+            self.hint(sender, record.version.round if isinstance(record, Seal) else record.commit.round)
+        return Done()
+
+    def hint(self, peer: bytes, round: int, sealed: int = 0) -> None:
+        """A peer claims to have got this far; ask it for its log if that is further than ours."""
+        chain = self._history.chain
+        ahead = round > chain.round or sealed > chain.sealed_round
+        if ahead and (peer in chain.voters or len(self._background) < MAX_PULLS):
+            self._background.start(peer, self.pull, peer)
+
+    async def pull(self, peer: bytes) -> bool:
+        """Whether the peer answered, and we now hold all that it does."""
+        chain = self._history.chain
+        try:
+            while True:
+                before = chain.round
+                page = await self._client.call(peer, GetLog(after=before), LogPage, 30)
+                for certificate in page.certificates:
+                    self.add(certificate)
+                    await asyncio.sleep(0)
+                if page.seal:
+                    self.add(page.seal)
+                if not page.more or chain.round == before:
+                    return not page.more
+        except Outdated as error:
+            self._outdated.set(str(error))
+        except PeerFailure:
+            pass
+        except BadMessage as error:
+            log.warning("ignoring the log of peer %s: %s", short_name(peer), error)
+        return False
+
+    async def answer_log(self, _: bytes, request: GetLog) -> LogPage:
+        certificates: list[Certificate] = []
+        size = 0
+        for certificate in self._history.certificates(request.after):
+            size += len(certificate.encode())
+            if len(certificates) == MAX_PAGE or size > MAX_REPLY_BYTES // 4:
+                return LogPage(certificates=tuple(certificates), seal=None, more=True)
+            certificates.append(certificate)
+        return LogPage(certificates=tuple(certificates), seal=self._history.chain.seal, more=False)

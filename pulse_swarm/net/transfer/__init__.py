@@ -1,0 +1,1 @@
+"""Moving payloads between peers, and deciding which to keep."""

@@ -1,0 +1,1 @@
+"""The libp2p daemon, and requests over its streams."""

@@ -1,0 +1,282 @@
+"""Hivemind's go-libp2p daemon. All use of Hivemind's private API is in this file."""
+
+import asyncio
+import logging
+import socket
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from hivemind.p2p import P2P, P2PDaemonError
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, read_pbmsg_safe, write_pbmsg
+from hivemind.proto import p2pd_pb2 as pb
+from hivemind.utils.multiaddr import Multiaddr
+
+from pulse_swarm.concurrency import keeping_cancellation
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.options import Options
+from pulse_swarm.net.transport.rpc import PeerFailure, StreamHandler, Streams, release
+from pulse_swarm.protocol.addresses import Address
+from pulse_swarm.protocol.identity import from_multihash, multihash
+
+log = logging.getLogger(__name__)
+logging.getLogger("hivemind").setLevel(logging.CRITICAL)  # it logs a traceback for each unreachable peer
+
+START_SECONDS = 60  # Hivemind's 15 is too short on a busy machine
+START_ATTEMPTS = 3
+DIAL_SECONDS = 8
+ANSWER_SECONDS = DIAL_SECONDS + 2
+CHECK_SECONDS = 5
+
+# The daemon gets a session of its own, so that Ctrl-C leaves it up while the peer says goodbye. It still
+# exits when its parent does. Port reuse is off, or two daemons would silently share one port.
+_LAUNCHER = (
+    "import os, sys; os.setsid(); os.environ['LIBP2P_TCP_REUSEPORT'] = 'false'; "
+    "os.execv(sys.argv[1], sys.argv[1:])"
+)
+
+
+_launching: ContextVar["Daemon"] = ContextVar("launching")
+
+
+class _GossipingP2P(P2P):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        _launching.get().p2p = self  # so that a start that fails or is cancelled can be cleaned up
+
+    @staticmethod
+    def _make_process_args(*args: object, **kwargs: object) -> list[str]:
+        flags = P2P._make_process_args(
+            *args, **kwargs, pubsub=True, relayService=False, connLo=1536, connHi=2048
+        )
+        return [sys.executable, "-I", "-S", "-c", _LAUNCHER, *flags]
+
+
+async def _probe(address: Address) -> Address | None:
+    family = {"4": socket.AF_INET, "6": socket.AF_INET6}.get(address.family[-1], socket.AF_UNSPEC)
+    with suppress(OSError, UnicodeError):
+        async with asyncio.timeout(DIAL_SECONDS):
+            _, writer = await asyncio.open_connection(address.host, address.port, family=family)
+        writer.close()
+        return address
+    return None
+
+
+class Daemon:
+    """One daemon for DHT, gossip and streams, started again whenever it dies or hangs."""
+
+    def __init__(self, key: Path, listen: Sequence[Address], options: Options, server: bool) -> None:
+        self._key, self._listen, self._options = key, listen, options
+        self.server = server
+        self.p2p: Any = None
+        self.addresses: list[Address] = []
+        self._handlers: dict[str, StreamHandler] = {}
+        self._serving: set[asyncio.Task[Any]] = set()
+        self._linked: set[bytes] = set()
+        self._running = False
+
+    async def start(self) -> None:
+        for attempt in range(1, START_ATTEMPTS + 1):
+            try:
+                with keeping_cancellation():
+                    return await self._launch()
+            except (P2PDaemonError, ControlFailure, OSError, EOFError) as error:
+                await self.stop()
+                if attempt == START_ATTEMPTS:
+                    raise PulseError(self._explain(str(error))) from None
+                if "seconds" in str(error):
+                    log.warning("the libp2p daemon is slow to start; trying again")
+                await asyncio.sleep(0.5)
+
+    def _explain(self, error: str) -> str:
+        if "seconds" in error:
+            return f"the libp2p daemon did not start in {START_SECONDS} s, {START_ATTEMPTS} times over; free a core"
+        if "failed to listen" in error or "bind:" in error:
+            where = ", ".join(map(str, self._listen))
+            return (
+                f"cannot listen on {where}: it is in use or not this machine's; choose another with --listen"
+            )
+        return f"Hivemind's libp2p daemon does not run ({error}); reinstall hivemind for this platform"
+
+    async def _launch(self) -> None:
+        # No bootstrap list is given: with one, a daemon fails as soon as its peers are down, and with an
+        # empty one it would dial the public IPFS network. The identity check is off because it starts a
+        # second daemon with UPnP on; the home's lock does its job.
+        _launching.set(self)
+        await _GossipingP2P.create(
+            identity_path=str(self._key),
+            check_if_identity_free=False,
+            host_maddrs=[str(address) for address in self._listen],
+            no_listen=not self._listen,
+            announce_maddrs=[str(address) for address in self._options.announce],
+            dht_mode="server" if self.server else "client",
+            nat_port_map=self._options.upnp,
+            auto_nat=False,
+            use_relay=False,
+            tls=False,  # which leaves Noise; a TLS certificate is refused by a clock that is an hour behind
+            startup_timeout=START_SECONDS,
+        )
+        self._running = True
+        await self._answers()
+        for protocol, handler in self._handlers.items():
+            await self.handle(protocol, handler)
+
+    async def supervise(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CHECK_SECONDS):
+                    await self.p2p._child.wait()
+            # Asked twice, because the first wait also runs out when this process is the one that was frozen.
+            # Hivemind's reader of DHT replies dies when one arrives just as its call times out.
+            deaf = self.p2p._client.control._read_task.done()
+            if deaf or (not await self._answers() and not await self._answers()):
+                log.warning("the libp2p daemon has died or hangs; starting it again")
+                await self.stop()
+                await self.start()
+
+    async def _answers(self) -> bool:
+        try:
+            response = await self._ask(pb.Request(type=pb.Request.IDENTIFY))
+        except PeerFailure:
+            return False
+        self.addresses = []  # they change when a laptop moves to another network
+        for address in response.identify.addrs:
+            with suppress(PulseError, ValueError):
+                self.addresses.append(Address.parse(str(Multiaddr(address))))
+        return True
+
+    @property
+    def node(self) -> Any:
+        """Hivemind's handle on the daemon, which a restart replaces, or None while there is none."""
+        return self.p2p if self._running else None
+
+    async def stop(self) -> None:
+        self._running = False
+        self._linked.clear()
+        for task in self._serving:
+            task.cancel()
+        if self.p2p is not None and self.p2p._child is not None:
+            self.p2p._terminate()
+            with suppress(ProcessLookupError):
+                self.p2p._child.kill()
+            Path(self.p2p._daemon_listen_maddr["unix"]).unlink(missing_ok=True)
+            await self.p2p._child.wait()
+            tasks = [self.p2p._reader_task]  # asyncio logs a traceback for a failed task that nobody awaits
+            if client := self.p2p._client:
+                tasks += [client.control._read_task, client.control._write_task]
+            await asyncio.gather(*filter(None, tasks), return_exceptions=True)
+        await asyncio.gather(*self._serving, return_exceptions=True)
+
+    async def _open(self, request: Any) -> tuple[Any, Streams]:
+        if not self._running:
+            raise PeerFailure("the libp2p daemon is not running")
+        writer = None
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                reader, writer = await self.p2p._client.control.daemon_connector.open_connection()
+                await write_pbmsg(writer, request)
+                response = pb.Response()
+                await read_pbmsg_safe(reader, response)
+            if response.type == pb.Response.ERROR:
+                raise PeerFailure(response.error.msg)
+        except BaseException as error:
+            if writer:
+                writer.close()
+            if isinstance(error, OSError | EOFError):
+                raise PeerFailure("no answer") from error
+            raise
+        return response, (reader, writer)
+
+    async def _ask(self, request: Any) -> Any:
+        response, (_, writer) = await self._open(request)
+        writer.close()
+        return response
+
+    async def connect(self, peer: bytes, addresses: Sequence[Address]) -> None:
+        """The daemon dials only addresses that take a connection. After each failed dial it shuns the address
+        for longer, up to 5 minutes, which would keep a run paused long after a bootstrap is back."""
+        probes = [asyncio.create_task(_probe(address)) for address in addresses]
+        failure = PeerFailure("no answer")
+        try:
+            for probe in asyncio.as_completed(probes):
+                if address := await probe:
+                    encoded = Multiaddr(str(address.of(None))).to_bytes()
+                    request = pb.ConnectRequest(peer=multihash(peer), addrs=[encoded], timeout=DIAL_SECONDS)
+                    try:
+                        await self._ask(pb.Request(type=pb.Request.CONNECT, connect=request))
+                    except PeerFailure as error:
+                        failure = error
+                    else:
+                        return self._linked.add(peer)
+        finally:
+            for task in probes:
+                task.cancel()
+            await asyncio.gather(*probes, return_exceptions=True)
+        raise failure
+
+    async def connected(self) -> set[bytes]:
+        response = await self._ask(pb.Request(type=pb.Request.LIST_PEERS))
+        self._linked = {peer for info in response.peers if (peer := from_multihash(info.id))}
+        return set(self._linked)
+
+    async def dial_back(self, peer: bytes, port: int) -> tuple[str, bool]:
+        """The IP address that a peer's connection comes from, and whether the port takes connections there."""
+        for info in (await self._ask(pb.Request(type=pb.Request.LIST_PEERS))).peers:
+            if from_multihash(info.id) == peer:
+                with suppress(PulseError, ValueError, IndexError):
+                    seen = Address.parse(str(Multiaddr(info.addrs[0])))
+                    return seen.host, await _probe(Address(seen.family, seen.host, port)) is not None
+        raise PeerFailure("not connected")
+
+    async def open_stream(self, peer: bytes, protocol: str) -> Streams:
+        """Over a connection that there is; left to itself, the daemon would dial."""
+        if peer not in self._linked and peer not in await self.connected():
+            raise PeerFailure("not connected")
+        request = pb.StreamOpenRequest(peer=multihash(peer), proto=[protocol], timeout=DIAL_SECONDS)
+        return (await self._open(pb.Request(type=pb.Request.STREAM_OPEN, streamOpen=request)))[1]
+
+    async def handle(self, protocol: str, handler: StreamHandler) -> None:
+        async def accept(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            task = asyncio.current_task()
+            assert task
+            self._serving.add(task)
+            try:
+                if self._running and (peer := from_multihash(info.peer_id.to_bytes())):
+                    with suppress(asyncio.CancelledError):  # asyncio would log it at shutdown
+                        await handler(peer, (reader, writer))
+            finally:
+                self._serving.discard(task)
+                release(writer)
+
+        self._handlers[protocol] = handler
+        await self.p2p.add_binary_stream_handler(protocol, accept)
+
+    async def publish(self, topic: str, data: bytes) -> None:
+        request = pb.PSRequest(type=pb.PSRequest.PUBLISH, topic=topic, data=data)
+        await self._ask(pb.Request(type=pb.Request.PUBSUB, pubsub=request))
+
+    async def subscribe(self, topic: str, receive: Callable[[bytes, bytes], Awaitable[None]]) -> None:
+        """Pass each (origin, data) on the topic to `receive`, across restarts of the daemon."""
+        while True:
+            with suppress(PeerFailure):
+                async with aclosing(self._messages(topic)) as messages:
+                    async for origin, data in messages:
+                        await receive(origin, data)
+            await asyncio.sleep(0.5)
+
+    async def _messages(self, topic: str) -> AsyncGenerator[tuple[bytes, bytes], None]:
+        request = pb.PSRequest(type=pb.PSRequest.SUBSCRIBE, topic=topic)
+        _, (reader, writer) = await self._open(pb.Request(type=pb.Request.PUBSUB, pubsub=request))
+        try:
+            while True:
+                message = pb.PSMessage()
+                await read_pbmsg_safe(reader, message)
+                if origin := from_multihash(getattr(message, "from")):
+                    yield origin, message.data
+        except (OSError, EOFError):
+            return
+        finally:
+            writer.close()

@@ -1,0 +1,129 @@
+"""The answering side of the streams: who may ask what, and how much."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from pulse_swarm.net import limits
+from pulse_swarm.net.transport.rpc import Streams, Traffic
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.invites import Grant, Pass
+from pulse_swarm.protocol.requests import Hello, Refusal, Welcome
+from pulse_swarm.protocol.wire import BadMessage, M, Message, NewerFormat, UnknownField, decode
+
+IDLE_SECONDS = 10.0
+WRITE_SECONDS = 60.0
+_BUSY = Refusal(code="busy", text="too many requests")
+
+
+class Server:
+    def __init__(self, chain: Chain, traffic: Traffic) -> None:
+        self._chain, self._traffic = chain, traffic
+        self._routes: dict[
+            type[Message], tuple[Callable[[bytes, Any], Awaitable[Message]], Grant | None]
+        ] = {}
+        self._passes: dict[bytes, Pass] = {}
+        self._streams: Counter[bytes] = Counter()
+        self._strangers: dict[Streams, bytes] = {}  # oldest first
+        self._rates = limits.Rates(limits.REQUESTS_PER_SECOND)
+        self._stranger_rates = limits.Rates(limits.STRANGER_REQUESTS_PER_SECOND)
+
+    def route(
+        self, kind: type[M], handler: Callable[[bytes, M], Awaitable[Message]], need: Grant | None = None
+    ) -> None:
+        self._routes[kind] = (handler, need)
+
+    def _is_known(self, peer: bytes) -> bool:
+        return peer in self._passes or self._chain.is_member(peer, "inference")
+
+    async def serve(self, peer: bytes, streams: Streams) -> None:
+        self._streams[peer] += 1
+        try:
+            with suppress(OSError, EOFError):
+                if self._admit(peer, streams):
+                    await self._converse(peer, streams)
+                else:
+                    await self._write(streams, _BUSY)
+        finally:
+            self._strangers.pop(streams, None)
+            self._streams[peer] -= 1
+            if not self._streams[peer]:
+                del self._streams[peer]
+
+    def _admit(self, peer: bytes, streams: Streams) -> bool:
+        if self._streams[peer] > limits.MAX_STREAMS_PER_PEER:
+            return False
+        if self._streams.total() > limits.MAX_STREAMS and peer not in self._chain.voters:
+            return False
+        if not self._is_known(peer):
+            self._strangers[streams] = peer
+        if len(self._strangers) > limits.MAX_STRANGER_STREAMS:
+            # The greediest stranger makes room, or a few idle ones could keep every newcomer out.
+            greediest = Counter(self._strangers.values()).most_common(1)[0][0]
+            oldest = next(held for held, holder in self._strangers.items() if holder == greediest)
+            del self._strangers[oldest]
+            oldest[1].close()
+        return True
+
+    async def _write(self, streams: Streams, reply: Message) -> None:
+        async with asyncio.timeout(WRITE_SECONDS):
+            await self._traffic.write(streams[1], reply)
+
+    async def _converse(self, peer: bytes, streams: Streams) -> None:
+        try:
+            while True:
+                async with asyncio.timeout(IDLE_SECONDS):
+                    data = await self._traffic.read(streams[0], limits.MAX_REQUEST_BYTES)
+                if not (self._rates if self._is_known(peer) else self._stranger_rates).allow(peer):
+                    return await self._write(streams, _BUSY)
+                reply = await self._answer_unless_left(peer, decode(data, Hello, *self._routes), streams[0])
+                if self._is_known(peer):
+                    self._strangers.pop(streams, None)
+                await self._write(streams, reply)
+        except (NewerFormat, UnknownField):
+            text = "that peer runs an older pulse-swarm; ask the organiser to upgrade it"
+            await self._write(streams, Refusal(code="malformed", text=text))
+        except BadMessage as error:
+            await self._write(streams, Refusal(code="malformed", text=str(error)[:400]))
+
+    async def _answer_unless_left(
+        self, peer: bytes, request: Message, reader: asyncio.StreamReader
+    ) -> Message:
+        """An abandoned request ends at once, or a quick run of downloads would use up its peer's streams."""
+        answer = asyncio.create_task(self._answer(peer, request))
+        left = asyncio.create_task(reader.read(1))  # a caller sends nothing more until it has the reply
+        try:
+            await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answer.cancel()
+            left.cancel()
+            await asyncio.gather(answer, left, return_exceptions=True)
+        if answer.cancelled():
+            raise EOFError
+        return answer.result()
+
+    async def _answer(self, peer: bytes, request: Message) -> Message:
+        if isinstance(request, Hello):
+            return self._greet(peer, request)
+        if not self._is_known(peer):
+            return Refusal(code="stranger")
+        handler, need = self._routes[type(request)]
+        if reason := self._chain.refusal(peer, self._passes.get(peer), need):
+            self._passes.pop(peer, None)  # it may come back with another invite
+            return Refusal(code="denied", text=reason)
+        return await handler(peer, request)
+
+    def _greet(self, peer: bytes, hello: Hello) -> Message:
+        run = self._chain.run
+        if hello.run != run.id:
+            return Refusal(code="denied", text="that address now serves another run")
+        if reason := self._chain.refusal(peer, hello.shown, hello.need):
+            return Refusal(code="denied", text=reason)
+        if hello.shown:
+            self._passes[peer] = hello.shown
+            if len(self._passes) > limits.MAX_TRACKED_PEERS:
+                del self._passes[next(iter(self._passes))]
+        return Welcome(clock=time.time(), spec=run.signed if hello.spec else None)

@@ -1,0 +1,69 @@
+"""What every joining command is given: a join code, a home and network options."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import platformdirs
+
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.options import Options
+from pulse_swarm.node.metrics import Metrics
+from pulse_swarm.protocol.joincode import JoinCode
+from pulse_swarm.protocol.presence import Role
+from pulse_swarm.storage.home import Home
+
+if TYPE_CHECKING:
+    from pulse_swarm.net.swarm import Swarm
+
+MAX_CODE_BYTES = 1 << 16
+
+
+def read_join(text: str) -> JoinCode:
+    """JOIN is a code, a file that holds one, or a run folder."""
+    path = Path(text).expanduser() if text.startswith("~/") else Path(text)
+    try:
+        exists = bool(text) and path.exists()
+    except (OSError, ValueError):  # a code is too long for a file name
+        exists = False
+    if not exists:
+        return JoinCode.parse(text)
+    if path.is_dir():
+        path = Home(path).join_file
+        if not path.exists():
+            raise PulseError(f"{path} does not exist yet; `pulse-swarm bootstrap {text}` writes it")
+    with path.open("rb") as file:
+        data = file.read(MAX_CODE_BYTES)
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
+    try:
+        return JoinCode.parse(data.decode(encoding, errors="replace"))
+    except PulseError as error:
+        raise PulseError(f"{path}: {error}") from None
+
+
+def default_home(code: JoinCode, name: str) -> Path:
+    return platformdirs.user_data_path("pulse-swarm") / code.run.hex()[:12] / name
+
+
+@dataclass(frozen=True)
+class PeerConfig:
+    code: JoinCode
+    home: Path | None  # None is a throwaway identity
+    options: Options = field(default_factory=Options)
+    metrics: Metrics = field(default_factory=Metrics)
+
+    @asynccontextmanager
+    async def join(self, role: Role | None) -> AsyncIterator["Swarm"]:
+        with ExitStack() as stack:
+            stack.enter_context(self.metrics.opened())
+            from pulse_swarm.net.joining import (
+                join,
+            )  # Hivemind takes seconds to import; bad input fails first
+
+            home = self.home or Path(stack.enter_context(TemporaryDirectory(prefix="pulse-swarm-")))
+            async with join(self.code, Home(home), role, self.options) as swarm:
+                self.metrics.attach(swarm)
+                yield swarm

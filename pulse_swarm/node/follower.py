@@ -1,0 +1,132 @@
+"""Keeping a set of weights, in an engine or in a folder, at the run's sealed version."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+from pulse_swarm.concurrency import Notice
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node.base_model import BaseModel
+from pulse_swarm.node.metrics import Metrics
+from pulse_swarm.node.process import compute
+from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at, local_plan, plans, require_plans
+from pulse_swarm.sync import PatchError
+from pulse_swarm.sync.checkpoint import apply_to_checkpoint, write_safetensors
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 2.0
+
+
+class Holder(Protocol):
+    """Both changes are whole or not at all."""
+
+    @property
+    def round(self) -> int: ...
+    @property
+    def digest(self) -> bytes: ...
+    def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None: ...
+    def replace(self, anchor: Path, round: int, digest: bytes) -> None: ...
+
+
+class Follower:
+    def __init__(self, swarm: Swarm, base: BaseModel, holder: Holder, metrics: Metrics) -> None:
+        self._swarm, self._base, self._holder, self._metrics = swarm, base, holder, metrics
+        self._history, self._store = swarm.history, swarm.store
+        self._suspect = False  # a patch has failed on the holder's weights
+        self._trail: set[Ref] = set()  # rebuilds the holder's version with no network
+        self._trouble = Notice("following again")
+        self._under_way: list[Ref] = []
+        swarm.archive.wishes.append(lambda: self._trail)
+        swarm.archive.pins.append(lambda: self._under_way)
+
+    async def run(self) -> None:
+        chain, pause = self._swarm.chain, RETRY_SECONDS
+        while True:
+            await self._swarm.changed.until(lambda: chain.sealed_round > self._holder.round)
+            if await self.reach(chain.sealed_round):
+                pause = RETRY_SECONDS
+            else:
+                await asyncio.sleep(pause)
+                pause = min(60, 2 * pause) if self._suspect else pause
+
+    async def reach(self, round: int) -> bool:
+        """Whether the holder is at the round now. If not, it is as it was, and the log says why."""
+        holder, digest = self._holder, digest_at(self._history, round)
+        try:
+            if (holder.round, holder.digest) != (round, digest):
+                await self._move(round, digest)
+                log.info("at round %d, digest %s", round, digest.hex()[:8])
+            self._suspect = False
+            self._metrics.write("applied", round=round, digest=holder.digest.hex())
+            await self._keep_trail()
+        except (PulseError, OSError) as error:
+            self._suspect |= isinstance(error, PatchError)
+            self._trouble.set(f"staying at round {holder.round} for now: {error}")
+        else:
+            self._trouble.set(None)
+        self._under_way = []
+        self._swarm.update(state="ready", round=holder.round, digest=holder.digest)
+        return holder.round == round
+
+    async def _move(self, round: int, digest: bytes) -> None:
+        holder = self._holder
+        onward = [] if self._suspect else plans(self._history, self._store, holder.round, round)
+        choices = onward or require_plans(self._history, self._store, round)
+        self._trail.update(ref for plan in choices for ref in plan.payloads)
+        self._under_way = choices[0].payloads
+        plan = await self._swarm.fetch_plan(choices, round)
+        self._under_way = plan.payloads
+        if onward and plan.anchor is None and plan.versions:
+            await compute(holder.apply, self._paths(plan), round, digest)
+        else:
+            await compute(self._replace, plan, round, digest)
+
+    def _paths(self, plan: CatchUpPlan) -> list[Path]:
+        return [self._store.path(version.patch) for version in plan.versions]
+
+    def _replace(self, plan: CatchUpPlan, round: int, digest: bytes) -> None:
+        with self._built(plan) as weights:
+            self._holder.replace(weights, round, digest)
+
+    @contextmanager
+    def _built(self, plan: CatchUpPlan) -> Iterator[Path]:
+        """The plan's result as one file, so that the holder never goes back to an older version on the way."""
+        scratch = self._swarm.home.path / "scratch"
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        try:
+            path = self._store.path(plan.anchor.anchor) if plan.anchor else scratch / "base.safetensors"
+            if not plan.anchor:
+                with path.open("wb") as file:
+                    write_safetensors(file, self._base.weights())
+            if plan.versions:
+                apply_to_checkpoint(path, self._paths(plan), scratch / "result.safetensors")
+                path = scratch / "result.safetensors"
+            yield path
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    async def _keep_trail(self) -> None:
+        """Build each new anchor from the patches at hand rather than download it, and let those go."""
+        snapshot = self._swarm.chain.snapshot
+        due = snapshot and not (
+            self._store.holds(snapshot.anchor) or self._store.shortage(snapshot.anchor.size)
+        )
+        if snapshot and due and (plan := local_plan(self._history, self._store, snapshot.round)):
+            self._under_way = plan.payloads
+            with suppress(OSError):  # the anchor only spares a download
+                await compute(self._store_anchor, plan)
+        plan = local_plan(self._history, self._store, self._holder.round)
+        self._trail = set(plan.payloads if plan else ())
+
+    def _store_anchor(self, plan: CatchUpPlan) -> None:
+        if all(map(self._store.verify, plan.payloads)):
+            with self._built(plan) as weights:
+                self._store.take(weights)

@@ -1,0 +1,1 @@
+"""A trainer's round, and the state that it keeps."""

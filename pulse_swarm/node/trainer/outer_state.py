@@ -1,0 +1,261 @@
+"""The state that all trainers share, kept in step with the log: commits, patches, snapshots, catching up."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from pulse_swarm import loco, sync
+from pulse_swarm.concurrency import Notice
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.averager import SparseAverager
+from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.net.transfer.download import Unavailable
+from pulse_swarm.node.base_model import BaseModel
+from pulse_swarm.node.memory import Place
+from pulse_swarm.node.metrics import Metrics
+from pulse_swarm.node.process import compute
+from pulse_swarm.node.trainer.warm_up import warm_up
+from pulse_swarm.protocol.identity import short_name
+from pulse_swarm.protocol.presence import LeftOut
+from pulse_swarm.protocol.records import Commit, Snapshot, Version
+from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.storage.catch_up import ROUNDS_BEHIND, cost, digest_at
+from pulse_swarm.sync.checkpoint import write_safetensors
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 5.0
+
+
+class Diverged(Exception):
+    """Our state is not the sealed one."""
+
+
+class OuterState:
+    """`replica` is the state after `round`, and `sealed` the BF16 weights that the round's patch starts from."""
+
+    def __init__(
+        self,
+        swarm: Swarm,
+        averager: SparseAverager,
+        base: BaseModel,
+        device: torch.device,
+        metrics: Metrics,
+        folder: Path | None = None,
+    ) -> None:
+        self._swarm, self._averager, self._base, self._metrics = swarm, averager, base, metrics
+        self._chain, self._store = swarm.chain, swarm.store
+        self.replica = loco.Replica(base.weights(), device, folder)
+        self.sealed = self.replica.copy_of_visible()
+        self.round = self.sealed_round = 0
+        self._sealed_digest: bytes | None = self.replica.digest
+        self._version: Version | None = None
+        self._diverged_at: int | None = None
+        self._stuck = Notice("catching up again")
+        self._freezing: list[Ref] = []
+        swarm.archive.pins.append(lambda: self._freezing)
+        with suppress(OSError):
+            warm_up(self.settings(1), device)
+
+    def settings(self, round: int) -> loco.RoundSettings:
+        run = self._chain.run.spec.settings
+        assert run.exchange != "publish"  # such a run has no outer state
+        bound = run.bound_factor * run.inner_steps * self._chain.lr(round)
+        return loco.RoundSettings(
+            run.exchange, run.gate_gain, run.outer_lr, run.outer_momentum, run.inner_steps, bound or None
+        )
+
+    def weights_of(self, round: int, digest: bytes) -> sync.Weights | None:
+        """A version's BF16 weights, if it is the present one or the one that its patch starts from."""
+        if round == self.round:
+            return self.replica.visible if digest == self.replica.digest else None
+        if round == self.sealed_round and digest == digest_at(self._swarm.history, round):
+            return self.sealed
+        return None
+
+    async def catch_up(self) -> None:
+        """Reach the newest commit, by replay or from the snapshot, whichever costs fewer bytes."""
+        replay = True
+        while self.round < self._chain.round:
+            if self._chain.round > self.round + 1:
+                self._swarm.update(state="catching up")
+            try:
+                snapshot = self._chain.snapshot
+                if snapshot and snapshot.round > self.round and not (replay and self._replay_pays(snapshot)):
+                    await self._restore(snapshot)
+                await self._replay()
+                self._stuck.set(None)
+            except Diverged:
+                await self._resynchronise()
+            except (Unavailable, OSError) as error:
+                self._stuck.set(f"cannot get past round {self.round} yet: {error}")
+                replay = not replay
+                await asyncio.sleep(1)
+        if self.round > self.sealed_round and self._version is None:
+            await compute(self._make_patch)
+        self._swarm.update(state="ready", round=self.round, digest=self.replica.digest, version=self._version)
+
+    def _replay_pays(self, snapshot: Snapshot) -> bool:
+        if self._store.holds(snapshot.state):
+            return False
+        total = 0
+        for round in range(self.round + 1, snapshot.round + 1):
+            missing = cost(
+                [entry.payload for entry in self._swarm.history.commit(round).entries], self._store
+            )
+            if missing and round <= snapshot.round - ROUNDS_BEHIND:
+                return False
+            total += missing
+        return total <= snapshot.state.size
+
+    async def _replay(self) -> None:
+        first, last = self.round, self._chain.round
+        started = reported = time.monotonic()
+        for round in range(first + 1, last + 1):
+            commit = self._swarm.history.commit(round)
+            if round < last:
+                coming = self._swarm.history.commit(round + 1).entries
+                self._swarm.transfer.want(
+                    "replay", {entry.payload: frozenset([entry.peer]) for entry in coming}
+                )
+            with self._metrics.phase("fetching"):
+                contributions = await self._averager.gather(commit)
+            with self._metrics.phase("applying"):
+                await self._apply(commit, contributions)
+            if round < last and (now := time.monotonic()) - reported > PROGRESS_SECONDS:
+                reported, left = now, (now - started) / (round - first) * (self._chain.round - round)
+                log.info("catching up: round %d of %d, %.0f s left", round, self._chain.round, left)
+                self._swarm.update(round=round, digest=self.replica.digest)
+        self._swarm.transfer.want("replay", {})
+
+    async def _apply(self, commit: Commit, contributions: list[tuple[bytes, Path]]) -> None:
+        if commit.sealed:
+            await self._pass_seal(commit.sealed)
+        report = await compute(self._step, commit, contributions)
+        if left_out := [
+            LeftOut(round=commit.round, peer=p, reason=why[:200]) for p, why in report.left_out.items()
+        ]:
+            for entry in left_out:
+                log.warning("round %d leaves out %s: %s", commit.round, short_name(entry.peer), entry.reason)
+            self._swarm.update(left_out=(*self._swarm.check_ins.presence.left_out, *left_out)[-8:])
+        self._metrics.write(
+            "commit",
+            round=commit.round,
+            digest=self.replica.digest.hex(),
+            contributions=len(contributions),
+            left_out=len(left_out),
+            patch_bytes=self._version and self._version.patch.size,
+        )
+
+    def _step(self, commit: Commit, contributions: list[tuple[bytes, Path]]) -> loco.StepReport:
+        if commit.sealed:
+            self._mark_sealed()
+        report = self.replica.step(contributions, commit.round, self.settings(commit.round))
+        self.round = commit.round
+        self._make_patch()
+        return report
+
+    def _mark_sealed(self) -> None:
+        for name, tensor in self.replica.visible.items():
+            self.sealed[name].copy_(tensor)
+        self.sealed_round, self._sealed_digest, self._version = self.round, self.replica.digest, None
+
+    def _make_patch(self) -> None:
+        self._version = None
+        patch = sync.diff(self.sealed, self.replica.visible, base_digest=self._sealed_digest)
+        self.replica.assume_digest(patch.result)
+        try:
+            self._store.require(len(patch.data))
+            ref, _ = self._store.add(lambda file: file.write(patch.data))
+        except OSError as error:
+            log.warning("cannot store the patch of round %d, so it is not attested: %s", self.round, error)
+            return
+        state = self.replica.state_digest()
+        self._version = Version(
+            round=self.round, digest=patch.result, state=state, base=self.sealed_round, patch=ref
+        )
+
+    async def _pass_seal(self, sealed: Version) -> None:
+        """Compare with the sealed version before leaving its round, and freeze it if a snapshot is due."""
+        if sealed.digest != self.replica.digest or (self._version and sealed.state != self._version.state):
+            raise Diverged
+        freeze, known = self._chain.freeze, self._chain.snapshot
+        due = freeze and freeze.version.round == self.round
+        if due or (known and known.round == self.round and not self._store.holds(known.state)):
+            self._swarm.archive.make_room(self._chain.run.spec.max_size(10))
+            try:
+                self._swarm.update(snapshot=await compute(self._freeze))
+            except OSError as error:
+                log.warning("cannot store the snapshot of round %d: %s", self.round, error)
+            self._freezing = []
+
+    def _freeze(self) -> Snapshot:
+        self._store.require(self._chain.run.spec.max_size(10))
+        state, _ = self._store.add(self.replica.save)
+        self._freezing = [state]
+        return Snapshot(
+            round=self.round, digest=self.replica.digest, state=state, anchor=self._store_anchor()
+        )
+
+    def _store_anchor(self) -> Ref:
+        return self._store.add(lambda file: write_safetensors(file, self.replica.visible))[0]
+
+    async def _restore(self, snapshot: Snapshot) -> None:
+        log.info("starting from the snapshot of round %d", snapshot.round)
+        await self._swarm.transfer.fetch_all(
+            [(snapshot.state, ())], f"the snapshot of round {snapshot.round}"
+        )
+        version = self._swarm.history.version(snapshot.round)
+
+        def restore() -> None:
+            self.replica.restore(self._store.path(snapshot.state))
+            found = (self.replica.digest, self.replica.state_digest())
+            if version is None or found != (version.digest, version.state):
+                raise PulseError(
+                    f"the snapshot of round {snapshot.round} is not the sealed state; tell the organiser"
+                )
+            self.round = snapshot.round
+            self._mark_sealed()
+            if not self._store.holds(snapshot.anchor) and not self._store.shortage(snapshot.anchor.size):
+                self._store_anchor()  # to serve, and to export from this home
+
+        await compute(restore)
+
+    async def _resynchronise(self) -> None:
+        if self._diverged_at == self.round:
+            raise PulseError(
+                f"round {self.round} comes out unlike its sealed version twice over; "
+                "try another --device, and tell the organiser if that does not help"
+            )
+        log.warning("our state at round %d differs from the sealed one; resynchronising", self.round)
+        self._diverged_at = self.round
+
+        def start_over() -> None:
+            self.replica.reset(self._base.weights())
+            self.round = 0
+            self._mark_sealed()
+
+        await compute(start_over)
+
+    def resume(self, round: int, state: Path, sealed_round: int, sealed: sync.Weights) -> None:
+        self.replica.restore(state)
+        for name, tensor in self.sealed.items():
+            tensor.copy_(sealed[name])
+        self.round, self.sealed_round, self._sealed_digest = round, sealed_round, None
+
+
+async def placed_state(
+    swarm: Swarm,
+    averager: SparseAverager,
+    base: BaseModel,
+    device: torch.device,
+    place: Place,
+    metrics: Metrics,
+) -> OuterState:
+    device = device if place == "device" else torch.device("cpu")
+    folder = swarm.home.path if place == "disk" else None
+    return await compute(OuterState, swarm, averager, base, device, metrics, folder)

@@ -1,0 +1,119 @@
+"""A trainer that also learns from the rollouts of inference peers."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Sequence
+
+from pulse_swarm.concurrency import Notice
+from pulse_swarm.models.loading import is_out_of_memory
+from pulse_swarm.net.averager import SparseAverager
+from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node.metrics import Metrics
+from pulse_swarm.node.process import compute
+from pulse_swarm.node.trainer.outer_state import OuterState
+from pulse_swarm.node.trainer.rollout_pool import MAX_ROUNDS_BEHIND, Delivery, Pool, Shape
+from pulse_swarm.node.trainer.trainer import RoundTally, Trainer
+from pulse_swarm.rl.grpo import GrpoLearner
+from pulse_swarm.rl.learner import StepStats
+from pulse_swarm.rl.rollouts import Rollout
+from pulse_swarm.sync import Weights
+from pulse_swarm.tasks.task import Task
+
+CHECK_ONE_IN = 16
+MAX_MEAN_GAP = 0.25  # in nats a token; BF16 arithmetic against FP32 gave up to 0.05 on SmolLM2-135M
+PATIENCE_SECONDS = 30.0
+
+
+class RemoteTrainer(Trainer):
+    """Each step uses the groups that have arrived, and samples the rest unless `remote_only`."""
+
+    def __init__(
+        self,
+        swarm: Swarm,
+        averager: SparseAverager,
+        shared: OuterState,
+        learner: GrpoLearner,
+        metrics: Metrics,
+        task: Task,
+        seed: int,
+        remote_only: bool,
+    ) -> None:
+        super().__init__(swarm, averager, shared, learner, metrics)
+        settings, tokenizer = swarm.run.spec.settings, learner.tokenizer
+        self._grpo, self._per_step, self._remote_only = learner, settings.prompts_per_step, remote_only
+        prompts = ((example, tokenizer.encode_example(example)) for example in task.examples(seed + 2**63))
+        shape = Shape(settings.group_size, task.max_new_tokens, learner.vocabulary, tokenizer.end_tokens)
+        self._pool = Pool(swarm, prompts, shape)
+        self._passed: set[bytes] = set()
+        self._deliveries: list[Delivery] = []
+        self._starved = Notice("rollouts are arriving")
+
+    async def run(self) -> None:
+        ordering = asyncio.create_task(self._pool.run())
+        try:
+            await super().run()
+        finally:
+            ordering.cancel()
+            await asyncio.wait([ordering])
+
+    async def _prepare_step(self, round: int) -> bool:
+        started = time.monotonic()
+        await compute(lambda: self.shared.replica.digest)  # so that `_is_fresh` never hashes on this thread
+        while True:
+            self._pool.keep(self._is_fresh)
+            self._deliveries = list(filter(self._is_fresh, self._deliveries))
+            for delivery in self._pool.take(self._per_step - len(self._deliveries)):
+                await self._admit(delivery)
+            if len(self._deliveries) == self._per_step or not self._remote_only:
+                self._starved.set(None)
+                return True
+            late = self._stepped and time.monotonic() > self._averager.deadline(round)
+            if late or self._swarm.chain.round >= round:
+                return False
+            if time.monotonic() - started > PATIENCE_SECONDS:
+                self._starved.set(
+                    "waiting for rollouts; start `serve --rollouts`, or drop `--rollouts remote`"
+                )
+            if not self._pool.keep(self._is_fresh):
+                await self._pool.changed.wait(0.5)
+
+    def _is_fresh(self, delivery: Delivery) -> bool:
+        """Only a version whose weights we hold can be checked."""
+        recent = delivery.round >= self.shared.round - MAX_ROUNDS_BEHIND
+        return recent and self.shared.weights_of(delivery.round, delivery.digest) is not None
+
+    async def _admit(self, delivery: Delivery) -> None:
+        """A peer's first group is always checked, and later ones by a draw that it cannot foresee."""
+        source = delivery.source
+        if self._pool.is_banned(source):
+            return
+        if source not in self._passed or not secrets.randbelow(CHECK_ONE_IN):
+            weights = self.shared.weights_of(delivery.round, delivery.digest)
+            assert weights is not None
+            gap = await compute(self._gap, weights, delivery.group.rollouts)
+            if gap is None:
+                return
+            if not gap <= MAX_MEAN_GAP:
+                self._pool.ban(source, f"its log-probabilities are off by {gap:.2f} a token")
+                self._deliveries = [other for other in self._deliveries if other.source != source]
+                return
+            self._passed.add(source)
+        self._deliveries.append(delivery)
+
+    def _gap(self, weights: Weights, rollouts: Sequence[Rollout]) -> float | None:
+        """None if there is no memory to tell."""
+        try:
+            ours = self._grpo.logprobs_under(weights, rollouts)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
+        theirs = ours.new_tensor([logprob for rollout in rollouts for logprob in rollout.logprobs])
+        return float((ours - theirs).abs().mean())
+
+    def _take_step(self, work: RoundTally) -> StepStats:
+        deliveries, self._deliveries = self._deliveries, []
+        stats = self._grpo.step([delivery.group for delivery in deliveries])
+        work.remote_groups += len(deliveries)
+        return stats

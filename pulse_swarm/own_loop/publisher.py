@@ -1,0 +1,105 @@
+"""Publisher: one trainer sends its weights to a run's inference peers."""
+
+import logging
+from types import TracebackType
+from typing import Any, Self
+
+from torch import nn
+
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.averager import SparseAverager
+from pulse_swarm.node.base_model import fetch_base_model
+from pulse_swarm.node.process import compute
+from pulse_swarm.own_loop.background import Background, PathLike, before_exit, config_for
+from pulse_swarm.own_loop.binding import bind
+from pulse_swarm.own_loop.patch_rounds import Publishing
+
+log = logging.getLogger(__name__)
+
+CLOSE_SECONDS = 300.0
+
+
+class Publisher:
+    """Publishes the BF16 rounding of a module's parameters, in a run founded with `--exchange publish`.
+
+    Making one joins the run. It only ever reads the module. `join` is a join code or a file that holds one;
+    `home`, `listen` and `max_upload` are the command line's options of those names.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        join: PathLike,
+        *,
+        home: PathLike | None = None,
+        listen: str | None = None,
+        max_upload: str | None = None,
+    ) -> None:
+        self._module, self._config = module, config_for(join, home, "publisher", listen, max_upload)
+        self._joined = self._closed = False
+        self._background = Background(self._run)
+        self._background.start(lambda: self._joined)
+        before_exit(self.close)
+
+    async def _run(self) -> None:
+        async with self._config.join("trainer") as swarm:
+            if swarm.run.spec.settings.exchange != "publish":
+                raise PulseError("this run averages its trainers' steps; found one with --exchange publish")
+            await swarm.require_sync()
+            if swarm.chain.ended:
+                raise PulseError("this run has ended; extend it with `pulse-swarm amend --rounds`")
+            base = await fetch_base_model(swarm)
+            self._parameters = bind(self._module, base.weights())
+            self._swarm, averager = swarm, SparseAverager(swarm)
+            self._publishing = await compute(
+                Publishing, swarm, base, self._config.metrics, self._background.notify
+            )
+            self._joined = True
+            self._background.notify()
+            await self._publishing.run(averager)
+
+    def publish(self) -> None:
+        """Copy the parameters and return; the rest happens in the background.
+
+        Weights that are still waiting their turn are replaced, so a slow link skips versions.
+        """
+        self._background.check()
+        if self._background.done:
+            raise PulseError("this publisher is closed" if self._closed else "the run has ended")
+        self._publishing.stage(self._parameters)
+        self._background.soon(self._swarm.changed.fire)
+
+    def flush(self, timeout: float | None = None) -> int:
+        """Wait until the weights last published are sealed, and return their round."""
+        publishing = self._publishing
+        if not self._background.wait(lambda: publishing.published >= publishing.staged, timeout):
+            cause = "the run has ended" if self._background.done else self._swarm.check_ins.paused.text
+            raise PulseError(f"the newest weights are not sealed: {cause or 'they are still on their way'}")
+        return publishing.round
+
+    def close(self) -> None:
+        """Flush, for five minutes at most, and leave the run. A program that exits does this by itself."""
+        if not self._closed:
+            self._closed = True
+            try:
+                self.flush(CLOSE_SECONDS)
+            finally:
+                self._background.stop()
+
+    def callback(self) -> Any:
+        """A transformers TrainerCallback, for TRL too, that publishes after each step and flushes at the end."""
+        from pulse_swarm.own_loop.callback import AfterEachStep
+
+        return AfterEachStep(self.publish, lambda: self.flush(CLOSE_SECONDS))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._closed = True
+            self._background.stop()

@@ -1,0 +1,105 @@
+"""Which payloads are retained, and the cheapest way through them to a sealed version."""
+
+from dataclasses import dataclass
+
+from pulse_swarm.errors import PulseError
+from pulse_swarm.protocol.records import Snapshot, Version
+from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.payloads import Store
+
+ROUNDS_BEHIND = 4  # of contributions kept behind a snapshot, so that a short lag never costs a snapshot
+
+
+def essential(history: History) -> dict[Ref, int]:
+    """What rebuilds the run, oldest first with its round: its files, the newest snapshot, and all since."""
+    chain = history.chain
+    floor = chain.snapshot.round if chain.snapshot else 0
+    rounds = dict.fromkeys(chain.run.spec.files, 0)
+    if chain.snapshot:
+        rounds |= {chain.snapshot.anchor: floor, chain.snapshot.state: floor}
+    for commit in history.commits(floor):
+        if commit.sealed and commit.sealed.round > floor:
+            rounds[commit.sealed.patch] = commit.sealed.round
+        rounds |= {entry.payload: commit.round for entry in commit.entries}
+    if chain.seal:
+        rounds[chain.seal.version.patch] = chain.round
+    return rounds
+
+
+def spare(history: History) -> list[Ref]:
+    """What is kept behind the snapshot while there is room, because it is a cheaper way forward."""
+    snapshot = history.chain.snapshot
+    if snapshot is None:
+        return []
+    rounds = range(max(1, snapshot.round - ROUNDS_BEHIND + 1), snapshot.round + 1)
+    refs = [entry.payload for round in rounds for entry in history.commit(round).entries]
+    budget = snapshot.anchor.size
+    for version in history.versions_back(snapshot.round):
+        budget -= version.patch.size
+        if budget < 0:
+            break
+        refs.append(version.patch)
+    return refs
+
+
+def cost(refs: list[Ref], store: Store) -> int:
+    return sum(ref.size for ref in refs if not store.holds(ref))
+
+
+@dataclass(frozen=True)
+class CatchUpPlan:
+    """Start from the weights of round `start`, or from the anchor if there is one, and apply the patches."""
+
+    start: int
+    anchor: Snapshot | None
+    versions: tuple[Version, ...]
+
+    @property
+    def payloads(self) -> list[Ref]:
+        return ([self.anchor.anchor] if self.anchor else []) + [version.patch for version in self.versions]
+
+
+def plans(history: History, store: Store, start: int, target: int) -> list[CatchUpPlan]:
+    """Ways from `start` to the sealed round `target` over held or retained payloads, cheapest first."""
+    retained = {*essential(history), *spare(history)}
+    anchors = {snapshot.round: snapshot for snapshot in history.snapshots}
+    found = []
+    path: list[Version] = []
+    round = target
+    while True:
+        anchor = anchors.get(round)
+        if round == start:
+            found.append(CatchUpPlan(round, None, tuple(reversed(path))))
+        if anchor and (anchor.anchor in retained or store.holds(anchor.anchor)):
+            found.append(CatchUpPlan(round, anchor, tuple(reversed(path))))
+        version = history.version(round) if round != start else None
+        if version is None or not (version.patch in retained or store.holds(version.patch)):
+            return sorted(found, key=lambda plan: cost(plan.payloads, store))
+        path.append(version)
+        round = version.base
+
+
+def local_plan(history: History, store: Store, target: int) -> CatchUpPlan | None:
+    """A way from the base model to `target` that needs no network."""
+    return next((plan for plan in plans(history, store, 0, target) if not cost(plan.payloads, store)), None)
+
+
+def digest_at(history: History, round: int) -> bytes:
+    if round == 0:
+        return history.chain.run.spec.model.digest
+    version = history.version(round)
+    if version is None:
+        newest = history.chain.sealed_round
+        raise PulseError(f"round {round} has no sealed version; the newest is round {newest}")
+    return version.digest
+
+
+def require_plans(history: History, store: Store, target: int) -> list[CatchUpPlan]:
+    """Ways to `target` for a peer that has only the base model."""
+    digest_at(history, target)
+    found = plans(history, store, 0, target)
+    if not found:
+        oldest = history.chain.snapshot.round if history.chain.snapshot else 0
+        raise PulseError(f"round {target} has been pruned; choose a round from {oldest} on")
+    return found

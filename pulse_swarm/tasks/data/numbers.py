@@ -1,0 +1,38 @@
+"""Numeric answers as people write them, with no guess where a comma or a point could mean two things."""
+
+import re
+
+from pulse_swarm.errors import PulseError
+from pulse_swarm.tasks.data.tables import Row
+from pulse_swarm.tasks.rewards.checks import NUMBER, plain_signs
+
+
+def _bare(answer: str) -> str:
+    text = plain_signs(answer).strip().removeprefix("+").removesuffix("%").strip()
+    text = re.sub(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?![\d/]))", "", text)
+    return re.sub(r"^(?:\(([\d.,]+)\)|([\d.,]+)-)$", r"-\1\2", text)  # as accountants write a negative
+
+
+def looks_numeric(answer: str) -> bool:
+    return re.fullmatch(r"-?[\d.,]*\d\.?([eE][-+]?\d+|/\d+)?", _bare(answer)) is not None
+
+
+def plain_number(row: Row, answer: str, decimal: str) -> str:
+    """The answer with a point as its decimal mark, and no separators."""
+    text = _bare(answer).removesuffix(".")
+    if decimal == ",":
+        text = text.translate(str.maketrans(".,", ",."))
+    elif not decimal and row.foreign and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", text):
+        raise PulseError(f'{row.place}: {answer!r} can be read in two ways; set data.decimal to "." or ","')
+    if NUMBER.fullmatch(text) and not re.match(r"-?0,|.*/0+$", text):
+        return text.replace(",", "")
+    if looks_numeric(answer) and "/" not in text:
+        mark = "." if decimal == "," else ","
+        raise PulseError(
+            f'{row.place}: cannot read {answer!r} as a number; if "{mark}" is the decimal mark, '
+            f'set data.decimal = "{mark}"'
+        )
+    raise PulseError(
+        f"{row.place}: the answer {answer[:60]!r} is not a number; "
+        "correct it, pick the number out with data.answer_pattern, or choose another reward"
+    )

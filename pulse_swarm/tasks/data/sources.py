@@ -1,0 +1,155 @@
+"""Rows from whatever an organiser names as the task: a file, a dataset or a reasoning-gym generator."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from pulse_swarm.errors import PulseError
+from pulse_swarm.tasks.data import tables
+from pulse_swarm.tasks.data.columns import has_prompt
+from pulse_swarm.tasks.data.settings import DataSettings
+from pulse_swarm.tasks.data.tables import Row
+
+GYM = "gym:"
+Kind = Literal["file", "dataset", "gym"]
+
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+_ONLY_FOR: dict[Kind, set[str]] = {"dataset": {"subset", "split", "revision"}, "gym": {"size", "options"}}
+
+
+def kind_of(source: str) -> Kind:
+    path = Path(source).expanduser()
+    if source.startswith(GYM):
+        return "gym"
+    if path.is_file():
+        return "file"
+    if source and path.is_dir():
+        return "dataset"
+    if path.suffix.lower() in _SUFFIXES or source.startswith((".", "/", "~")):
+        raise PulseError(f"there is no file {source}; check the path")
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", source):
+        return "dataset"
+    raise PulseError(
+        f"there is no task called {source!r}; give smaller-number, external, a JSONL, CSV or Parquet file, "
+        f"a dataset as OWNER/NAME, or {GYM}NAME"
+    )
+
+
+def read_rows(source: str, settings: DataSettings) -> Iterator[Row]:
+    kind, changed = kind_of(source), settings.model_dump(exclude_defaults=True).keys()
+    for other, keys in _ONLY_FOR.items():
+        if other != kind and (misplaced := sorted(keys & changed)):
+            raise PulseError(f"data.{misplaced[0]} is for a {other} task, and {source} is none; remove it")
+    if kind == "gym":
+        return _gym_rows(source.removeprefix(GYM), settings)
+    if kind == "dataset":
+        return _dataset_rows(source, settings.split, settings)
+    return _file_rows(Path(source).expanduser(), settings)
+
+
+def read_held_out(source: str, settings: DataSettings) -> Iterator[Row]:
+    path = Path(settings.held_out).expanduser()
+    if path.is_file():
+        return _file_rows(path, settings)
+    if kind_of(source) != "dataset":
+        raise PulseError(f"there is no file {path}; check data.held_out")
+    return _dataset_rows(source, settings.held_out, settings)
+
+
+def _optional(module: str, packages: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise PulseError(f"this task needs {module}; run `pip install {packages}`") from None
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def _file_rows(path: Path, settings: DataSettings) -> Iterator[Row]:
+    with path.open("rb") as file:
+        if file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
+            return _parquet_rows(path)
+    text = tables.read_text(path, settings.encoding)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text):
+        return tables.json_rows(path, text)
+    return tables.csv_rows(path, text, lambda names: has_prompt(names, settings))
+
+
+def _cells(batch: Any) -> list[dict[str, Any]]:
+    """Of an Arrow table's rows."""
+    return [_as_written(cells, batch.schema) for cells in batch.to_pylist()]
+
+
+def _as_written(value: Any, kind: Any) -> Any:
+    """A narrow float becomes the shortest decimal that it stands for: 0.1, and not 0.10000000149."""
+    if isinstance(value, float) and str(kind) in ("halffloat", "float"):
+        return float(str(np.dtype(f"float{kind.bit_width}").type(value)))
+    if isinstance(value, dict) and hasattr(kind, "field"):
+        return {key: _as_written(item, kind.field(key).type) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_written(item, kind.value_type) for item in value]
+    return value
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    parquet = _optional("pyarrow.parquet", "pyarrow")
+    try:
+        with parquet.ParquetFile(path) as file:
+            rows = (cells for batch in file.iter_batches(1024) for cells in _cells(batch))
+            yield from (Row(f"{path}, row {number}", cells) for number, cells in enumerate(rows, 1))
+    except (OSError, ValueError) as error:
+        raise PulseError(f"{path} is not a whole Parquet file ({_one_line(error)}); save it again") from None
+
+
+def _dataset_rows(name: str, split: str, settings: DataSettings) -> Iterator[Row]:
+    datasets, folder = _optional("datasets", "datasets"), Path(name).expanduser()
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    try:
+        if (folder / "state.json").is_file():
+            splits = {"train": datasets.load_from_disk(folder)}
+        elif (folder / "dataset_dict.json").is_file():
+            splits = datasets.load_from_disk(folder)
+        else:
+            splits = datasets.load_dataset(
+                str(folder), settings.subset or None, revision=settings.revision or None
+            )
+    except Exception as error:
+        raise PulseError(
+            f"cannot load the dataset {name} ({_one_line(error)}); check its name, data.subset and the network"
+        ) from None
+    if split not in splits:
+        raise PulseError(f"{name} has no split {split!r}; choose from {', '.join(map(str, splits))}")
+    batches = splits[split].with_format("arrow").iter(1024)
+    rows = (cells for batch in batches for cells in _cells(batch))
+    return (Row(f"{name}, {split} row {number}", cells) for number, cells in enumerate(rows, 1))
+
+
+def _gym_rows(name: str, settings: DataSettings) -> Iterator[Row]:
+    """Problems are generated once, here, so that no volunteer's version of a generator matters."""
+    gym = _optional("reasoning_gym", "reasoning-gym")
+    names = sorted(gym.factory.DATASETS.keys() - {"composite"})
+    if name not in names:
+        close = difflib.get_close_matches(name, names, 1, cutoff=0)
+        raise PulseError(f"reasoning-gym has no generator {name!r}; did you mean {GYM}{close[0]}?")
+    options = {"seed": 0} | settings.options | {"size": settings.size}
+    try:
+        problems = list(gym.create_dataset(name, **options))
+    except Exception as error:
+        known = gym.factory.DATASETS[name][1].__dataclass_fields__.keys() - {"size"}
+        raise PulseError(
+            f"{GYM}{name} cannot generate with these data.options ({_one_line(error)}); "
+            f"it takes {', '.join(sorted(known))}"
+        ) from None
+    for number, entry in enumerate(problems, 1):
+        scoring = {"gym": name, "options": json.dumps(options), "entry": entry}
+        cells = {"question": entry["question"], "answer": entry["answer"]} | scoring
+        yield Row(f"{GYM}{name}, problem {number}", cells)

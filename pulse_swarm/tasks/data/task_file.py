@@ -1,0 +1,102 @@
+"""The task file that travels to volunteers, and the task that it makes.
+
+It is JSON lines: a header, the held-out examples, then the training examples.
+"""
+
+import json
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO, Literal
+
+from pydantic import BaseModel, Field
+
+from pulse_swarm.errors import PulseError
+from pulse_swarm.tasks.rewards.scoring import Scorer
+from pulse_swarm.tasks.task import Completion, Example, Task
+
+_FORMAT = "pulse-swarm task"
+_VERSION = 1
+
+
+class _Message(BaseModel):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class _Line(BaseModel):
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    answer: str
+    prefill: str
+    columns: dict[str, Any]
+    chat: bool
+
+
+def encode(example: Example) -> bytes:
+    # What JSON has no type for, such as a date in another column, travels as text.
+    return json.dumps(vars(example), separators=(",", ":"), default=_as_json, skipkeys=True).encode()
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _decode(line: bytes) -> Example:
+    return Example(**_Line.model_validate(json.loads(line)).model_dump())
+
+
+class Examples:
+    """Kept as their lines, which take a fraction of the memory of objects."""
+
+    def __init__(self, held_out: Sequence[bytes], training: Sequence[bytes]) -> None:
+        self.held_out, self.training = held_out, training
+
+    def write(self, file: BinaryIO) -> None:
+        header = json.dumps({"format": _FORMAT, "version": _VERSION, "held_out": len(self.held_out)})
+        for line in (header.encode(), *self.held_out, *self.training):
+            file.write(line + b"\n")
+
+    @classmethod
+    def read(cls, path: Path) -> "Examples":
+        try:
+            first, *lines = path.read_bytes().splitlines()
+            header = json.loads(first)
+            if header["format"] == _FORMAT and header["version"] > _VERSION:
+                raise PulseError("the run's task file comes from a newer pulse-swarm; upgrade this one")
+            if header["format"] != _FORMAT or not 0 < header["held_out"] < len(lines):
+                raise ValueError
+            for line in lines:
+                _decode(line)
+            return cls(lines[: header["held_out"]], lines[header["held_out"] :])
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise PulseError(
+                "the run's task file is malformed; ask the organiser to found it again"
+            ) from None
+
+
+class DataTask(Task):
+    def __init__(self, name: str, examples: Examples, scorers: Sequence[Scorer], max_new_tokens: int) -> None:
+        self.name, self.max_new_tokens, self._examples = name, max_new_tokens, examples
+        self._scorers = scorers
+
+    def examples(self, seed: int) -> Iterator[Example]:
+        rng, lines = random.Random(seed), self._examples.training
+        while True:
+            yield from map(_decode, rng.sample(lines, len(lines)))
+
+    def held_out(self) -> list[Example]:
+        return list(map(_decode, self._examples.held_out))
+
+    def reward(self, example: Example, text: str) -> float:
+        return self.rewards([example], [Completion(text)])[0]
+
+    def rewards(self, examples: Sequence[Example], completions: Sequence[Completion]) -> list[float]:
+        parts = [
+            [weight * value for value in score(examples, completions)] for weight, score in self._scorers
+        ]
+        return [sum(scores) for scores in zip(*parts, strict=True)]
+
+    def accuracy(self, examples: Sequence[Example], completions: Sequence[Completion]) -> float:
+        """By the first reward alone: the others shape training, and say little about being right."""
+        scores = self._scorers[0].score(examples, completions)
+        return sum(min(1.0, max(0.0, score)) for score in scores) / len(scores)

@@ -1,0 +1,87 @@
+"""From a run's list of rewards to functions that score completions."""
+
+import asyncio
+import difflib
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.metadata import entry_points
+from typing import Any, NamedTuple
+
+from pulse_swarm.errors import PulseError
+from pulse_swarm.protocol.spec import Reward
+from pulse_swarm.tasks.rewards.checker import Checker
+from pulse_swarm.tasks.rewards.checks import BUILT_IN
+from pulse_swarm.tasks.task import Completion, Example, RewardFailed
+
+ENTRY_POINTS = "pulse_swarm.rewards"
+
+
+class Scorer(NamedTuple):
+    weight: float
+    score: Callable[[Sequence[Example], Sequence[Completion]], list[float]]
+
+
+def load_scorer(reward: Reward) -> Scorer:
+    """A run names a reward and never a module, so only what a package offers as one can be called."""
+    if reward.name in BUILT_IN:
+        return Scorer(reward.weight, partial(_built_in, Checker(reward)))
+    offered = entry_points(group=ENTRY_POINTS)
+    if reward.name not in offered.names:
+        names = [*BUILT_IN, *sorted(offered.names)]
+        close = difflib.get_close_matches(reward.name, names, 1)
+        hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(names)}"
+        raise PulseError(
+            f"the reward {reward.name!r} is not installed ({hint}); install the package that offers it as a "
+            f"{ENTRY_POINTS} entry point, which the run's organiser can name"
+        )
+    try:
+        return Scorer(reward.weight, partial(_custom, reward.name, offered[reward.name].load()))
+    except Exception as error:
+        raise PulseError(
+            f"the reward {reward.name!r} does not load ({_cause(error)}); install its package again"
+        ) from None
+
+
+def _built_in(
+    checker: Checker, examples: Sequence[Example], completions: Sequence[Completion]
+) -> list[float]:
+    return [
+        checker(completion.text, example.answer, example.columns)
+        for example, completion in zip(examples, completions, strict=True)
+    ]
+
+
+def _custom(
+    name: str, function: Callable[..., Any], examples: Sequence[Example], completions: Sequence[Completion]
+) -> list[float]:
+    """Call a function as TRL's GRPOTrainer does. None means that it has no say on that completion."""
+    texts, chat = [completion.text for completion in completions], examples[0].chat
+    keys = {key for example in examples for key in example.columns}
+    arguments = {key: [example.columns.get(key) for example in examples] for key in keys} | {
+        "answer": [example.answer for example in examples],
+        "prompts": [list(e.messages) if chat else e.messages[0]["content"] for e in examples],
+        "completions": [[{"role": "assistant", "content": text}] if chat else text for text in texts],
+        "completion_ids": [list(completion.tokens) for completion in completions],
+        "trainer_state": None,
+        "log_extra": _ignore,
+        "log_metric": _ignore,
+    }
+    try:
+        result = function(**arguments)
+        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        scores = [0.0 if score is None else float(score) for score in result]
+        if len(scores) != len(texts):
+            raise ValueError(f"it gave {len(scores)} numbers for {len(texts)} completions")
+        return [0.0 if math.isnan(score) else score for score in scores]
+    except Exception as error:
+        raise RewardFailed(f"the reward {name!r} failed ({_cause(error)}); tell its author") from None
+
+
+def _ignore(*_: object, **__: object) -> None:
+    pass
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
