@@ -67,3 +67,14 @@ class PeerConfig:
             async with join(self.code, Home(home), role, self.options) as swarm:
                 self.metrics.attach(swarm)
                 yield swarm
+
+
+def peer_config(join: str, home: Path | None, name: str, options: Options, metrics: Metrics) -> PeerConfig:
+    code = read_join(join)
+    if code.is_loopback and (
+        options.upnp or not all(address.is_loopback for address in options.listen or ())
+    ):
+        raise PulseError(
+            "this join code is for one machine only, so the peer stays on loopback; drop --listen and --upnp"
+        )
+    return PeerConfig(code, home or default_home(code, name), options, metrics)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from pulse_peers.organiser.founding import DISK_BYTES_PER_PARAMETER
-
+# Two snapshots of 10 while one replaces the other, a log of up to 16 between them, and 2 of older patches.
+# While snapshots fail, the log grows past that.
+DISK_BYTES_PER_PARAMETER = 38
 PARKED_BYTES_PER_PARAMETER = 22  # the outer state, the sealed weights, the error buffer and AdamW
 
 

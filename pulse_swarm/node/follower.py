@@ -3,15 +3,15 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
 
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.base_model import BaseModel
+from pulse_swarm.node.held_weights import Holder
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import Ref
@@ -22,17 +22,6 @@ from pulse_swarm.sync.checkpoint import apply_to_checkpoint, write_safetensors
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 2.0
-
-
-class Holder(Protocol):
-    """Both changes are whole or not at all."""
-
-    @property
-    def round(self) -> int: ...
-    @property
-    def digest(self) -> bytes: ...
-    def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None: ...
-    def replace(self, anchor: Path, round: int, digest: bytes) -> None: ...
 
 
 class Follower:

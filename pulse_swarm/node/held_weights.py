@@ -1,13 +1,34 @@
-"""Checks that weights are the version they are said to be."""
+"""Whatever holds one version of a run's weights: an engine, a folder or a trainer's base."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import torch
 
-from pulse_peers.inference.interface import HeldVersion
 from pulse_swarm.sync import PatchError
 from pulse_swarm.sync.checkpoint import read_checkpoint
+
+
+class HeldVersion(NamedTuple):
+    round: int
+    digest: bytes
+
+
+class Holder(Protocol):
+    """Holds one version of the weights and moves to others, wholly or not at all. Calls block."""
+
+    @property
+    def round(self) -> int: ...
+
+    @property
+    def digest(self) -> bytes: ...
+
+    def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
+        """Apply a chain of patches in one step. Raises PatchError unless it leads from here to `digest`."""
+
+    def replace(self, anchor: Path, round: int, digest: bytes) -> None:
+        """Take all weights from a BF16 safetensors file. Raises PatchError unless it has `digest`."""
 
 
 def require_digest(actual: bytes, version: HeldVersion, what: str) -> None:

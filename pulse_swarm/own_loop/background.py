@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pulse_peers.cli.options import network, peer_config
-from pulse_swarm.node.config import PeerConfig
+from pulse_swarm.node.config import PeerConfig, peer_config
+from pulse_swarm.node.flags import network_options
 from pulse_swarm.node.metrics import Metrics
 
 PathLike = str | os.PathLike[str]
@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 def config_for(
     join: PathLike, home: PathLike | None, name: str, listen: str | None, max_upload: str | None
 ) -> PeerConfig:
-    options = network([listen] if listen else None, None, False, max_upload, None)
+    options = network_options([listen] if listen else None, None, False, max_upload, None)
     return peer_config(os.fspath(join), None if home is None else Path(home), name, options, Metrics())
 
 

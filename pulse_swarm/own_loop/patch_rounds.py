@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pulse_peers.inference.interface import HeldVersion
 from pulse_swarm import sync
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.errors import PulseError
@@ -17,7 +16,7 @@ from pulse_swarm.net.averager import SparseAverager
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.base_model import BaseModel
 from pulse_swarm.node.follower import RETRY_SECONDS, Follower
-from pulse_swarm.node.held_weights import read_anchor, require_digest
+from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.identity import short_name

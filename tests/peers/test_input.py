@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from pulse_peers.cli.options import parse_bytes
 from pulse_peers.organiser.config import Config, load_config, render
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.config import read_join
+from pulse_swarm.node.flags import parse_bytes
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.joincode import JoinCode
 from tests.protocol.parts import invite, key, make_run

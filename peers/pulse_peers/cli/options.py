@@ -1,8 +1,10 @@
 """Arguments and options that several commands share."""
 
-import re
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,8 +12,9 @@ from pulse_swarm.errors import PulseError
 
 if TYPE_CHECKING:
     from pulse_swarm.net.options import Options
-    from pulse_swarm.node.config import PeerConfig
     from pulse_swarm.node.metrics import Metrics
+
+ORGANISE, TAKE_PART, WATCH = "Organise a run", "Take part", "Watch and plan"  # the panels of --help
 
 Join = Annotated[str, typer.Argument(metavar="JOIN", help="A join code, or a file that holds one.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
@@ -20,6 +23,9 @@ Device = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1. By default CUDA, where there is one.")
 ]
 Out = Annotated[Path, typer.Option(help="The Hugging Face folder to write.")]
+Round = Annotated[int | None, typer.Option("--round", min=0, help="A sealed round, in place of the newest.")]
+MaxGpuMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="Cap on GPU memory: 20GB.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _REPORTING = "Reporting"
 Name = Annotated[
@@ -60,63 +66,53 @@ MaxDisk = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Cap on stored payloads: 20GB.", rich_help_panel=_NETWORK)
 ]
 
-_QUANTITY = re.compile(r"(\d+(?:\.\d+)?) ?([kKmMgGtT]?)(i?)(bit|bps|B)(?:/s)?")
+
+Command = Callable[..., None]
 
 
-def parse_bytes(text: str | None, flag: str, example: str) -> int | None:
-    if text is None:
-        return None
-    match = _QUANTITY.fullmatch(text.strip())
-    if match:
-        scale = (1024 if match[3] else 1000) ** " kmgt".index(match[2].lower() or " ")
-        size = int(float(match[1]) * scale / (1 if match[4] == "B" else 8))
-        if size >= 16_000:
-            return size
-    raise PulseError(f"{flag} cannot be {text!r}; give 16kB or more with its unit, like {example}")
+def grouped(**groups: Callable[..., object]) -> Callable[[Command], Command]:
+    """Gives a command the parameters of each group's function as options, and passes it the function's result."""
+
+    def decorate(command: Command) -> Command:
+        members = {name: inspect.signature(build).parameters for name, build in groups.items()}
+
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            built = {name: groups[name](**{key: given.pop(key) for key in members[name]}) for name in groups}
+            command(**given, **built)
+
+        parameters = [
+            member.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+            for name, parameter in inspect.signature(command).parameters.items()
+            for member in members.get(name, {name: parameter}).values()
+        ]
+        wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate
 
 
 def network(
-    listen: list[str] | None,
-    announce: list[str] | None,
-    upnp: bool,
-    max_upload: str | None,
-    max_disk: str | None,
+    listen: Listen = None,
+    announce: Announce = None,
+    upnp: Upnp = False,
+    max_upload: MaxUpload = None,
+    max_disk: MaxDisk = None,
 ) -> "Options":
-    from pulse_swarm.net.options import Options
-    from pulse_swarm.protocol.addresses import Address
+    from pulse_swarm.node.flags import network_options
 
-    announced = tuple(Address.parse(text).of(None) for text in announce or ())
-    if not all(address.port for address in announced):
-        raise PulseError("--announce cannot have port 0; give the port that others should dial")
-    return Options(
-        listen=tuple(Address.parse(text).of(None) for text in listen if text != "none") if listen else None,
-        announce=announced,
-        max_upload=parse_bytes(max_upload, "--max-upload", "10Mbit or 2MB"),
-        max_disk=parse_bytes(max_disk, "--max-disk", "20GB"),
-        upnp=upnp,
-    )
+    return network_options(listen, announce, upnp, max_upload, max_disk)
 
 
-def reporting(name: str, path: Path | None, prometheus: str | None) -> "Metrics":
+def reporting(name: Name = "", metrics: MetricsFile = None, prometheus: Prometheus = None) -> "Metrics":
     from pulse_swarm.node.listening import Listener
     from pulse_swarm.node.metrics import Metrics
     from pulse_swarm.protocol.presence import MAX_NAME
 
     if len(name) > MAX_NAME or not name.isprintable():
         raise PulseError(f"--name cannot be {name[:80]!r}; give up to {MAX_NAME} printable characters")
-    return Metrics(name, path, None if prometheus is None else Listener.parse(prometheus, "--prometheus"))
+    return Metrics(name, metrics, None if prometheus is None else Listener.parse(prometheus, "--prometheus"))
 
 
-def peer_config(
-    join: str, home: Path | None, name: str, options: "Options", metrics: "Metrics"
-) -> "PeerConfig":
-    from pulse_swarm.node.config import PeerConfig, default_home, read_join
-
-    code = read_join(join)
-    if code.is_loopback and (
-        options.upnp or not all(address.is_loopback for address in options.listen or ())
-    ):
-        raise PulseError(
-            "this join code is for one machine only, so the peer stays on loopback; drop --listen and --upnp"
-        )
-    return PeerConfig(code, home or default_home(code, name), options, metrics)
+peer_options = grouped(network=network, metrics=reporting)

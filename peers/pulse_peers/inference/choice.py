@@ -9,8 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pulse_peers.inference.interface import HeldVersion, Logprob, Piece, Sampling
+from pulse_peers.inference.interface import Logprob, Piece, Sampling
 from pulse_swarm.models.chat import ChatTokenizer
+from pulse_swarm.node.held_weights import HeldVersion
 from pulse_swarm.rl.rollouts import draw
 
 # Dividing FP32 logits by less would overflow, and the result is greedy anyway.

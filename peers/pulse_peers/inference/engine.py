@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from pulse_peers.inference.choice import Choice
-from pulse_peers.inference.interface import HeldVersion, Listener, Piece, RequestError, Sampling
+from pulse_peers.inference.interface import Listener, Piece, RequestError, Sampling
 from pulse_peers.inference.scheduler import Job, Limits, Scheduler
 from pulse_swarm import sync
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.loading import check_fit, compute_dtype, load_model
-from pulse_swarm.node.held_weights import read_anchor, require_digest
+from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
 from pulse_swarm.rl.decoder import make_decoder, row_bytes
 from pulse_swarm.rl.linear import speed_up_decoding
 from pulse_swarm.sync.checkpoint import map_patch

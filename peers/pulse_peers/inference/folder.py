@@ -20,13 +20,12 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from pulse_peers.inference import weights_file
-from pulse_peers.inference.interface import HeldVersion
 from pulse_swarm import sync
 from pulse_swarm.disk import TEMPORARY_SUFFIX, sync_folder, write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.files import CONFIG, WEIGHTS, read_json, weight_files, write_support_files
 from pulse_swarm.models.hub import map_tensors
-from pulse_swarm.node.held_weights import read_anchor, require_digest
+from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
 
 logger = logging.getLogger(__name__)
 

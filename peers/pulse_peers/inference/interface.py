@@ -1,17 +1,12 @@
-"""All that the swarm and the HTTP API know of an engine. Another engine implements these two protocols."""
+"""All that the swarm and the HTTP API know of an engine. Another engine implements `Generator` and `Holder`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.node.held_weights import HeldVersion
 from pulse_swarm.tasks.task import Message
-
-
-class HeldVersion(NamedTuple):
-    round: int
-    digest: bytes
 
 
 @dataclass(frozen=True)
@@ -67,22 +62,6 @@ class QueueFullError(PulseError):
 
 class UnavailableError(PulseError):
     """The engine is loading, closed or out of memory."""
-
-
-class Follower(Protocol):
-    """Holds one version of the weights and moves to others, wholly or not at all. Calls block."""
-
-    @property
-    def round(self) -> int: ...
-
-    @property
-    def digest(self) -> bytes: ...
-
-    def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
-        """Apply a chain of patches in one step. Raises PatchError unless it leads from here to `digest`."""
-
-    def replace(self, anchor: Path, round: int, digest: bytes) -> None:
-        """Take all weights from a BF16 safetensors file. Raises PatchError unless it has `digest`."""
 
 
 class Generator(Protocol):

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from pulse_peers.inference.interface import HeldVersion, Logprob, Piece
+from pulse_peers.inference.interface import Logprob, Piece
+from pulse_swarm.node.held_weights import HeldVersion
 
 Json = dict[str, Any]
 

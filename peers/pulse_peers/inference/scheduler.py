@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from pulse_peers.inference.choice import Choice
-from pulse_peers.inference.interface import HeldVersion, Listener, Piece, QueueFullError, UnavailableError
+from pulse_peers.inference.interface import Listener, Piece, QueueFullError, UnavailableError
 from pulse_swarm.models.loading import is_out_of_memory
+from pulse_swarm.node.held_weights import HeldVersion
 from pulse_swarm.rl.decoder import Decoder
 
 logger = logging.getLogger(__name__)

@@ -8,9 +8,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from pulse_peers.inference.interface import HeldVersion
 from pulse_swarm.disk import TEMPORARY_SUFFIX, atomic_file, sync_folder
-from pulse_swarm.node.held_weights import require_digest
+from pulse_swarm.node.held_weights import HeldVersion, require_digest
 from pulse_swarm.sync import PatchError
 from pulse_swarm.sync.checkpoint import apply_to_checkpoint, write_safetensors
 from pulse_swarm.sync.hashing import source_digest

@@ -10,6 +10,7 @@ from pulse_peers.organiser.task import pin_task
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.files import WEIGHTS
+from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.spec import CODEC, Model, ModelFile, Run, RunSpec, SignedSpec
 from pulse_swarm.storage.history import History
@@ -20,9 +21,6 @@ from pulse_swarm.tasks.data.sources import kind_of
 if TYPE_CHECKING:
     from pulse_swarm.sync import Weights
 
-# Two snapshots of 10 while one replaces the other, a log of up to 16 between them, and 2 of older patches.
-# While snapshots fail, the log grows past that.
-DISK_BYTES_PER_PARAMETER = 38
 PATCH_BYTES_PER_PARAMETER = 2.02  # of one that stores every block raw
 
 

@@ -1,0 +1,55 @@
+"""`init`."""
+
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pulse_peers.cli import options as o
+from pulse_peers.cli.owner import Rate, Rounds, Verifiers, Voters, split_ids
+
+app = typer.Typer()
+
+
+@app.command(rich_help_panel=o.ORGANISE)
+def init(
+    folder: o.RunFolder,
+    config: Annotated[Path | None, typer.Option(help="A run.toml; the flags below override it.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A Hugging Face model name, a folder, or a safetensors file.")
+    ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(
+            help="A JSONL, CSV or Parquet file, a dataset, gym:NAME or external. By default the demo's."
+        ),
+    ] = None,
+    reward: Annotated[
+        str | None, typer.Option(help="exact, numeric, math, gym, or an installed one.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The longest completion; 256 by default.")
+    ] = None,
+    inner_steps: Annotated[int | None, typer.Option(help="H: local steps in a round.")] = None,
+    lr: Rate = None,
+    rounds: Rounds = None,
+    exchange: Annotated[str | None, typer.Option(help="pulse, pulse-fp32, dense or publish.")] = None,
+    voters: Voters = None,
+    verifiers: Verifiers = None,
+) -> None:
+    """Found a run: pin its model and sign its settings."""
+    from rich.filesize import decimal
+
+    from pulse_peers.organiser.config import load_config
+    from pulse_peers.organiser.founding import disk_needed, found_run
+
+    given = {"model": model, "task": task, "inner_steps": inner_steps, "lr": lr, "rounds": rounds}
+    chosen = {"exchange": exchange, "voters": split_ids(voters), "verifiers": split_ids(verifiers)}
+    scored = {"rewards": None if reward is None else [{"name": reward}], "max_new_tokens": max_new_tokens}
+    run = found_run(folder, load_config(config, given | chosen | scored))
+    pinned, free = run.spec.model, shutil.disk_usage(folder).free
+    print(f"Founded run {run.id.hex()[:12]} on {pinned.name} ({pinned.parameters:,} parameters).")
+    print(f"Each voter needs about {decimal(disk_needed(run))} of disk; {decimal(free)} is free here.")
+    print(f"Back up {folder / 'owner.key'}: only it can invite to the run or amend it.")
+    print(f"Next: pulse-swarm bootstrap {folder}")

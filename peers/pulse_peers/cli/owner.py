@@ -1,0 +1,95 @@
+"""The commands that take the owner's key."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pulse_peers.cli import options as o
+from pulse_swarm.errors import PulseError
+
+app = typer.Typer()
+
+
+Voters = Annotated[
+    str | None,
+    typer.Option(metavar="ID,...", help="1, 3 or 5 peer ids; `bootstrap` is the run folder's own."),
+]
+Verifiers = Annotated[str | None, typer.Option(metavar="ID,...", help="Peers that alone seal.")]
+Rate = Annotated[float | None, typer.Option("--lr", help="The learning rate.")]
+Rounds = Annotated[int | None, typer.Option(help="The last round; 0 means no end.")]
+
+
+class Grant(StrEnum):
+    trainer = "trainer"
+    inference = "inference"
+
+
+def split_ids(names: str | None) -> list[str] | None:
+    return None if names is None else names.replace(",", " ").split()
+
+
+@app.command(rich_help_panel=o.ORGANISE)
+def invite(
+    folder: o.RunFolder,
+    role: Annotated[Grant, typer.Option(help="A trainer may also host inference.")] = Grant.trainer,
+    uses: Annotated[
+        int, typer.Option(min=0, max=2**31, help="Peers that it admits; 0 means any number.")
+    ] = 1,
+) -> None:
+    """Print a new join code."""
+    from pulse_peers.organiser.owner import Owner
+
+    print(Owner(folder).invite("trainer" if role is Grant.trainer else "inference", uses).encode())
+
+
+@app.command(rich_help_panel=o.ORGANISE)
+def revoke(
+    folder: o.RunFolder,
+    target: Annotated[
+        str, typer.Argument(metavar="JOIN_OR_PEER", help="A join code, its file, or a peer id.")
+    ],
+) -> None:
+    """Stop a join code from admitting more peers, or remove a peer."""
+    from pulse_peers.organiser.owner import Owner
+
+    _amend(folder, revoke=Owner(folder).key_of(target))
+
+
+@app.command(rich_help_panel=o.ORGANISE)
+def amend(
+    folder: o.RunFolder,
+    voters: Voters = None,
+    verifiers: Verifiers = None,
+    lr: Rate = None,
+    rounds: Rounds = None,
+    end: Annotated[bool, typer.Option("--end", help="End the run at the next commit.")] = False,
+) -> None:
+    """Change the voters, the verifiers, the learning rate or the end of a run."""
+    from pulse_peers.organiser.config import load_config, parse_verifiers, parse_voters
+    from pulse_peers.organiser.owner import Owner
+
+    if (voters, verifiers, lr, rounds, end) == (None, None, None, None, False) or (
+        end and rounds is not None
+    ):
+        raise PulseError("say what to change: --voters, --verifiers, --lr, and either --rounds or --end")
+    if split_ids(verifiers) == []:
+        raise PulseError("--verifiers names no peer; give one or more peer ids")
+    checked = load_config(None, {"lr": lr, "rounds": rounds, "verifiers": split_ids(verifiers)})
+    sealers = parse_verifiers(checked.verifiers) or None
+    names = split_ids(voters)
+    seats = None if names is None else parse_voters(names, Owner(folder).home.identity().id)
+    _amend(folder, voters=seats, verifiers=sealers, lr=lr, rounds=1 if end else rounds)
+
+
+def _amend(folder: Path, **changes: Any) -> None:
+    from pulse_peers.organiser.owner import Owner
+    from pulse_swarm.node import process
+
+    round = process.run(Owner(folder).amend(**changes))
+    if round is None:
+        raise PulseError(
+            "stopped before a commit carried the change; it may yet take effect, so check `status`"
+        )
+    print(f"In effect after round {round}.")

@@ -1,0 +1,51 @@
+"""`train`."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from pulse_peers.cli import options as o
+
+if TYPE_CHECKING:
+    from pulse_swarm.net.options import Options
+    from pulse_swarm.node.metrics import Metrics
+
+app = typer.Typer()
+
+
+@app.command(rich_help_panel=o.TAKE_PART)
+@o.peer_options
+def train(
+    join: o.Join,
+    home: o.HomeFolder = None,
+    device: o.Device = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Fixes this trainer's prompts; no two should share one.")
+    ] = None,
+    max_gpu_memory: o.MaxGpuMemory = None,
+    outer_state: Annotated[
+        Literal["device", "host", "disk"] | None,
+        typer.Option(help="Where it lives. By default the first that fits."),
+    ] = None,
+    optimizer: Annotated[
+        Literal["adamw", "adamw8bit"] | None, typer.Option(help="By default 8-bit on a GPU only.")
+    ] = None,
+    rollouts: Annotated[
+        Literal["any", "local", "remote"],
+        typer.Option(help="Whose samples to learn from: ours, or inference peers'."),
+    ] = "any",
+    *,
+    network: "Options",
+    metrics: "Metrics",
+) -> None:
+    """Join a run as a trainer."""
+    from pulse_swarm.node.config import peer_config
+
+    config = peer_config(join, home, "trainer", network, metrics)
+    from pulse_peers.trainer import peer
+    from pulse_peers.trainer.options import TrainerOptions
+    from pulse_swarm.node import process
+    from pulse_swarm.node.flags import parse_bytes
+
+    limit = parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
+    process.run(peer.train(config, TrainerOptions(device, seed, limit, outer_state, optimizer, rollouts)))
