@@ -1,7 +1,7 @@
 """The exponent-class codec: sparse signed integers, coded against one block of base weights.
 
 Whether a weight changes depends mostly on its exponent, which the receiver already knows. So positions
-are coded as gaps within classes of equal exponent. docs/patch-format.md gives the bytes.
+are coded as gaps within classes of equal exponent. docs/reference/patch-format.md gives the bytes.
 """
 
 import numpy as np

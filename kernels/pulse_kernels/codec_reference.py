@@ -1,4 +1,4 @@
-"""The block codec in plain torch and Python integers, as docs/patch-format.md states it.
+"""The block codec in plain torch and Python integers, as docs/reference/patch-format.md states it.
 
 It shares no code with the Numba kernels, which must give the same bytes. Words are int64 tensors with
 values from 0 to 65535. It is slow, and `decode` expects a valid stream.

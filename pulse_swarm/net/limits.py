@@ -1,4 +1,4 @@
-"""What one peer may ask of another. docs/network.md states the same numbers."""
+"""What one peer may ask of another. docs/design/network.md states the same numbers."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""A peer's figures in Prometheus's format. The names are kept for good; docs/monitoring.md lists them."""
+"""A peer's figures in Prometheus's format. The names are kept for good; docs/guides/monitoring.md lists them."""
 
 import logging
 from collections.abc import Callable

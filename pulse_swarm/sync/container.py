@@ -1,4 +1,4 @@
-"""A patch's header, and the framing of its blocks. docs/patch-format.md gives the bytes."""
+"""A patch's header, and the framing of its blocks. docs/reference/patch-format.md gives the bytes."""
 
 import struct
 from dataclasses import dataclass, field

@@ -56,7 +56,7 @@ def test_the_math_configs_score_rows_in_their_datasets_style(name, row, tmp_path
 
 
 def test_every_key_is_in_the_docs():
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/configuration.md").read_text()))
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference/configuration.md").read_text()))
     assert not {*Config.model_fields, *DataSettings.model_fields, *Reward.model_fields} - documented
 
 

@@ -1,6 +1,6 @@
 """The encodings are kept for good: golden.json may gain entries, and none of its entries may change.
 
-The later tests take the golden bytes apart as docs/protocol.md describes them, without the protocol's code.
+The later tests take the golden bytes apart as docs/design/protocol.md describes them, without the protocol's code.
 """
 
 import base64

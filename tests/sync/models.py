@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from blake3 import blake3
 
-# Offsets within the header, from docs/patch-format.md.
+# Offsets within the header, from docs/reference/patch-format.md.
 BASE, RESULT, TENSORS, ENTRIES, CHANGED, WEIGHT_BYTES, PATCH_BYTES, BODY_CHECK = (
     10,
     42,

@@ -1,1 +1,1 @@
-"""A seeded simulator that drives the real Voter and Chain. docs/protocol.md says what it models."""
+"""A seeded simulator that drives the real Voter and Chain. docs/design/protocol.md says what it models."""

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import torch
 
 SHOWN = ("pulse-swarm", "torch", "transformers", "hivemind")
-CUDA_BUILD = "install a build of torch for your driver's CUDA version; see docs/training.md"
+CUDA_BUILD = "install a build of torch for your driver's CUDA version; see docs/guides/volunteering.md"
 
 
 def first_line(error: BaseException) -> str:

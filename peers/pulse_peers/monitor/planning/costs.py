@@ -1,4 +1,4 @@
-"""A run's bytes and seconds, with every volunteer behind NAT and one bootstrap. docs/scaling.md has the reasoning."""
+"""A run's bytes and seconds, with every volunteer behind NAT and one bootstrap. See docs/design/scaling.md."""
 
 from dataclasses import dataclass, replace
 
