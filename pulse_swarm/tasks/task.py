@@ -34,12 +34,19 @@ class Completion(NamedTuple):
     tokens: Sequence[int] = ()
 
 
+class Scores(NamedTuple):
+    total: list[float]
+    """Of each completion: the weighted sum that training follows."""
+    by_name: dict[str, list[float]]
+    """Each reward's own values, before its weight, in the run's order."""
+
+
 class RewardFailed(PulseError):
     """A custom reward raised an exception, or gave something other than numbers."""
 
 
 class Task(Protocol):
-    """Subclass it to get `rewards` and `accuracy`."""
+    """Subclass it to get `rewards`, `scores` and `accuracy`."""
 
     name: str
     max_new_tokens: int
@@ -55,6 +62,10 @@ class Task(Protocol):
 
     def rewards(self, examples: Sequence[Example], completions: Sequence[Completion]) -> list[float]:
         return [self.reward(example, c.text) for example, c in zip(examples, completions, strict=True)]
+
+    def scores(self, examples: Sequence[Example], completions: Sequence[Completion]) -> Scores:
+        total = self.rewards(examples, completions)
+        return Scores(total, {"correct": total})
 
     def accuracy(self, examples: Sequence[Example], completions: Sequence[Completion]) -> float:
         """From 0 to 1."""

@@ -121,6 +121,13 @@ def test_rewards_add_up_by_weight_and_the_first_is_the_accuracy(sums):
     bonus = int(example.answer) / 2
     assert task.rewards([example] * 2, completions) == [2 + bonus / 2 + 3, bonus / 2]
     assert task.accuracy([example] * 2, completions) == 0.5
+    by_name = {"numeric": [1, 0], "bonus": [bonus, bonus], "later": [3, 0]}
+    assert task.scores([example] * 2, completions).by_name == by_name
+
+
+def test_a_reward_that_is_named_twice_is_told_apart_by_its_place(sums):
+    task = build_task(sums, rewards=[Reward(name="regex", pattern=letter) for letter in "ab"]).task
+    assert task.scores(task.held_out(), [Completion("b")]) == ([1], {"regex": [0], "regex_2": [1]})
 
 
 @pytest.mark.parametrize("chat", [True, False])

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.tasks.rewards.scoring import Scorer
-from pulse_swarm.tasks.task import Completion, Example, Task
+from pulse_swarm.tasks.task import Completion, Example, Scores, Task
 
 _FORMAT = "pulse-swarm task"
 _VERSION = 1
@@ -91,10 +91,14 @@ class DataTask(Task):
         return self.rewards([example], [Completion(text)])[0]
 
     def rewards(self, examples: Sequence[Example], completions: Sequence[Completion]) -> list[float]:
-        parts = [
-            [weight * value for value in score(examples, completions)] for weight, score in self._scorers
-        ]
-        return [sum(scores) for scores in zip(*parts, strict=True)]
+        return self.scores(examples, completions).total
+
+    def scores(self, examples: Sequence[Example], completions: Sequence[Completion]) -> Scores:
+        total, by_name = [0.0] * len(examples), dict[str, list[float]]()
+        for place, (name, weight, score) in enumerate(self._scorers, 1):
+            values = by_name[f"{name}_{place}" if name in by_name else name] = score(examples, completions)
+            total = [so_far + weight * value for so_far, value in zip(total, values, strict=True)]
+        return Scores(total, by_name)
 
     def accuracy(self, examples: Sequence[Example], completions: Sequence[Completion]) -> float:
         """By the first reward alone: the others shape training, and say little about being right."""

@@ -19,6 +19,7 @@ ENTRY_POINTS = "pulse_swarm.rewards"
 
 
 class Scorer(NamedTuple):
+    name: str
     weight: float
     score: Callable[[Sequence[Example], Sequence[Completion]], list[float]]
 
@@ -26,7 +27,7 @@ class Scorer(NamedTuple):
 def load_scorer(reward: Reward) -> Scorer:
     """A run names a reward and never a module, so only what a package offers as one can be called."""
     if reward.name in BUILT_IN:
-        return Scorer(reward.weight, partial(_built_in, Checker(reward)))
+        return Scorer(reward.name, reward.weight, partial(_built_in, Checker(reward)))
     offered = entry_points(group=ENTRY_POINTS)
     if reward.name not in offered.names:
         names = [*BUILT_IN, *sorted(offered.names)]
@@ -37,7 +38,7 @@ def load_scorer(reward: Reward) -> Scorer:
             f"{ENTRY_POINTS} entry point, which the run's organiser can name"
         )
     try:
-        return Scorer(reward.weight, partial(_custom, reward.name, offered[reward.name].load()))
+        return Scorer(reward.name, reward.weight, partial(_custom, reward.name, offered[reward.name].load()))
     except Exception as error:
         raise PulseError(
             f"the reward {reward.name!r} does not load ({_cause(error)}); install its package again"
