@@ -4,7 +4,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -17,9 +17,10 @@ from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.devices import free_gpu_memory, pick_device
 from pulse_swarm.models.loading import check_fit, compute_dtype, is_out_of_memory, load_model
 from pulse_swarm.rl.decoder import Decoder, TreeDecoder, make_decoder, row_bytes
+from pulse_swarm.rl.figures.samples import ScoredGroup, score_groups
 from pulse_swarm.rl.learner import StepFailed, StepStats
 from pulse_swarm.rl.logprobs import LogprobReader
-from pulse_swarm.rl.loss import Objective, group_advantages
+from pulse_swarm.rl.loss import Objective, entropy, group_advantages, mean_kl
 from pulse_swarm.rl.optimizer import InnerOptimizer, OptimizerKind, default_optimizer
 from pulse_swarm.rl.precision import master_weights
 from pulse_swarm.rl.rollouts import Group, Rollout, sample
@@ -155,7 +156,7 @@ class GrpoLearner:
         torch.nn.utils.clip_grads_with_norm_(self.weights.values(), self._settings.max_grad_norm, norm)
         warmup = min(1, (self._optimizer.steps + 1) / max(1, self._settings.warmup_steps))
         self._optimizer.step(self._lr * warmup)
-        return stats
+        return replace(stats, grad_norm=norm.item())
 
     def _compute_gradients(self, examples: list[Example], groups: Sequence[Group]) -> StepStats:
         size = self._settings.group_size
@@ -165,14 +166,14 @@ class GrpoLearner:
         rollouts = self._sample_in_batches(prompts) + [
             rollout for group in groups for rollout in group.rollouts
         ]
-        reward, advantages = self._score(examples + [group.example for group in groups], rollouts)
+        scored, advantages = self._score(examples + [group.example for group in groups], rollouts)
         base = None if self._base is None else self.logprobs_under(self._base, rollouts)
 
         def backward() -> float:
             self._zero_gradients()
             return self._objective.backward(self._reader, rollouts, advantages, base)
 
-        return StepStats(reward, self._shrinking(rollouts, backward))
+        return _stats(scored, rollouts, self._shrinking(rollouts, backward), base)
 
     def _in_one_pass(self, examples: Sequence[Example], prompts: Sequence[Sequence[int]]) -> StepStats | None:
         """When a whole step fits one micro-batch, sampling is also the loss's forward pass."""
@@ -184,8 +185,10 @@ class GrpoLearner:
         try:
             self._zero_gradients()
             rollouts, logprobs = self._sample(TreeDecoder(self._model), prompts)
-            reward, advantages = self._score(examples, rollouts)
-            return StepStats(reward, self._objective.backward_on_policy(logprobs, rollouts, advantages))
+            scored, advantages = self._score(examples, rollouts)
+            return _stats(
+                scored, rollouts, self._objective.backward_on_policy(logprobs, rollouts, advantages)
+            )
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -227,22 +230,33 @@ class GrpoLearner:
         limit, ends = self._task.max_new_tokens, self.tokenizer.end_tokens
         return sample(decoder, prompts, limit, ends, self._settings.temperature, self._generator)
 
-    def _score(self, examples: Sequence[Example], rollouts: Sequence[Rollout]) -> tuple[float, list[float]]:
-        """The mean reward, and each rollout's advantage."""
-        size = self._settings.group_size
+    def _score(
+        self, examples: Sequence[Example], rollouts: Sequence[Rollout]
+    ) -> tuple[list[ScoredGroup], list[float]]:
+        """The groups with their rewards, and each rollout's advantage."""
         completions = [Completion(self.tokenizer.decode(r.tokens), r.tokens) for r in rollouts]
         try:
-            rewards = self._task.rewards([example for example in examples for _ in range(size)], completions)
+            scored = score_groups(self._task, examples, completions, self.tokenizer.end_tokens)
         except RewardFailed as error:
             raise StepFailed(f"A step was skipped: {error}.") from None
+        rewards = [sample.reward for group in scored for sample in group.samples]
         if not all(map(math.isfinite, rewards)):
             raise StepFailed("A reward is not finite, so the step was skipped. Check the task's reward.")
-        return sum(rewards) / len(rewards), group_advantages(rewards, size)
+        return scored, group_advantages(rewards, self._settings.group_size)
 
     def _zero_gradients(self) -> None:
         self._model.zero_grad()
         for gradient in self._gradients:
             gradient.zero_()
+
+
+def _stats(
+    scored: Sequence[ScoredGroup], rollouts: Sequence[Rollout], loss: float, base: Tensor | None = None
+) -> StepStats:
+    reward = sum(sample.reward for group in scored for sample in group.samples) / len(rollouts)
+    return StepStats(
+        reward, loss, scored, entropy(rollouts), None if base is None else mean_kl(rollouts, base)
+    )
 
 
 def _release_free_memory() -> None:

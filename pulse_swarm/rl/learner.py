@@ -1,23 +1,19 @@
 """All that a trainer's round knows of what takes its local steps."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from torch import Tensor
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.rl.figures.learning import StepStats
+
+__all__ = ["Learner", "StepFailed", "StepStats"]
 
 
 class StepFailed(PulseError):
     """A step gave NaN or ran out of memory. Weights and optimizer are as they were before it."""
-
-
-@dataclass(frozen=True)
-class StepStats:
-    reward: float
-    loss: float
 
 
 class Learner(Protocol):

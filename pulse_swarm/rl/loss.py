@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -24,6 +25,22 @@ def group_advantages(rewards: Sequence[float], group_size: int) -> list[float]:
     return advantages.flatten().tolist()
 
 
+def entropy(rollouts: Sequence[Rollout]) -> float:
+    """A sampled token's surprise is an unbiased estimate, and needs no pass over the vocabulary."""
+    return 0.0 - fmean(logprob for rollout in rollouts for logprob in rollout.logprobs)
+
+
+def mean_kl(rollouts: Sequence[Rollout], base: Tensor) -> float:
+    """Of the policy that sampled the rollouts, given their tokens' log-probabilities under the base model."""
+    sampled = base.new_tensor([logprob for rollout in rollouts for logprob in rollout.logprobs])
+    return _kl(sampled, base).mean().item()
+
+
+def _kl(logprobs: Tensor, base: Tensor) -> Tensor:
+    gap = (base - logprobs).clamp(max=_MAX_EXPONENT)
+    return gap.exp() - gap - 1
+
+
 @dataclass(frozen=True)
 class Objective:
     clip_low: float = 0.2
@@ -39,8 +56,7 @@ class Objective:
         losses = -torch.minimum(ratio * advantages, clipped * advantages)
         if base is None:
             return losses
-        gap = (base - logprobs).clamp(max=_MAX_EXPONENT)
-        return losses + self.kl_coefficient * (gap.exp() - gap - 1)
+        return losses + self.kl_coefficient * _kl(logprobs, base)
 
     def backward_on_policy(
         self, logprobs: Tensor, rollouts: Sequence[Rollout], advantages: Sequence[float]

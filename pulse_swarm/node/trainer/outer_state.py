@@ -136,6 +136,7 @@ class OuterState:
         if commit.sealed:
             await self._pass_seal(commit.sealed)
         report = await compute(self._step, commit, contributions)
+        self._metrics.screened(commit.round, report)
         if left_out := [
             LeftOut(round=commit.round, peer=p, reason=why[:200]) for p, why in report.left_out.items()
         ]:

@@ -106,13 +106,15 @@ class Trainer:
     def _learn(self, work: RoundTally) -> None:
         self._cores.apply()
         try:
-            work.rewards.append(self._take_step(work).reward)
+            stats = self._take_step(work)
         except StepFailed as error:
             self._failures += 1
             if self._failures >= MAX_FAILED_STEPS:
                 raise
             log.warning("%s", error)
         else:
+            work.rewards.append(stats.reward)
+            self._metrics.stepped(stats)
             self._stepped, self._failures = self._stepped + 1, 0
 
     def _take_step(self, work: RoundTally) -> StepStats:
