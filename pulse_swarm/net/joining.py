@@ -136,6 +136,7 @@ async def join(
         if run is None:
             run = await _first_contact(code, daemon, client)
             home.save("spec", run.signed)
+        client.codec = run.spec.codec
         history = History(home.log, run)
         stack.callback(history.close)
         swarm = Swarm(code, home, role, options, daemon, client, history)

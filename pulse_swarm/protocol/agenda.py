@@ -103,7 +103,7 @@ class Agenda:
         counted = [
             entry for entry in entries if entry.peer in admitted or chain.is_member(entry.peer, "trainer")
         ]
-        return Commit(
+        commit = Commit(
             round=chain.round + 1,
             parent=chain.head,
             # The earliest count. Those cut off offer first in the next round, so no one is always cut off.
@@ -113,6 +113,7 @@ class Agenda:
             admissions=tuple(admissions),
             amendment=self._ripe_amendment(now),
         )
+        return commit.for_codec(chain.run.spec.codec)
 
     def _admissions(self, contributors: set[bytes]) -> list[Admission]:
         chain = self._chain

@@ -86,6 +86,8 @@ class Chain:
         if commit.round != self.round + 1 or commit.parent != self.head:
             raise BadMessage(f"commit {commit.round} does not follow round {self.round} of this history")
         self._check_majority(self.vote(certificate.ballot, commit), certificate.signatures)
+        if not self.run.allows(certificate):
+            raise BadMessage(f"commit {commit.round} has fields that this run's codec lacks")
         if commit.amendment and not self.is_next(commit.amendment):
             raise BadMessage("the amendment is out of order, revokes too much or is not the owner's")
 
@@ -93,6 +95,8 @@ class Chain:
         if seal.version.round != self.round:
             raise BadMessage(f"the seal is for round {seal.version.round}, not {self.round}")
         self._check_majority(self.sealing(seal.version), seal.signatures)
+        if not self.run.allows(seal):
+            raise BadMessage("the seal has fields that this run's codec lacks")
 
     def _check_majority(self, message: Message, signatures: Signatures) -> None:
         signers = {
@@ -112,6 +116,7 @@ class Chain:
             body.number == self.amendments + 1
             and revoked.isdisjoint(body.voters or self.voters)
             and not (verifiers and revoked.issuperset(verifiers))
+            and self.run.allows(amendment)
             and amendment.signer == self.run.spec.owner
             and amendment.holds(self.run.id)
         )

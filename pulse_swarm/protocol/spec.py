@@ -17,10 +17,12 @@ from pulse_swarm.protocol.wire import (
     Signature,
     Text,
     pack,
+    unknown_places,
     unpack,
 )
 
-CODEC = 1  # one number for the patch format, the contribution format and the round's arithmetic
+# The newest codec. A run's own selects its payload formats, its arithmetic and the fields that peers may send.
+CODEC = 2
 EXTERNAL = "external"  # the task of a run whose trainers bring their own loop
 MAX_TASK_BYTES = 1 << 29
 Rate = Annotated[float, Field(gt=0, le=1)]
@@ -90,7 +92,10 @@ class TaskSpec(Message):
 
 
 class Settings(Message):
-    """The organiser's choices. Each is a key of run.toml."""
+    """The organiser's choices. Each is a key of run.toml.
+
+    These defaults never change. The organiser's `Config` overrides those that new runs should not have.
+    """
 
     task: Text = Field(
         "smaller-number",
@@ -150,16 +155,20 @@ class RunSpec(Message):
         """A bound on a payload that covers the whole model, headers included."""
         return self.model.max_size(bytes_per_parameter)
 
+    def with_codec_needed(self) -> Self:
+        """With the codec raised as far as the spec's own keys require, and no further."""
+        return self.model_copy(update={"codec": max(self.codec, self.needs())})
+
 
 class SignedSpec(Message):
-    """The spec as bytes, with every default spelled out, so that later defaults change no run."""
+    """The spec as bytes: every key of codec 1, and those later keys that are not at their default."""
 
     body: Annotated[bytes, Field(max_length=1 << 18)]
     signature: Signature
 
     @classmethod
     def by(cls, owner: Identity, spec: RunSpec) -> Self:
-        body = pack(spec.model_dump())
+        body = pack(spec.spelled_out())
         return cls(body=body, signature=owner.sign(blake3(body).digest(), Founding()))
 
 
@@ -173,19 +182,29 @@ class Run:
     spec: RunSpec
     signed: SignedSpec
 
+    def allows(self, message: Message) -> bool:
+        """Whether every peer that can join the run can read the message."""
+        return self.spec.codec == CODEC or message.needs() <= self.spec.codec
+
     @classmethod
     def open(cls, signed: SignedSpec, expected: bytes | None = None) -> Self:
         run_id = blake3(signed.body).digest()
         if expected not in (None, run_id):
             raise BadMessage("the run spec is not the one that the join code names")
+        fields = unpack(signed.body)
+        codec = fields.get("codec") if isinstance(fields, dict) else None
+        if isinstance(codec, int) and codec > CODEC:
+            raise NewerFormat(f"this run's codec {codec}")
         try:
-            spec = RunSpec.model_validate(unpack(signed.body))
+            spec = RunSpec.model_validate(fields)
         except ValidationError as error:
-            if any(detail["type"] in ("extra_forbidden", "literal_error") for detail in error.errors()):
+            if unknown_places(error):
                 raise NewerFormat("this run") from error
             raise BadMessage(f"the run spec is malformed: {error.errors()[0]['msg']}") from error
-        if spec.codec > CODEC:
-            raise NewerFormat(f"this run's codec {spec.codec}")
+        if spec.needs() > spec.codec:
+            raise BadMessage(
+                f"the run spec is malformed: it has keys of codec {spec.needs()}, not {spec.codec}"
+            )
         if not is_signed(spec.owner, run_id, Founding(), signed.signature):
             raise BadMessage("the run spec is not signed by its owner")
         return cls(run_id, spec, signed)

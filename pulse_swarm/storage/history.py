@@ -7,9 +7,10 @@ from pathlib import Path
 
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.later import is_from_later_release
 from pulse_swarm.protocol.records import Certificate, Commit, Seal, Snapshot, Version
 from pulse_swarm.protocol.spec import Run
-from pulse_swarm.protocol.wire import BadMessage, NewerFormat, decode
+from pulse_swarm.protocol.wire import BadMessage, M, NewerFormat, UnknownField, decode
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,13 @@ CREATE TABLE IF NOT EXISTS seal (only INTEGER PRIMARY KEY, data BLOB NOT NULL);
 """
 
 
+def _is_damage(error: Exception) -> bool:
+    """Not a full disk, a lock or a permission, which leave the file as good as it was."""
+    name = getattr(error, "sqlite_errorname", None)
+    # A flipped bit in the stored schema gives the plain SQLITE_ERROR, as "no such column".
+    return name in (None, "SQLITE_ERROR") or str(name).startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+
+
 class History:
     """Nothing enters the chain before it is checked and on disk. A failed write is an OSError."""
 
@@ -30,16 +38,17 @@ class History:
         self._doubt = path.with_suffix(".doubt")
         if not path.exists():
             write_atomically(self._doubt, b"")
-        self._db = sqlite3.connect(path, isolation_level=None)
+        self._path = path
         try:
+            self._db = sqlite3.connect(path, isolation_level=None)
             self._load()
         except NewerFormat:
+            self.close()
             raise
         except (sqlite3.DatabaseError, BadMessage, TypeError) as error:
-            if getattr(error, "sqlite_errorname", "").startswith(
-                ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_BUSY")
-            ):
-                raise OSError(f"cannot open {path}: {error}") from error
+            if not _is_damage(error):
+                advice = "check that its disk has room, and that it is writable and not in use"
+                raise OSError(f"cannot open {path} ({error}); {advice}") from error
             self._salvage(path)
 
     def _load(self) -> None:
@@ -48,10 +57,18 @@ class History:
             self.chain.check(certificate)
             self._extend(certificate.commit)
         for (data,) in self._db.execute("SELECT data FROM seal").fetchall():
-            seal = decode(data, Seal)
+            seal = self._decode(data, Seal)
             if seal.version.round == self.chain.round:
                 self.chain.check_seal(seal)
                 self.chain.seal = seal
+
+    def _decode(self, data: bytes, kind: type[M]) -> M:
+        try:
+            return decode(data, kind)
+        except UnknownField as error:
+            if is_from_later_release(self.chain, data, error):
+                raise NewerFormat(f"the log {self._path}") from None
+            raise
 
     def _salvage(self, path: Path) -> None:
         """Move the certificates that checked into a new file; the rest come from other peers."""
@@ -113,7 +130,7 @@ class History:
         query = "SELECT round, data FROM certificates WHERE round > ? ORDER BY round LIMIT 1"
         while row := self._db.execute(query, (after,)).fetchone():
             after = row[0]
-            yield decode(row[1], Certificate)
+            yield self._decode(row[1], Certificate)
 
     def commits(self, after: int) -> Iterator[Commit]:
         return (certificate.commit for certificate in self.certificates(after))

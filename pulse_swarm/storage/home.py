@@ -12,12 +12,15 @@ from pulse_swarm.disk import TEMPORARY_SUFFIX, sync_folder, write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.paxos import Votes
-from pulse_swarm.protocol.spec import Run, SignedSpec
+from pulse_swarm.protocol.spec import CODEC, Run, SignedSpec
 from pulse_swarm.protocol.wire import BadMessage, M, Message, NewerFormat, decode
 
-# A release that stores a new field raises this, or an older one would take the log for damaged and cut it.
-FORMAT = 1
 PRIVATE = 0o600
+# What any peer may delete or replace in its home.
+OWN_NAMES = (
+    *("lock", "spec", "votes", "peers", "port", "parked", "log.sqlite", "log.doubt", "log.damaged"),
+    *("figures.sqlite", "payloads", "model", "converted", "scratch"),
+)
 
 
 def read_key(path: Path) -> Identity:
@@ -31,6 +34,10 @@ def create_key(path: Path) -> Identity:
     identity = Identity(secrets.token_bytes(32))
     write_atomically(path, identity.to_libp2p(), PRIVATE)
     return identity
+
+
+def _holds_something(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size > 0
 
 
 class HomeInUse(PulseError):
@@ -50,10 +57,27 @@ class Home:
     def exists(self) -> bool:
         if not self._format.is_file():
             return False
-        number = self._format.read_bytes().strip()
-        if number.isdigit() and int(number) > FORMAT:
+        if self._codec() > CODEC:
             raise NewerFormat(f"the folder {self.path}")
         return True
+
+    def _codec(self) -> int:
+        number = self._format.read_bytes().strip() if self._format.is_file() else b""
+        return int(number) if number.isdigit() else 0
+
+    def require(self, codec: int) -> None:
+        """Shut out the releases before `codec`. Call it before writing anything that they would misread."""
+        if self._codec() < codec:
+            write_atomically(self._format, f"{codec}\n".encode())
+
+    def _refuse_foreign(self) -> None:
+        taken = [name for name in OWN_NAMES if _holds_something(self.path / name)]
+        # A home that was restored without its marker is known by a record's hash.
+        if taken and not self._read("spec") and not self._read("votes") and not self.exists():
+            raise PulseError(
+                f"{self.path} is not a pulse-swarm home, and a peer would delete or replace its "
+                f"{', '.join(taken)}; name a new or empty folder"
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -62,6 +86,8 @@ class Home:
             raise PulseError(f"{self.path} is a file; name a folder")
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         known = self.exists()
+        if not known:
+            self._refuse_foreign()
         lock = FileLock(self.path / "lock", blocking=False, thread_local=False)
         try:
             lock.acquire()
@@ -72,7 +98,8 @@ class Home:
                 for leftover in self.path.glob(f".*.????????{TEMPORARY_SUFFIX}"):
                     leftover.unlink()
             else:
-                write_atomically(self._format, f"{FORMAT}\n".encode())
+                run = self.run()
+                self.require(run.spec.codec if run else 1)
             if not self.key.exists():
                 # Votes come first, so that a key with no votes beside it always means they were lost.
                 self.save("votes", Votes())
@@ -89,16 +116,21 @@ class Home:
         return read_key(self.key)
 
     def save(self, name: str, message: Message) -> None:
+        self.require(Run.open(message).spec.codec if isinstance(message, SignedSpec) else message.needs())
         data = message.encode()
         write_atomically(self.path / name, data + blake3(data).digest(), PRIVATE)
 
     def load(self, name: str, kind: type[M]) -> M | None:
         """The record, or None if it is absent or damaged."""
+        data = self._read(name)
+        return decode(data, kind) if data else None
+
+    def _read(self, name: str) -> bytes | None:
         try:
             data = (self.path / name).read_bytes()
-        except FileNotFoundError:
+        except (FileNotFoundError, IsADirectoryError):
             return None
-        return decode(data[:-32], kind) if blake3(data[:-32]).digest() == data[-32:] else None
+        return data[:-32] if blake3(data[:-32]).digest() == data[-32:] else None
 
     def run(self, expected: bytes | None = None) -> Run | None:
         signed = self.load("spec", SignedSpec)

@@ -69,7 +69,7 @@ def invented(net, identity=None, invited=True, **fields):
 class Network:
     """A run whose one voter is its bootstrap."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, codec=CODEC):
         use_own_ports()
         self.folder, self.owner = folder, Identity(secrets.token_bytes(32))
         self._tasks, self._sockets = {}, ExitStack()
@@ -78,7 +78,7 @@ class Network:
             voter = home.identity().id
             model = Model(name="none", revision=None, files=(), digest=bytes(32), parameters=10**7, tensors=1)
             spec = RunSpec(
-                codec=CODEC,
+                codec=codec,
                 owner=self.owner.id,
                 model=model,
                 settings=Settings(slack_seconds=0.0),

@@ -6,6 +6,7 @@ import pytest
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.paxos import Votes
 from pulse_swarm.protocol.records import Snapshot
+from pulse_swarm.protocol.spec import CODEC
 from pulse_swarm.protocol.wire import BadMessage
 from pulse_swarm.storage.catch_up import essential, plans, require_plans, spare
 from pulse_swarm.storage.history import History
@@ -101,6 +102,6 @@ def test_a_home_tells_lost_votes_from_none_and_refuses_a_newer_layout(tmp_path):
     (tmp_path / "votes").write_bytes(data.replace(b"promised\x09", b"promised\x01"))
     with home.locked():
         assert home.load("votes", Votes) is None
-    (tmp_path / "pulse-swarm-home").write_text("2\n")
+    (tmp_path / "pulse-swarm-home").write_text(f"{CODEC + 1}\n")
     with pytest.raises(PulseError, match="upgrade"), home.locked():
         pass

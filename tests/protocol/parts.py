@@ -39,10 +39,10 @@ def ref(name, size=1000):
     return Ref(id=digest(name), size=size)
 
 
-def make_run(voters="ABC", verifiers="", **settings):
+def make_run(voters="ABC", verifiers="", codec=CODEC, **settings):
     model = Model(name="m", revision=None, files=(), digest=digest("m"), parameters=PARAMETERS, tensors=1)
     spec = RunSpec(
-        codec=CODEC,
+        codec=codec,
         owner=key("owner").id,
         model=model,
         settings=Settings(**{"gate_gain": 1.0} | settings),

@@ -1,4 +1,7 @@
-"""One filled-in example of every kind of message."""
+"""One filled-in example of every kind of message. The run is read from golden.json, so no default shapes it."""
+
+import json
+from pathlib import Path
 
 from pulse_swarm.protocol import requests as r
 from pulse_swarm.protocol.addresses import Address
@@ -9,22 +12,14 @@ from pulse_swarm.protocol.presence import LeftOut, Offer, Presence, Score, Signe
 from pulse_swarm.protocol.records import Admission, Snapshot
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
 from pulse_swarm.protocol.sealing import SealVote, Witness
-from pulse_swarm.protocol.spec import Model, ModelFile, Reward, Run, SignedSpec, TaskSpec
+from pulse_swarm.protocol.spec import Reward, Run, SignedSpec, TaskSpec
 from pulse_swarm.protocol.voter import Beat
+from pulse_swarm.protocol.wire import decode
 from tests.protocol import parts
 from tests.protocol.parts import digest, ids, key, ref
 
-_model = Model(
-    name="org/model",
-    revision="main",
-    files=(ModelFile(name="config.json", payload=ref("config")),),
-    digest=digest("model"),
-    parameters=135_000_000,
-    tensors=272,
-)
-RUN = Run.open(
-    SignedSpec.by(key("owner"), parts.make_run(verifiers="V").spec.model_copy(update={"model": _model}))
-)
+GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
+RUN = Run.open(decode(bytes.fromhex(GOLDEN["SignedSpec"]), SignedSpec))
 INVITE = parts.invite(RUN, uses=3)
 ADDRESSES = ("/ip4/203.0.113.7/tcp/4001", "/ip6/2001:db8::1/tcp/4001", "/dns4/example.org/tcp/443")
 CODE = JoinCode(RUN.id, tuple(Address.parse(text).of(key("A").id) for text in ADDRESSES), INVITE)

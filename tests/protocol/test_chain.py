@@ -6,7 +6,7 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.records import Admission, Seal, Snapshot, Version
-from pulse_swarm.protocol.spec import Run, SignedSpec
+from pulse_swarm.protocol.spec import CODEC, Run, SignedSpec
 from pulse_swarm.protocol.wire import BadMessage, NewerFormat, pack
 from tests.protocol.parts import (
     PARAMETERS,
@@ -196,7 +196,7 @@ def test_a_spec_opens_only_as_signed_and_named():
     with pytest.raises(BadMessage, match="not signed by its owner"):
         Run.open(SignedSpec.by(key("A"), run.spec))
     with pytest.raises(NewerFormat, match="upgrade"):
-        Run.open(SignedSpec.by(key("owner"), changed(run.spec, codec=2)))
+        Run.open(SignedSpec.by(key("owner"), changed(run.spec, codec=CODEC + 1)))
     with pytest.raises(NewerFormat, match="upgrade"):
         Run.open(changed(run.signed, body=pack(run.spec.model_dump() | {"later": 1})))
 

@@ -4,8 +4,6 @@ The later tests take the golden bytes apart as docs/design/protocol.md describes
 """
 
 import base64
-import json
-from pathlib import Path
 
 import msgpack
 import pytest
@@ -13,10 +11,10 @@ from blake3 import blake3
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from pulse_swarm.protocol.joincode import JoinCode
+from pulse_swarm.protocol.spec import SignedSpec
 from pulse_swarm.protocol.wire import decode
-from tests.protocol.samples import ADDRESSES, CODE, MESSAGES
-
-GOLDEN = json.loads(Path(__file__).with_name("golden.json").read_text())
+from tests.protocol.parts import key
+from tests.protocol.samples import ADDRESSES, CODE, GOLDEN, MESSAGES, RUN
 
 
 def fields(kind):
@@ -51,6 +49,7 @@ def test_golden_join_code():
 
 
 def test_the_spec_spells_out_its_defaults():
+    assert SignedSpec.by(key("owner"), RUN.spec).encode().hex() == GOLDEN["SignedSpec"]
     verify(SPEC["owner"], fields("SignedSpec")["signature"], "Founding", {})
     assert (SPEC["settings"]["inner_steps"], SPEC["settings"]["open"]) == (8, False)
 

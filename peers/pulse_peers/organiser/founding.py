@@ -12,7 +12,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.files import WEIGHTS
 from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.invites import Invite
-from pulse_swarm.protocol.spec import CODEC, Model, ModelFile, Run, RunSpec, SignedSpec
+from pulse_swarm.protocol.spec import Model, ModelFile, Run, RunSpec, SignedSpec
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home, create_key
 from pulse_swarm.storage.payloads import Store
@@ -70,7 +70,7 @@ def _found(home: Home, config: Config) -> Run:
         largest = max_contribution_size(model.parameters, model.tensors, config.exchange)
     owner = create_key(home.owner_key)
     spec = RunSpec(
-        codec=CODEC,
+        codec=1,
         owner=owner.id,
         model=model,
         settings=settings,
@@ -79,7 +79,7 @@ def _found(home: Home, config: Config) -> Run:
         max_contribution=largest,
         task=task,
     )
-    run = Run.open(SignedSpec.by(owner, spec))
+    run = Run.open(SignedSpec.by(owner, spec.with_codec_needed()))
     History(home.log, run).close()
     home.save("invite", Invite.issue(owner, run.id, secrets.token_bytes(16), "trainer", 0))
     if not (record := home.path / "run.toml").exists():

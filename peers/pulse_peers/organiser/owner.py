@@ -73,6 +73,8 @@ class Owner:
 
 def _check(chain: Chain, change: Amendment) -> None:
     """Voters pass over an amendment that cannot hold, and do not say why."""
+    if not chain.run.allows(change):
+        raise PulseError("this run admits older releases, which could not read that change; found a new run")
     if change.revoke in chain.voters:
         raise PulseError("that peer is a voter; replace it first with `pulse-swarm amend --voters`")
     if {change.revoke} == set(chain.verifiers) - chain.revoked:

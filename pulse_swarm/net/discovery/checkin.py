@@ -78,7 +78,9 @@ class CheckIns:
             "addresses": tuple(map(str, self._mesh.own_addresses())),
             "shown": None if admitted else self._client.hello.shown,
         }
-        return SignedPresence.by(self._identity, self._chain.run.id, self.presence.model_copy(update=fields))
+        run = self._chain.run
+        presence = self.presence.model_copy(update=fields).for_codec(run.spec.codec)
+        return SignedPresence.by(self._identity, run.id, presence)
 
     def heads(self) -> dict[bytes, Head]:
         now = time.monotonic()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
 from pulse_swarm.protocol.requests import Hello, Refusal, Welcome
-from pulse_swarm.protocol.wire import BadMessage, M, Message, NewerFormat, UnknownField, decode
+from pulse_swarm.protocol.wire import BadMessage, Extension, M, Message, NewerFormat, UnknownField, decode
 
 PROTOCOL = "/pulse-swarm/1"
 CALL_SECONDS = 10.0
@@ -70,6 +70,7 @@ class Client:
     def __init__(self, open_stream: Callable[[bytes, str], Awaitable[Streams]], hello: Hello) -> None:
         self._open_stream = open_stream
         self.hello = hello
+        self.codec = 1  # the run's, once it is known
         self.traffic = Traffic()
         self._idle: dict[bytes, dict[Streams, asyncio.TimerHandle]] = {}
 
@@ -101,7 +102,20 @@ class Client:
             return await self.call(peer, request, reply)
         return None
 
+    async def if_supported(
+        self, peer: bytes, request: Extension, reply: type[M], seconds: float = CALL_SECONDS
+    ) -> M | None:
+        """None if the peer does not know this kind of request. Any other failure is a PeerFailure."""
+        try:
+            return await self.call(peer, request, reply, seconds)
+        except Refused as refusal:
+            if refusal.code != "malformed":
+                raise
+        return None
+
     async def _exchange(self, peer: bytes, request: Message, reply: type[M], limit: int) -> M:
+        if not isinstance(request, Extension):
+            request = request.for_codec(self.codec)
         idle = self._idle.get(peer)
         streams = self._take(peer, next(reversed(idle))) if idle else await self._open_stream(peer, PROTOCOL)
         reader, writer = streams

@@ -12,7 +12,7 @@ from pulse_swarm.net.transport.rpc import Streams, Traffic
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.invites import Grant, Pass
 from pulse_swarm.protocol.requests import Hello, Refusal, Welcome
-from pulse_swarm.protocol.wire import BadMessage, M, Message, NewerFormat, UnknownField, decode
+from pulse_swarm.protocol.wire import BadMessage, Extension, M, Message, NewerFormat, UnknownField, decode
 
 IDLE_SECONDS = 10.0
 WRITE_SECONDS = 60.0
@@ -79,7 +79,10 @@ class Server:
                     data = await self._traffic.read(streams[0], limits.MAX_REQUEST_BYTES)
                 if not (self._rates if self._is_known(peer) else self._stranger_rates).allow(peer):
                     return await self._write(streams, _BUSY)
-                reply = await self._answer_unless_left(peer, decode(data, Hello, *self._routes), streams[0])
+                request = decode(data, Hello, *self._routes)
+                reply = await self._answer_unless_left(peer, request, streams[0])
+                if not isinstance(request, Extension):
+                    reply = reply.for_codec(self._chain.run.spec.codec)
                 if self._is_known(peer):
                     self._strangers.pop(streams, None)
                 await self._write(streams, reply)

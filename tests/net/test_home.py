@@ -1,0 +1,119 @@
+"""What a home and its log do on meeting someone else's files, or a later release's."""
+
+import sqlite3
+from contextlib import closing
+
+import msgpack
+import pytest
+
+from pulse_swarm.errors import PulseError
+from pulse_swarm.protocol.paxos import Votes
+from pulse_swarm.protocol.records import Commit
+from pulse_swarm.protocol.wire import NewerFormat
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.home import Home
+from tests.net.test_history import fill
+from tests.protocol.parts import certify, make_run, next_commit
+from tests.protocol.test_growth import later
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    "name", ["scratch/notes.txt", "model/config.json", "payloads/a", "lock", "spec/a.rb", "votes"]
+)
+def test_a_foreign_folder_with_one_of_our_names_is_refused_untouched(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("the user's")
+    before = contents(tmp_path)
+    with pytest.raises(PulseError, match=f"replace its {name.split('/')[0]};"), Home(tmp_path).locked():
+        pass
+    assert contents(tmp_path) == before
+
+
+def test_a_folder_with_other_files_becomes_a_home_and_stays_one_without_its_marker(tmp_path):
+    (tmp_path / "join.txt").write_text("a code")
+    (tmp_path / "payloads").mkdir()
+    home, marker = Home(tmp_path), tmp_path / "pulse-swarm-home"
+    with home.locked():
+        home.save("spec", make_run(codec=2).signed)
+    marker.unlink()
+    with home.locked():
+        assert (marker.read_text(), (tmp_path / "join.txt").read_text()) == ("2\n", "a code")
+
+
+def test_the_marker_rises_only_for_what_an_older_release_cannot_read(tmp_path):
+    def marker_after(folder, *records):
+        with (home := Home(tmp_path / folder)).locked():
+            for record in records:
+                home.save("record", record)
+        return (home.path / "pulse-swarm-home").read_text()
+
+    assert marker_after("old", make_run(codec=1).signed, later(Votes)()) == "1\n"
+    assert marker_after("old", later(Votes)(extra=1), Votes()) == "2\n"
+    assert marker_after("new", make_run(codec=2).signed) == "2\n"
+
+
+@pytest.fixture
+def log(tmp_path):
+    with closing(History(tmp_path / "log.sqlite", make_run())) as history:
+        fill(history)
+        history.vouch()
+    return tmp_path / "log.sqlite"
+
+
+def edit(log, table, row, change):
+    with closing(sqlite3.connect(log, isolation_level=None)) as db:
+        (data,) = db.execute(f"SELECT data FROM {table} WHERE rowid = ?", (row,)).fetchone()
+        db.execute(f"UPDATE {table} SET data = ? WHERE rowid = ?", (change(data), row))
+
+
+def assert_says_upgrade(log):
+    before = contents(log.parent)
+    with pytest.raises(NewerFormat, match=r"log\.sqlite .* upgrade"):
+        History(log, make_run())
+    assert contents(log.parent) == before
+
+
+@pytest.mark.parametrize(
+    ("table", "row", "inside"),
+    [("certificates", 2, None), ("certificates", 2, "commit"), ("seal", 0, None), ("seal", 0, "version")],
+)
+def test_an_unknown_field_in_the_log_changes_nothing(log, table, row, inside):
+    def add_field(data):
+        frame = msgpack.unpackb(data)
+        frame[2].get(inside, frame[2])["later"] = 1
+        return msgpack.packb(frame)
+
+    edit(log, table, row, add_field)
+    assert_says_upgrade(log)
+
+
+def test_a_commit_that_later_voters_signed_changes_nothing(log):
+    with closing(History(log, make_run())) as history:
+        commit = later(Commit)(**dict(next_commit(history.chain, "x")), extra=1)
+        frame = msgpack.unpackb(certify(history.chain, commit).encode())
+    frame[2]["commit"] = msgpack.unpackb(commit.encode())[2]
+    with closing(sqlite3.connect(log, isolation_level=None)) as db:
+        db.execute("INSERT INTO certificates VALUES (11, ?)", (msgpack.packb(frame),))
+    assert_says_upgrade(log)
+
+
+@pytest.mark.parametrize("name", [b"entries", b"ballot", b"commit", b"size", b"signatures"])
+def test_a_flipped_bit_in_a_fields_name_is_still_damage(log, name):
+    edit(log, "certificates", 7, lambda data: data.replace(name, name[:-1] + bytes([name[-1] ^ 1]), 1))
+    with closing(History(log, make_run())) as history:
+        assert (history.chain.round, history.intact) == (6, False)
+
+
+@pytest.mark.parametrize("options", ["mode=ro&vfs=unix-none", "mode=rw&nolock=1"])
+def test_a_log_that_cannot_be_opened_is_not_taken_for_damaged(log, monkeypatch, options):
+    connect, before = sqlite3.connect, contents(log.parent)
+    monkeypatch.setattr(
+        sqlite3, "connect", lambda path, **more: connect(f"file:{path}?{options}", uri=True, **more)
+    )
+    with pytest.raises(OSError, match="cannot open"):
+        History(log, make_run())
+    assert contents(log.parent) == before
