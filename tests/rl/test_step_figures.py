@@ -48,6 +48,7 @@ def test_a_steps_figures_equal_a_stock_models(kl_coefficient, tmp_path, monkeypa
     kl = statistics.mean(math.exp(b - n) - (b - n) - 1 for n, b in zip(now, before, strict=True))
     assert found.kl == (pytest.approx(kl, rel=1e-3) if kl_coefficient else None) and kl > 1e-3
     assert found.entropy == pytest.approx(-statistics.mean(now), rel=1e-4)
+    assert found.rewards == {"correct": pytest.approx(statistics.mean(task.given))}
     assert found.signal == pytest.approx(2 / 3)  # one of the three prompts always scores the same
     assert found.length == pytest.approx(len(now) / 18)
     assert 0 < found.cut_off == sum(rollout.tokens[-1] % 3 > 0 for rollout in rollouts) / 18 < 1

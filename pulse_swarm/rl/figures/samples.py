@@ -38,16 +38,16 @@ def score_groups(
 ) -> list[ScoredGroup]:
     """`completions` has equally many for each example, in the examples' order."""
     size = len(completions) // len(examples)
-    totals = task.rewards([example for example in examples for _ in range(size)], completions)
+    totals, by_name = task.scores([example for example in examples for _ in range(size)], completions)
     samples = [
         Sample(
             completion.text,
             len(completion.tokens),
             bool(completion.tokens) and completion.tokens[-1] not in end_tokens,
             total,
-            {},
+            {name: values[i] for name, values in by_name.items()},
         )
-        for completion, total in zip(completions, totals, strict=True)
+        for i, (completion, total) in enumerate(zip(completions, totals, strict=True))
     ]
     return [ScoredGroup(example, samples[i * size : (i + 1) * size]) for i, example in enumerate(examples)]
 
