@@ -1,7 +1,7 @@
 """The log-probabilities of given completions, and their gradients, in bounded memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -35,6 +35,14 @@ class LogprobReader:
         for places, logprobs in self.chunks(rollouts):
             result[places] = logprobs
         return result
+
+    @torch.no_grad()
+    def logits(self, tokens: Sequence[int]) -> Iterator[Tensor]:
+        """The FP32 logits that follow each of the tokens, some rows at a time."""
+        with self._headless() if self._is_separable else nullcontext():
+            states = PrefixTree([tokens]).run(self._model, range(len(tokens)))
+        for part in states.split(max(1, CHUNK_LOGITS // self._config.vocab_size)):
+            yield self._logits(part) if self._is_separable else part
 
     def chunks(self, rollouts: Sequence[Rollout]) -> Iterator[tuple[Tensor, Tensor]]:
         """Places and their log-probabilities. With gradients on, call backward on each chunk's loss.

@@ -1,12 +1,15 @@
 """Applying patches to tensors in place, wholly or not at all."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
+
+from torch import Tensor
 
 from pulse_kernels.blocks import Buffer
 from pulse_kernels.ranks import Ints
 from pulse_swarm.sync.chain import PatchChain
+from pulse_swarm.sync.changes import BlockChanges, by_tensor
 from pulse_swarm.sync.errors import PatchError
 from pulse_swarm.sync.layout import Block, Bytes
 from pulse_swarm.sync.mirror import mirror_source
@@ -16,10 +19,23 @@ from pulse_swarm.sync.tensors import TensorSource, Weights
 class PreparedPatch:
     """Verified changes, not yet written. They hold only while the weights stay as `prepare` saw them."""
 
-    def __init__(self, base: bytes, result: bytes, writes: list[Callable[[], None]]) -> None:
+    def __init__(
+        self,
+        base: bytes,
+        result: bytes,
+        writes: list[Callable[[], None]],
+        changes: Sequence[BlockChanges] = (),
+    ) -> None:
         self.base = base
         self.result = result
-        self._writes = writes
+        self._writes, self._changes = writes, changes
+
+    def changes(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """For each tensor that changes: its name, rising int64 indices into it when flattened, and new values.
+
+        Both are new CPU tensors. Where much of a tensor changes, some of the values may equal the old ones.
+        """
+        return by_tensor(self._changes)
 
     def apply(self) -> bytes:
         """Write the changes into the weights and return their new digest. A second call writes nothing."""
@@ -56,6 +72,8 @@ def prepare(
     chain = PatchChain(targets[-1], patches, labels)
     tied = [pair for target in targets for pair in target.tied()]
 
+    changes: list[BlockChanges] = []
+
     def plan(block: Block, result: Bytes, changed: Ints | None) -> list[Callable[[], None]]:
         if changed is not None and not len(changed):
             return []
@@ -65,6 +83,7 @@ def prepare(
             changed, values = None, entries.copy()
         else:
             values = entries.take(changed)
+        changes.append(BlockChanges(block, changed, values))
         return [target.writer(block, changed, values) for target in targets]
 
     outputs = chain.replay(base_digest, plan)
@@ -74,7 +93,8 @@ def prepare(
     for first, second in tied:
         if hashes[first] != hashes[second]:
             raise PatchError(f"{first!r} and {second!r} are tied here but differ after the patch; untie them")
-    return PreparedPatch(chain.base, chain.result, [write for _, writes in outputs for write in writes])
+    writes = [write for _, writes in outputs for write in writes]
+    return PreparedPatch(chain.base, chain.result, writes, changes)
 
 
 def apply(
