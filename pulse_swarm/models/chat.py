@@ -1,7 +1,9 @@
 """Between text and tokens. Trainers and inference peers render a conversation with this same code."""
 
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +11,23 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models.files import CONFIG, read_json
+from pulse_swarm.models.files import CONFIG, read_json, template_options
 from pulse_swarm.models.loading import safe_view
-from pulse_swarm.tasks.task import Example, Message
+from pulse_swarm.models.thoughts import marks_in
+from pulse_swarm.tasks.task import Completion, Example, Message
 
 _BYTE_OF: dict[str, int] = {character: byte for byte, character in bytes_to_unicode().items()}
+# Some templates write the date. A task's prompts must be the same every day, so they get Llama's own default.
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
+_TASK_DATE = date(2024, 7, 26)
+_ANY_QUESTION = ({"role": "user", "content": "Why?"},)
 
 
 class ChatTokenizer:
-    def __init__(self, folder: Path) -> None:
+    """`options` are variables of the chat template, such as enable_thinking. By default they are the run's."""
+
+    def __init__(self, folder: Path, options: Mapping[str, object] | None = None) -> None:
+        self.options = dict(template_options(folder) if options is None else options)
         with safe_view(folder) as view:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
                 view, trust_remote_code=False, local_files_only=True
@@ -28,35 +38,121 @@ class ChatTokenizer:
                 ends += listed if isinstance(listed, list) else [listed]
             # The first call clears any stored truncation and padding. Later ones only read, on any thread.
             self.encode("")
+            self._template: str = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else ""
         self.end_tokens = frozenset(token for token in ends if isinstance(token, int))
+        self._task_template = _TODAY.sub(lambda now: repr(_TASK_DATE.strftime(now[2])), self._template)
+        self._marks = marks_in(self._template)
+        self._arguments = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+
+    def require_known_options(self) -> None:
+        """A template ignores a variable that it does not read, so a misspelt one would pass unseen."""
+        self._variables({})
+        for name in self.options:
+            if not re.search(rf"\b{re.escape(name)}\b", self._template):
+                raise PulseError(f"The model's chat template has no option {name!r}. Correct or remove it.")
+
+    @property
+    def thinks(self) -> bool:
+        """Whether, with these options, the model's turn starts with a thought."""
+        if self._marks is None:
+            return False
+        prompt, on, off = (
+            self._render(_ANY_QUESTION, self._task_template, self._variables(switch))
+            for switch in ({}, {"enable_thinking": True}, {"enable_thinking": False})
+        )
+        return self._marks.is_opened_by(prompt) or prompt == on != off
 
     def encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text))
 
-    def encode_chat(self, messages: Sequence[Message], continue_final_message: bool = False) -> list[int]:
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        continue_final_message: bool = False,
+        options: Mapping[str, object] | None = None,
+    ) -> list[int]:
         """The prompt for the assistant's next turn, or for the rest of the last message."""
-        if self._tokenizer.chat_template is None:
+        return self._encode_chat(messages, continue_final_message, self._template, options or {})
+
+    def encode_example(self, example: Example) -> list[int]:
+        if not example.chat:
+            return self.encode(example.messages[0]["content"] + example.prefill)
+        return self._encode_chat(example.conversation(), bool(example.prefill), self._task_template, {})
+
+    def completion(self, example: Example, tokens: Sequence[int]) -> Completion:
+        """What the model wrote for an example, with any thought set apart from what rewards read."""
+        marks = self._marks
+        if marks is None or not example.chat:
+            return Completion(self.decode(tokens), tokens)
+        if example.prefill:
+            opened = marks.is_unfinished(example.prefill)
+        else:
+            prompt = self._render(example.messages, self._task_template, self.options)
+            opened = marks.is_opened_by(prompt)
+        # The marks may be special tokens, which `decode` drops.
+        written = self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+        thought, reply = marks.split(written, opened)
+        if not thought:
+            return Completion(self.decode(tokens), tokens)
+        return Completion(
+            self.decode(self._tokenizer.encode(reply, add_special_tokens=False)), tokens, thought
+        )
+
+    def _encode_chat(
+        self, messages: Sequence[Message], unfinished: bool, template: str, options: Mapping[str, object]
+    ) -> list[int]:
+        variables = self._variables(options)
+        if not template:
             turns = "\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in messages)
-            return self.encode(turns if continue_final_message else f"{turns}\nAssistant:")
+            return self.encode(turns if unfinished else f"{turns}\nAssistant:")
+        if unfinished and len(messages) > 1 and messages[-1]["role"] == "assistant":
+            text = self._prefilled(messages, template, variables)
+        else:
+            text = self._render(messages, template, variables, unfinished)
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _prefilled(self, messages: Sequence[Message], template: str, variables: Mapping[str, object]) -> str:
+        """A template takes a prefill for a finished turn, which it may trim, or put an empty thought before."""
+        prefill, marks = messages[-1]["content"], self._marks
+        prompt = self._render(messages[:-1], template, variables)
+        if marks and marks.is_unfinished(prefill):
+            return marks.remove_empty(prompt) + prefill
+        # That empty thought stays: it is how such a model is told to reply at once.
+        text = self._render(messages, template, variables, unfinished=True)
+        if not text.startswith(prompt) and not (marks and marks.is_opened_by(prompt)):
+            return prompt + prefill
+        return text if text.endswith(prefill) else text.rstrip() + prefill.removeprefix(prefill.rstrip())
+
+    def _variables(self, options: Mapping[str, object]) -> dict[str, object]:
+        variables = {**self.options, **options}
+        # transformers takes variables and its own arguments in one list, and those can replace the template.
+        if taken := self._arguments & variables.keys():
+            raise PulseError(f"{min(taken)!r} is not an option of the chat template. Remove it.")
+        return variables
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        template: str,
+        variables: Mapping[str, object],
+        unfinished: bool = False,
+    ) -> str:
         try:
             # transformers renders the template in Jinja's sandbox.
-            text = self._tokenizer.apply_chat_template(
+            text: str = self._tokenizer.apply_chat_template(
                 list(messages),
+                chat_template=template,
                 tokenize=False,
-                add_generation_prompt=not continue_final_message,
-                continue_final_message=continue_final_message,
+                add_generation_prompt=not unfinished,
+                continue_final_message=unfinished,
+                **variables,
             )
         except Exception as error:
             cause = " ".join(str(error).split())[:200]
             raise PulseError(
                 f"The model's chat template refuses these messages ({cause}). Change them."
             ) from None
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
-
-    def encode_example(self, example: Example) -> list[int]:
-        if not example.chat:
-            return self.encode(example.messages[0]["content"] + example.prefill)
-        return self.encode_chat(example.conversation(), continue_final_message=bool(example.prefill))
+        return text
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text, without special tokens."""

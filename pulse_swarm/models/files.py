@@ -15,6 +15,14 @@ INDEX = "model.safetensors.index.json"
 SETTINGS = (CONFIG, "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt")
 SUPPORT_FILES = (*SETTINGS, *VOCABULARIES, "merges.txt", "added_tokens.json", "chat_template.jinja")
+# For pictures and sound. A run never reads them, but a multimodal model's folder loads only with them.
+PROCESSOR_FILES = (
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+TEMPLATE_OPTIONS = "chat_template_kwargs.json"  # our own: the run's variables for the chat template
 
 # Keys with which a folder names code to import, a kernel to fetch, or another file to open.
 _UNSAFE_KEY = re.compile(
@@ -22,6 +30,7 @@ _UNSAFE_KEY = re.compile(
     r"|transformers_weights|init_inputs|processor_class|\w+_files?|\w*name_or_path"
 )
 _TOKENIZER_CLASS = re.compile(r"(?!Auto|Rag)\w+Tokenizer(Fast)?|TokenizersBackend")
+_PROCESSOR_CLASS = re.compile(r"(?!Auto)\w+Processor")
 # In these tables a key is a token or a label, and may be any word.
 _DATA_TABLES = ("added_tokens_decoder", "id2label", "label2id")
 
@@ -48,7 +57,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """The config, tokenizer and weight files of a model folder, sorted. No other file is ever read."""
+    """The config, tokenizer and weight files of a model folder, sorted. A loader sees no other file."""
     if not (folder / CONFIG).is_file():
         raise PulseError(f"{folder} has no {CONFIG}. Give a folder that save_pretrained wrote.")
     weights = weight_files(folder)
@@ -61,6 +70,14 @@ def model_files(folder: Path) -> list[Path]:
         raise PulseError(f"{folder} has no tokenizer. Write one there with tokenizer.save_pretrained.")
     index = [] if weights == [folder / WEIGHTS] else [folder / INDEX]
     return sorted([*weights, *index, *(folder / name for name in SUPPORT_FILES if (folder / name).is_file())])
+
+
+def processor_files(folder: Path) -> list[Path]:
+    return [folder / name for name in PROCESSOR_FILES if (folder / name).is_file()]
+
+
+def template_options(folder: Path) -> dict[str, Any]:
+    return read_json(folder / TEMPLATE_OPTIONS) if (folder / TEMPLATE_OPTIONS).is_file() else {}
 
 
 def safe_settings(path: Path) -> dict[str, Any]:
@@ -86,6 +103,16 @@ def write_support_files(
         else:
             content = (folder / name).read_bytes()
         write(out / name, content)
+
+
+def write_processor_files(folder: Path, out: Path) -> None:
+    for path in processor_files(folder):
+        stored = read_json(path)
+        settings = _without_unsafe_keys(stored)
+        if _PROCESSOR_CLASS.fullmatch(str(stored.get("processor_class"))):
+            settings["processor_class"] = stored["processor_class"]
+        content = path.read_bytes() if settings == stored else json.dumps(settings, indent=2).encode() + b"\n"
+        write_atomically(out / path.name, content)
 
 
 def _without_unsafe_keys(value: Any) -> Any:

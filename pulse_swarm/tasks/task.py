@@ -32,6 +32,8 @@ class Example:
 class Completion(NamedTuple):
     text: str
     tokens: Sequence[int] = ()
+    thought: str = ""
+    """What a reasoning model wrote before `text`, marks included. Rewards do not read it."""
 
 
 class Scores(NamedTuple):
