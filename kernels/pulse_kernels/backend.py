@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,10 +24,6 @@ logger = logging.getLogger(__name__)
 PROBE_LENGTHS = (2243, 2256)
 
 
-class Diff(Protocol):
-    def __call__(self, old: Tensor, new: Tensor, count_classes: bool = False) -> Difference: ...
-
-
 @dataclass(frozen=True)
 class Backend:
     """One implementation of each kernel. `gate`, `outer` and `backend_bits` say what they compute."""
@@ -40,7 +36,7 @@ class Backend:
     add: Callable[[Tensor, Sparse], None]
     step: Callable[[Tensor, Tensor, Tensor, Iterable[Sparse], OuterRule], None]
     checksum: Callable[[Tensor, Tensor], int]
-    diff: Diff
+    diff: Callable[[Tensor, Tensor], Difference]
     scatter: Callable[[Tensor, NDArray[Any], NDArray[Any]], None]
 
 
@@ -135,7 +131,7 @@ def _probe(backend: Backend, device: torch.device, length: int) -> dict[str, lis
     terms[1].values[:6] = 0
     backend.step(theta, momentum, visible, terms, OuterRule(1 / 3, 0.9, 0.7))
     results["step"] = raw(theta, momentum, visible)
-    changes = backend.diff(old, visible.to(device), count_classes=True)
+    changes = backend.diff(old, visible.to(device))
     results["diff"] = raw(*changes)
     backend.scatter(old, changes.positions, changes.words)
     results["scatter"] = raw(old)

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-CLASSES = 256
 WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -19,8 +18,6 @@ class Difference(NamedTuple):
 
     positions: NDArray[Any]  # int32, or int64 in a tensor of over 2**31 entries
     words: NDArray[Any]  # of the new tensor
-    # If asked for: by the old BF16 weight's exponent, how many entries there are and how many changed.
-    classes: NDArray[np.int64] | None
 
 
 def words(tensor: Tensor) -> Tensor:
@@ -33,11 +30,9 @@ def position_type(length: int) -> torch.dtype:
     return torch.int32 if length <= 2**31 else torch.int64
 
 
-def check_pair(old: Tensor, new: Tensor, count_classes: bool) -> None:
+def check_pair(old: Tensor, new: Tensor) -> None:
     if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
         raise ValueError("a diff needs tensors of one length, type and device")
-    if count_classes and old.element_size() != 2:
-        raise ValueError("only BF16 weights have classes")
 
 
 def check_scatter(target: Tensor, positions: NDArray[Any], values: NDArray[Any]) -> None:
@@ -51,16 +46,11 @@ def host_words(values: NDArray[Any]) -> Tensor:
     return torch.from_numpy(np.require(values, requirements=["C", "W"]).view(f"i{values.itemsize}"))
 
 
-def diff(old: Tensor, new: Tensor, count_classes: bool = False) -> Difference:
-    check_pair(old, new, count_classes)
+def diff(old: Tensor, new: Tensor) -> Difference:
+    check_pair(old, new)
     old, new = words(old), words(new)
     changed = (old != new).nonzero().flatten()
-    classes = None
-    if count_classes:
-        exponents = (old >> 7) & 0xFF
-        counts = [torch.bincount(part, minlength=CLASSES) for part in (exponents, exponents[changed])]
-        classes = torch.stack(counts).cpu().numpy()
-    return Difference(changed.to(position_type(len(old))).cpu().numpy(), new[changed].cpu().numpy(), classes)
+    return Difference(changed.to(position_type(len(old))).cpu().numpy(), new[changed].cpu().numpy())
 
 
 def scatter(target: Tensor, positions: NDArray[Any], values: NDArray[Any]) -> None:

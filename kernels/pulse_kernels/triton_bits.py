@@ -7,32 +7,17 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pulse_kernels import backend_bits, triton_launch
+from pulse_kernels import triton_launch
 from pulse_kernels.backend_bits import Difference, check_pair, check_scatter, position_type, words
 from pulse_kernels.triton_launch import compact_slots, jit, launch, tile_offsets, tiles
 
-CLASSES = tl.constexpr(backend_bits.CLASSES)
-
 
 @jit
-def count_changes(
-    old: tl.tensor,
-    new: tl.tensor,
-    counts: tl.tensor,
-    classes: tl.tensor,
-    length: tl.tensor,
-    CLASSIFY: tl.constexpr,
-) -> None:
+def count_changes(old: tl.tensor, new: tl.tensor, counts: tl.tensor, length: tl.tensor) -> None:
     offsets = tile_offsets()
     inside = offsets < length
-    before = tl.load(old + offsets, inside, 0)
-    changed = before != tl.load(new + offsets, inside, 0)
+    changed = tl.load(old + offsets, inside, 0) != tl.load(new + offsets, inside, 0)
     tl.store(counts + tl.program_id(0), tl.sum(changed.to(tl.int32), 0))
-    if CLASSIFY:
-        exponents = (before.to(tl.int32) >> 7) & 0xFF
-        row = classes + tl.program_id(0).to(tl.int64) * (2 * CLASSES) + tl.arange(0, CLASSES)
-        tl.store(row, tl.histogram(exponents, CLASSES, mask=inside).to(tl.int16))
-        tl.store(row + CLASSES, tl.histogram(exponents, CLASSES, mask=changed).to(tl.int16))
 
 
 @jit
@@ -67,19 +52,17 @@ def scatter_entries(
     tl.store(places, value, inside)
 
 
-def diff(old: Tensor, new: Tensor, count_classes: bool = False) -> Difference:
-    check_pair(old, new, count_classes)
+def diff(old: Tensor, new: Tensor) -> Difference:
+    check_pair(old, new)
     old, new = words(old), words(new)
     length, programs = len(old), tiles(len(old))
     counts = old.new_empty(programs, dtype=torch.int32)
-    by_tile = old.new_empty((programs if count_classes else 1, 2, backend_bits.CLASSES), dtype=torch.int16)
-    launch(count_changes, programs, old, new, counts, by_tile, length, count_classes)
+    launch(count_changes, programs, old, new, counts, length)
     ends = counts.cumsum(0, dtype=torch.int64)
     total = int(ends[-1]) if programs else 0
     positions, values = old.new_empty(total, dtype=position_type(length)), new.new_empty(total)
     launch(write_changes, programs if total else 0, old, new, ends, positions, values, length)
-    classes = triton_launch.to_host(by_tile.sum(0, dtype=torch.int64)) if count_classes else None
-    return Difference(triton_launch.to_host(positions), triton_launch.to_host(values), classes)
+    return Difference(triton_launch.to_host(positions), triton_launch.to_host(values))
 
 
 def scatter(target: Tensor, positions: NDArray[Any], values: NDArray[Any]) -> None:

@@ -3,9 +3,7 @@
 Peers that never compute with the model use this module, so it imports torch and transformers only on need.
 """
 
-import os
 import re
-import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import TYPE_CHECKING
 from blake3 import blake3
 from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
 
-from pulse_swarm.disk import TEMPORARY_SUFFIX, sync_folder
+from pulse_swarm.disk import atomic_file
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.files import (
     CONFIG,
@@ -93,14 +91,13 @@ def base_weights(folder: Path, cache: Path) -> Mapping[str, "Tensor"]:
 
 
 def map_tensors(files: list[Path]) -> dict[str, "Tensor"]:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
+    from pulse_swarm.sync.checkpoint import read_checkpoint
 
     tensors: dict[str, Tensor] = {}
     for path in files:
         try:
-            tensors.update(load_file(path))
-        except (SafetensorError, OSError) as error:
+            tensors.update(read_checkpoint(path))
+        except (PulseError, OSError) as error:
             raise PulseError(f"Can't read {path} ({error}). Delete it and fetch the model again.") from None
     return tensors
 
@@ -126,25 +123,18 @@ def _fitting_names(folder: Path, stored: Mapping[str, "Tensor"]) -> set[str] | N
 
 def _convert(folder: Path, converted: Path) -> None:
     import torch
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
 
     from pulse_swarm.models.loading import load_model
+    from pulse_swarm.sync.checkpoint import write_safetensors
 
     model = load_model(folder, torch.device("cpu"), torch.bfloat16)
     weights = {name: p.detach().bfloat16().contiguous() for name, p in model.named_parameters()}
-    temporary = converted.with_name(f".{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
     try:
         converted.parent.mkdir(parents=True, exist_ok=True)
-        save_file(weights, temporary)
-        with temporary.open("rb") as file:
-            os.fsync(file.fileno())
-        temporary.replace(converted)
-        sync_folder(converted.parent)
-    except (OSError, SafetensorError) as error:
+        with atomic_file(converted) as file:
+            write_safetensors(file, weights)
+    except OSError as error:
         raise PulseError(f"Can't write {converted} ({error}). Make room there.") from None
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _fingerprint(files: list[Path]) -> str:

@@ -1,7 +1,5 @@
 """The inner optimizer, AdamW, and its state on disk."""
 
-import json
-import struct
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -11,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.sync.checkpoint import write_safetensors
 
 OptimizerKind = Literal["adamw", "adamw8bit"]
 
@@ -56,23 +55,8 @@ class InnerOptimizer:
         self.steps += 1
 
     def save(self, file: BinaryIO) -> None:
-        """Write a safetensors file, a tensor at a time: the library would build it whole in memory."""
-        moments = self._moments()
         metadata = {"format": _FORMAT, "version": _VERSION, "kind": self._kind, "steps": str(self.steps)}
-        header: dict[str, Any] = {"__metadata__": metadata}
-        end = 0
-        for name, tensor in moments.items():
-            start, end = end, end + tensor.nbytes
-            header[name] = {
-                "dtype": _DTYPES[tensor.dtype],
-                "shape": tensor.shape,
-                "data_offsets": [start, end],
-            }
-        encoded = json.dumps(header).encode()
-        encoded += b" " * (-len(encoded) % 8)
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for tensor in moments.values():
-            file.write(tensor.cpu().numpy().data)
+        write_safetensors(file, self._moments(), metadata)
 
     def load(self, path: Path) -> None:
         """Take the state that `save` wrote. A file that does not fit changes nothing."""
@@ -115,11 +99,9 @@ class InnerOptimizer:
 
     def _moments(self) -> dict[str, Tensor]:
         # The quantization maps are constants, and the step count is the same for every tensor.
-        found = {
+        return {
             f"{name}:{key}": value
             for name, weight in self._weights.items()
             for key, value in self._optimizer.state[weight].items()
             if isinstance(value, Tensor) and key not in ("step", "qmap1", "qmap2")
         }
-        # Wider types go first, which keeps every tensor aligned in the file.
-        return dict(sorted(found.items(), key=lambda item: -item[1].element_size()))

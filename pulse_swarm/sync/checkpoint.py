@@ -3,17 +3,16 @@
 import json
 import mmap
 import os
-import secrets
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
 
 from pulse_kernels.blocks import Buffer
-from pulse_swarm.disk import TEMPORARY_SUFFIX, atomic_file, sync_folder
+from pulse_swarm.disk import atomic_file, atomic_path
 from pulse_swarm.sync.chain import PatchChain
 from pulse_swarm.sync.container import PatchInfo
 from pulse_swarm.sync.diffing import write_patch
@@ -89,18 +88,6 @@ def diff_checkpoints(old: Path, new: Path, out: Path, progress: Progress | None 
             return write_patch(file, before, after, None, progress)
 
 
-@contextmanager
-def _atomic_folder(path: Path) -> Iterator[Path]:
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
-    temporary.mkdir()
-    try:
-        yield temporary
-        os.replace(temporary, path)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-    sync_folder(path.parent)
-
-
 def _companions(folder: Path) -> list[Path]:
     """The config, tokenizer and such, relative to the folder: all but weights and hidden files."""
     files = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
@@ -127,7 +114,8 @@ def apply_to_checkpoint(
         targets = [out]
         if base.is_dir():
             companions = _companions(base)
-            folder = stack.enter_context(_atomic_folder(out.resolve()))
+            folder = stack.enter_context(atomic_path(out.resolve()))
+            folder.mkdir()
             for name in companions:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 with open(base / name, "rb") as original, atomic_file(folder / name) as copy:

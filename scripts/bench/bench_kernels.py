@@ -51,7 +51,7 @@ class Case:
         return [self.theta, self.momentum, self.visible]
 
     def diff(self, kernels: Backend) -> list[Any]:
-        return [*kernels.diff(self.old, self.new, count_classes=True)]
+        return [*kernels.diff(self.old, self.new)]
 
     def scatter(self, kernels: Backend) -> list[Any]:
         kernels.scatter(self.old, self.changes.positions, self.changes.words)

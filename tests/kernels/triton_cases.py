@@ -36,14 +36,12 @@ def test_diff_and_scatter(kernels, device, length, dtype, density):
     assert old.cpu().view(torch.from_numpy(after).dtype).tolist() == after.tolist()
 
 
-def test_diff_counts_classes_over_every_bf16_pattern(kernels, device):
+def test_diff_over_every_bf16_pattern(kernels, device):
     before = np.arange(-3, 1 << 16).astype(np.uint16)
     flipped = np.random.default_rng(0).random(len(before)) < 0.1
     after = before ^ (flipped.astype(np.uint16) << 15)
-    changes = kernels.diff(*(torch.tensor(a).view(torch.bfloat16).to(device) for a in (before, after)), True)
-    exponents = before >> 7 & 0xFF
+    changes = kernels.diff(*(torch.tensor(a).view(torch.bfloat16).to(device) for a in (before, after)))
     assert np.array_equal(changes.positions, np.flatnonzero(flipped))
-    assert np.array_equal(changes.classes, [np.bincount(e) for e in (exponents, exponents[flipped])])
 
 
 def test_scatter_reaches_past_32_bits_and_no_further_than_the_end(kernels, device):

@@ -14,7 +14,7 @@ FLOATS = "*fp32 *fp32 *fp32"
 GATE = f"{FLOATS} *i64 *i32 *fp32 i32 fp32 fp32"
 # Each kernel, with the types of its arguments and the values of its compile-time ones.
 KERNELS = [
-    (triton_bits.count_changes, "*i16 *i16 *i32 *i16 i64", [True]),
+    (triton_bits.count_changes, "*i16 *i16 *i32 i64", []),
     (triton_bits.write_changes, "*i16 *i16 *i64 *i64 *i16 i64", []),
     (triton_bits.scatter_entries, "*i16 *i64 *i16 i32", [False]),
     (triton_bits.scatter_entries, "*fp32 *i32 *fp32 i32", [True]),

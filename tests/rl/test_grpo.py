@@ -247,7 +247,7 @@ def test_unusable_optimizer_state_changes_nothing(primed_model, tmp_path):
     for content, message in [
         (fresh[:-1], "Delete it"),
         (fresh[:-4] + b"\xff" * 4, "not finite"),
-        (fresh.replace(b'"version": "1"', b'"version": "2"'), "Upgrade"),
+        (fresh.replace(b'"version":"1"', b'"version":"2"'), "Upgrade"),
         (state_of(trainer_for(primed_model, optimizer="adamw8bit"))[1], "adamw8bit"),
         (state_of(trainer_for(save_architecture("llama", tmp_path)))[1], "another model"),
     ]:

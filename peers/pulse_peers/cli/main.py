@@ -19,6 +19,25 @@ app = typer.Typer(
 )
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        from pulse_swarm.protocol.spec import CODEC
+
+        print(f"pulse-swarm {version('pulse-swarm')}, which joins runs up to codec {CODEC}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Typer takes the options that precede a command from this signature."""
+
+
 @app.command()
 def demo(
     rounds: Annotated[int, typer.Option(min=1, help="How many rounds to train.")] = 14,

@@ -7,8 +7,6 @@ version, and a reader that has the old file open keeps a whole old version.
 import json
 import logging
 import os
-import secrets
-import shutil
 import subprocess
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +19,7 @@ from torch import Tensor
 
 from pulse_peers.inference import weights_file
 from pulse_swarm import sync
-from pulse_swarm.disk import TEMPORARY_SUFFIX, sync_folder, write_atomically
+from pulse_swarm.disk import TEMPORARY_SUFFIX, atomic_path, write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.files import CONFIG, WEIGHTS, read_json, weight_files, write_support_files
 from pulse_swarm.models.hub import map_tensors
@@ -164,9 +162,8 @@ def write_export(
     with _writing(out):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise PulseError(f"{out} exists and is not an empty folder. Remove it, or choose another name.")
-        staging = target.with_name(f".{target.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
-        staging.mkdir(parents=True)
-        try:
+        with atomic_path(target) as staging:
+            staging.mkdir(parents=True)
             weights_file.write(staging / WEIGHTS, weights, version)
             if patches:
                 weights_file.patch(staging / WEIGHTS, patches, version)
@@ -174,10 +171,6 @@ def write_export(
                 require_digest(weights_file.digest_of(staging / WEIGHTS), version, "the weights to export")
             write_support_files(model_folder, staging)
             _write_card(staging, run_id, model_name, version)
-            staging.replace(target)
-            sync_folder(target.parent)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _write_card(folder: Path, run_id: str, model_name: str, version: HeldVersion) -> None:

@@ -1,14 +1,12 @@
 """A safetensors file whose header says which round it holds. Each change replaces it atomically."""
 
-import os
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from pulse_swarm.disk import TEMPORARY_SUFFIX, atomic_file, sync_folder
+from pulse_swarm.disk import atomic_file, atomic_path
 from pulse_swarm.node.held_weights import HeldVersion, require_digest
 from pulse_swarm.sync import PatchError
 from pulse_swarm.sync.checkpoint import apply_to_checkpoint, write_safetensors
@@ -23,8 +21,7 @@ def write(path: Path, weights: Mapping[str, Tensor], version: HeldVersion) -> No
 
 def patch(path: Path, patches: Sequence[Path], version: HeldVersion) -> None:
     """Raises PatchError, and leaves the file as it is, unless the patches lead to `version`."""
-    staged = path.with_name(f".{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
-    try:
+    with atomic_path(path) as staged:
         require_digest(apply_to_checkpoint(path, patches, staged), version, "the patched weights")
         with staged.open("r+b") as file:
             header = file.read(int.from_bytes(file.read(8), "little"))
@@ -34,12 +31,6 @@ def patch(path: Path, patches: Sequence[Path], version: HeldVersion) -> None:
                     raise PatchError(f"another program has replaced {path}; start again to restore it")
                 file.seek(8 + header.index(opening) + len(opening))
                 file.write(value.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
-    sync_folder(path.parent)
 
 
 def digest_of(path: Path) -> bytes:
