@@ -15,6 +15,7 @@ from pulse_swarm.net import joining
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport import daemon
 from pulse_swarm.net.transport.daemon import Daemon
+from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.storage.home import create_key
 from tests.net.swarms import ANY_PORT, DIAL_OUT, Network, eventually, fetch, payload, put
 
@@ -147,6 +148,14 @@ async def test_a_peer_outlives_its_daemon(net, monkeypatch, fault):
         await eventually(lambda: peer.daemon.p2p is not first)
     await net.close_round(peer)  # it checks in, serves its offer and hears the commit
     assert not psutil.pid_exists(first._child.pid)
+
+
+async def test_no_daemon_is_a_circuit_relay(net):
+    peer, hub = await net.add(None), net.bootstrap.identity.id
+    await eventually(lambda: hub in peer.mesh.connected)
+    (await peer.daemon.open_stream(hub, "/ipfs/ping/1.0.0"))[1].close()
+    with pytest.raises(PeerFailure, match="not supported"):
+        await peer.daemon.open_stream(hub, "/libp2p/circuit/relay/0.2.0/hop")
 
 
 async def test_a_port_that_is_taken_while_the_daemon_starts_is_drawn_again(net, monkeypatch):

@@ -30,6 +30,8 @@ START_ATTEMPTS = 3
 DIAL_SECONDS = 8
 ANSWER_SECONDS = DIAL_SECONDS + 2
 CHECK_SECONDS = 5
+# Only this file turns the circuit relay off. With -relay=0 and -relayService=0 it still relays for anyone.
+_CONFIG = Path(__file__).with_name("p2pd.json")
 
 # The daemon gets a session of its own, so that Ctrl-C leaves it up while the peer says goodbye. It still
 # exits when its parent does. Port reuse is off, or two daemons would silently share one port.
@@ -49,9 +51,7 @@ class _GossipingP2P(P2P):  # type: ignore[misc]
 
     @staticmethod
     def _make_process_args(*args: object, **kwargs: object) -> list[str]:
-        flags = P2P._make_process_args(
-            *args, **kwargs, pubsub=True, relayService=False, connLo=1536, connHi=2048
-        )
+        flags = P2P._make_process_args(*args, **kwargs, f=_CONFIG, pubsub=True, connLo=1536, connHi=2048)
         return [sys.executable, "-I", "-S", "-c", _LAUNCHER, *flags]
 
 
