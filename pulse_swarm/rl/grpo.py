@@ -25,7 +25,7 @@ from pulse_swarm.rl.optimizer import InnerOptimizer, OptimizerKind, default_opti
 from pulse_swarm.rl.precision import master_weights
 from pulse_swarm.rl.rollouts import Group, Rollout, sample
 from pulse_swarm.rl.tree import PrefixTree, tree_depth
-from pulse_swarm.tasks.task import Completion, Example, RewardFailed, Task
+from pulse_swarm.tasks.task import Example, RewardFailed, Task
 
 __all__ = ["GrpoLearner", "GrpoSettings", "StepFailed", "StepStats", "pick_device"]
 
@@ -234,7 +234,10 @@ class GrpoLearner:
         self, examples: Sequence[Example], rollouts: Sequence[Rollout]
     ) -> tuple[list[ScoredGroup], list[float]]:
         """The groups with their rewards, and each rollout's advantage."""
-        completions = [Completion(self.tokenizer.decode(r.tokens), r.tokens) for r in rollouts]
+        size = self._settings.group_size
+        completions = [
+            self.tokenizer.completion(examples[i // size], r.tokens) for i, r in enumerate(rollouts)
+        ]
         try:
             scored = score_groups(self._task, examples, completions, self.tokenizer.end_tokens)
         except RewardFailed as error:
@@ -242,7 +245,7 @@ class GrpoLearner:
         rewards = [sample.reward for group in scored for sample in group.samples]
         if not all(map(math.isfinite, rewards)):
             raise StepFailed("A reward is not finite, so the step was skipped. Check the task's reward.")
-        return scored, group_advantages(rewards, self._settings.group_size)
+        return scored, group_advantages(rewards, size)
 
     def _zero_gradients(self) -> None:
         self._model.zero_grad()

@@ -41,7 +41,7 @@ def score_groups(
     totals, by_name = task.scores([example for example in examples for _ in range(size)], completions)
     samples = [
         Sample(
-            completion.text,
+            completion.thought + completion.text,
             len(completion.tokens),
             bool(completion.tokens) and completion.tokens[-1] not in end_tokens,
             total,
