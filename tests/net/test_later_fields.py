@@ -2,9 +2,12 @@
 
 import pytest
 
+from pulse_peers.monitor.watching.view import View
+from pulse_swarm.errors import PulseError
 from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.presence import Presence
-from pulse_swarm.protocol.requests import GetLog, Head, LogPage
+from pulse_swarm.protocol.requests import CheckIn, GetLog, Head, LogPage
 from pulse_swarm.protocol.wire import Extension
 from tests.net.swarms import Network, eventually
 from tests.protocol.test_growth import later
@@ -40,5 +43,37 @@ async def test_later_fields_and_requests_do_an_older_peer_no_harm(tmp_path):
         await net.remove(net.bootstrap)
         with pytest.raises(PeerFailure):
             await client.if_supported(hub, Ask(), LaterHead)
+    finally:
+        await net.close()
+
+
+def unmarked(kind, **fields):
+    """A message as a later release would send it, had it not marked a new field."""
+    return type(kind.__name__, (kind,), {"__annotations__": {"extra": int}})(extra=1, **fields)
+
+
+async def test_each_side_says_once_who_has_to_upgrade(tmp_path, caplog):
+    async def answer(*_):
+        return unmarked(Head, round=0, sealed=0)
+
+    def warnings(peer):
+        return [text for text in caplog.messages if text.startswith(f"peer {short_name(peer.identity.id)}")]
+
+    net = Network(tmp_path)
+    try:
+        await net.start_bootstrap()
+        watcher, hub = await net.add(None), net.bootstrap.identity.id
+        await watcher.require_sync()
+        for _ in range(2):
+            assert await watcher.client.attempt(hub, unmarked(CheckIn, presence=None), Head) is None
+        (ours,), (theirs,) = warnings(net.bootstrap), warnings(watcher)
+        assert "older pulse-swarm; ask the organiser to upgrade it" in ours
+        assert "newer pulse-swarm; upgrade this one" in theirs
+
+        net.bootstrap.server.route(CheckIn, answer)
+        with pytest.raises(
+            PulseError, match=f"voter {short_name(hub)}: .* newer pulse-swarm; upgrade this one"
+        ):
+            await View(await net.add(None)).first()
     finally:
         await net.close()

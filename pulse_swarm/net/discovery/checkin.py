@@ -17,7 +17,7 @@ from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
 from pulse_swarm.net.log.replication import Replication
 from pulse_swarm.net.log.voting import Voting
-from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure, Refused, printable
+from pulse_swarm.net.transport.rpc import Client, PeerFailure, Refused, printable
 from pulse_swarm.protocol import requests
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.closing import CHECK_IN_SECONDS, LIVE_SECONDS
@@ -62,7 +62,6 @@ class CheckIns:
         self._heads: dict[bytes, tuple[Head, float]] = {}
         self._denial: str | None = None
         self._life, self._twins = secrets.randbits(62), Twins()
-        self._misunderstood: dict[bytes, str] = {}
         self.paused = Notice("the run has resumed")
 
     def update(self, **fields: Any) -> None:
@@ -105,9 +104,10 @@ class CheckIns:
                     errands.start(voter, self._keep_telling, voter)
                 if len(self.heads()) == len(self._chain.voters) or time.monotonic() - started > LIVE_SECONDS:
                     reason = pause_reason(self._chain, self.heads())
-                    if reason and self._misunderstood:
-                        reason += f"; {min(self._misunderstood.values())}"
-                    self.paused.set(reason and f"the run is paused: {reason}")
+                    if reason and (mismatch := self._client.mismatches.among(self._chain.voters)):
+                        self.paused.set(f"this peer cannot take part: {mismatch}")
+                    else:
+                        self.paused.set(reason and f"the run is paused: {reason}")
                 await asyncio.sleep(0.5)
         finally:
             await errands.close()
@@ -139,10 +139,7 @@ class CheckIns:
                 self._denial = f"{error}; ask the organiser for a new join code"
             elif code == "twin":
                 self._denial = "another peer is running from a copy of this home; name a new --home"
-            elif code == "malformed" or isinstance(error, Outdated):
-                self._misunderstood[voter] = f"voter {short_name(voter)}: {error}"
             return False
-        self._misunderstood.pop(voter, None)
         self._heads[voter] = (head, time.monotonic())
         self._replication.hint(voter, head.round, head.sealed)
         self._changed.fire()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
+from pulse_swarm.net.transport.versions import NEWER, OLDER, Mismatches
 from pulse_swarm.protocol.requests import Hello, Refusal, Welcome
 from pulse_swarm.protocol.wire import BadMessage, Extension, M, Message, NewerFormat, UnknownField, decode
 
@@ -72,6 +73,7 @@ class Client:
         self.hello = hello
         self.codec = 1  # the run's, once it is known
         self.traffic = Traffic()
+        self.mismatches = Mismatches()
         self._idle: dict[bytes, dict[Streams, asyncio.TimerHandle]] = {}
 
     async def call(
@@ -93,6 +95,7 @@ class Client:
                 await self._exchange(peer, self.hello, Welcome, limit)
                 return await self._exchange(peer, request, reply, limit)
         except (NewerFormat, UnknownField) as error:
+            self.mismatches.note(peer, NEWER, type(request))
             raise Outdated(str(error)) from error
         except (OSError, EOFError, BadMessage) as error:
             raise PeerFailure(str(error) or "no answer") from error
@@ -131,7 +134,10 @@ class Client:
             timer = asyncio.get_running_loop().call_later(REUSE_SECONDS, self._drop, peer, streams)
             self._idle.setdefault(peer, {})[streams] = timer
         if isinstance(answer, Refusal):
+            if answer.text == OLDER and not isinstance(request, Extension):
+                self.mismatches.note(peer, OLDER, type(request))
             raise Refused(answer)
+        self.mismatches.clear(peer, type(request))
         assert isinstance(answer, reply)
         return answer
 

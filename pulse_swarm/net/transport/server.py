@@ -9,6 +9,7 @@ from typing import Any
 
 from pulse_swarm.net import limits
 from pulse_swarm.net.transport.rpc import Streams, Traffic
+from pulse_swarm.net.transport.versions import NEWER, OLDER, Mismatches
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.invites import Grant, Pass
 from pulse_swarm.protocol.requests import Hello, Refusal, Welcome
@@ -25,6 +26,7 @@ class Server:
         self._routes: dict[
             type[Message], tuple[Callable[[bytes, Any], Awaitable[Message]], Grant | None]
         ] = {}
+        self._mismatches = Mismatches()
         self._passes: dict[bytes, Pass] = {}
         self._streams: Counter[bytes] = Counter()
         self._strangers: dict[Streams, bytes] = {}  # oldest first
@@ -87,8 +89,9 @@ class Server:
                     self._strangers.pop(streams, None)
                 await self._write(streams, reply)
         except (NewerFormat, UnknownField):
-            text = "that peer runs an older pulse-swarm; ask the organiser to upgrade it"
-            await self._write(streams, Refusal(code="malformed", text=text))
+            if self._is_known(peer):
+                self._mismatches.note(peer, NEWER)
+            await self._write(streams, Refusal(code="malformed", text=OLDER))
         except BadMessage as error:
             await self._write(streams, Refusal(code="malformed", text=str(error)[:400]))
 

@@ -37,7 +37,7 @@ def _heading(status: "Status") -> Iterator[Text]:
     )
     yield Text(f"{sum(voter['up'] for voter in status['voters'])} of {len(status['voters'])} voters up")
     for voter in status["voters"]:
-        if trouble := voter["trouble"] if voter["up"] else "does not answer":
+        if trouble := voter["trouble"] or (None if voter["up"] else "does not answer"):
             yield Text(f"voter {voter['id'][-8:]} {voter['name']}".rstrip() + f": {trouble}", "red")
     if status["paused"]:
         yield Text(f"paused: {status['paused']}", "bold red")

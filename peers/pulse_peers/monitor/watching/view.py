@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from pulse_peers.monitor.watching.series import Series
+from pulse_swarm.errors import PulseError
 from pulse_swarm.net.discovery.checkin import pause_reason
 from pulse_swarm.net.figures import KEPT_ROUNDS
 from pulse_swarm.net.swarm import Swarm
@@ -67,6 +68,8 @@ class View:
             for task in asking:
                 task.cancel()
         heads = swarm.check_ins.heads()
+        if len(heads) < self._chain.majority and (other := swarm.client.mismatches.among(self._chain.voters)):
+            raise PulseError(other)  # for all we can tell the run is going well
         bootstraps = swarm.mesh.connected.intersection(swarm.mesh.hubs()).difference(self._chain.voters)
         for hub in [*filter(heads.__contains__, self._chain.voters), *bootstraps]:
             if await self._read(hub):
@@ -176,13 +179,13 @@ class View:
         return None
 
     def _voter(self, voter: bytes, head: Head | None) -> Status:
-        presence = self._swarm.roster.get(voter)
+        presence, mismatch = self._swarm.roster.get(voter), self._swarm.client.mismatches.of(voter)
         return {
             "id": peer_name(voter),
             "name": printable(presence.name) if presence else "",
             "up": head is not None,
             "round": head and head.round,
-            "trouble": printable(head.trouble) if head and head.trouble else None,
+            "trouble": printable(head.trouble) if head and head.trouble else mismatch,
         }
 
     def _peer(self, signed: SignedPresence) -> Status:

@@ -88,7 +88,7 @@ function peerRow(peer, voters) {
 
 function voterItem(voter) {
   const [kind, health] = !voter.up
-    ? ["bad", "does not answer"]
+    ? ["bad", voter.trouble ?? "does not answer"]
     : voter.trouble
       ? ["bad", `does not vote: ${voter.trouble}`]
       : ["good", `up, at round ${voter.round}`];
