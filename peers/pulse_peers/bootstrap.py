@@ -52,7 +52,7 @@ async def bootstrap(folder: Path, join: JoinCode | None, options: Options, metri
 
     async with PeerConfig(code, folder, options, metrics).join("bootstrap") as swarm:
         chain, mesh, me = swarm.chain, swarm.mesh, swarm.identity.id
-        SparseAverager(swarm)
+        SparseAverager(swarm).overhear_offers()
         pass_requests_on(swarm)
         if not mesh.own_addresses():
             raise PulseError("this machine has no address but loopback; name the public one with --announce")

@@ -1,5 +1,6 @@
 """SparseAverager: trainers offer sparse contributions, and all receive the same committed list of them."""
 
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,37 +8,41 @@ from pulse_swarm.net.limits import GOSSIP_PER_SECOND, Rates
 from pulse_swarm.net.log.replication import topic
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.net.transport.rpc import PeerFailure
-from pulse_swarm.protocol.presence import Offer, SignedOffer
-from pulse_swarm.protocol.records import MAX_ENTRIES, Commit
+from pulse_swarm.protocol.presence import LeftOut, Offer, SignedOffer, State
+from pulse_swarm.protocol.records import MAX_ENTRIES, Commit, Snapshot, Version
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.protocol.wire import BadMessage, decode
 
 
 class SparseAverager:
     """Takes the place of Hivemind's DecentralizedAverager, whose groups split and whose sums differ from
-    peer to peer. It only moves and agrees on bytes; every trainer then does the same arithmetic on them.
+    peer to peer. It only moves and agrees on bytes; whoever takes the outer step does the same arithmetic on them.
 
     A bootstrap runs one too, with no offers of its own, to store and forward for peers behind NAT.
     """
 
     def __init__(self, swarm: Swarm) -> None:
         self._swarm, self._chain = swarm, swarm.chain
+        self.history, self.store = swarm.history, swarm.store
         self._topic = topic(swarm.run.id, "offers")
         self._rates = Rates(GOSSIP_PER_SECOND)
         self._overheard: dict[tuple[int, bytes], Ref] = {}
         self._gathered: list[Ref] = []
         swarm.archive.pins += [self._overheard.values, lambda: self._gathered]
-        swarm.spawn(swarm.daemon.subscribe(self._topic, self._overhear))
 
-    async def offer(self, offer: Offer) -> None:
-        """Announce a stored contribution: to the voters by check-in, and to other trainers by gossip."""
-        self._swarm.update(offer=offer)
+    def overhear_offers(self) -> None:
+        """For a peer that will need every contribution."""
+        self._swarm.spawn(self._swarm.daemon.subscribe(self._topic, self._overhear))
+
+    async def agree(self, offer: Offer) -> Commit:
+        """The voters hear of the offer by check-in, and others by gossip."""
+        self._swarm.update(state="ready", offer=offer)
         with suppress(PeerFailure):
             signed = SignedOffer.by(self._swarm.identity, self._swarm.run.id, offer)
             await self._swarm.daemon.publish(self._topic, signed.encode())
+        return await self.commit(offer.round)
 
     def deadline(self, round: int) -> float:
-        """The monotonic time by which local steps should end; the past, once the round has closed."""
         return 0.0 if self._chain.round >= round else self._swarm.check_ins.deadline(round)
 
     async def commit(self, round: int) -> Commit:
@@ -45,11 +50,36 @@ class SparseAverager:
         return self._swarm.history.commit(round)
 
     async def gather(self, commit: Commit) -> list[tuple[bytes, Path]]:
-        """The commit's contributions as (peer, checked file). Raises Unavailable if no peer supplies one."""
         self._gathered = [entry.payload for entry in commit.entries]
         wanted = [(entry.payload, [entry.peer]) for entry in commit.entries]
         await self._swarm.transfer.fetch_all(wanted, f"round {commit.round}")
         return [(entry.peer, self._swarm.store.path(entry.payload)) for entry in commit.entries]
+
+    def prefetch(self, commit: Commit | None) -> None:
+        entries = commit.entries if commit else ()
+        self._swarm.transfer.want("replay", {entry.payload: frozenset([entry.peer]) for entry in entries})
+
+    async def fetch(self, ref: Ref, what: str) -> None:
+        await self._swarm.transfer.fetch_all([(ref, ())], what)
+
+    def announce(self, state: State, round: int, digest: bytes) -> None:
+        self._swarm.update(state=state, round=round, digest=digest)
+
+    def attest(self, version: Version | None) -> None:
+        if version:
+            self._swarm.update(version=version)
+
+    def attest_snapshot(self, snapshot: Snapshot) -> None:
+        self._swarm.update(snapshot=snapshot)
+
+    def report_left_out(self, left_out: Sequence[LeftOut]) -> None:
+        self._swarm.update(left_out=(*self._swarm.check_ins.presence.left_out, *left_out)[-8:])
+
+    def pin(self, payloads: Callable[[], Iterable[Ref]]) -> None:
+        self._swarm.archive.pins.append(payloads)
+
+    def make_room(self, size: int) -> None:
+        self._swarm.archive.make_room(size)
 
     async def _overhear(self, origin: bytes, data: bytes) -> None:
         """Start on a contribution before its commit, so that the exchange overlaps the vote."""

@@ -24,7 +24,7 @@ from pulse_swarm.net.transport.rpc import PROTOCOL, Client
 from pulse_swarm.net.transport.server import Server
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Presence, Role
-from pulse_swarm.protocol.records import Certificate, Seal, Snapshot
+from pulse_swarm.protocol.records import Certificate, Seal
 from pulse_swarm.protocol.requests import CheckIn, DialBack, GetChunk, GetFigures, GetLog, GetRoster, Have
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import CatchUpPlan
@@ -154,14 +154,8 @@ class Swarm:
             yield presence.offer.payload
         if presence.version:
             yield presence.version.patch
-        if snapshot := self.owed_snapshot:
-            yield from (snapshot.state, snapshot.anchor)
-
-    @property
-    def owed_snapshot(self) -> Snapshot | None:
-        """Our snapshot of the frozen round, until a commit names it or a later freeze replaces that one."""
-        snapshot, freeze = self.check_ins.presence.snapshot, self.chain.freeze
-        return snapshot if snapshot and freeze and snapshot.round == freeze.version.round else None
+        if presence.snapshot and self.chain.is_owed(presence.snapshot):
+            yield from (presence.snapshot.state, presence.snapshot.anchor)
 
     async def sync(self, seconds: float) -> bool:
         """Bring the log and the roster up to date from the hubs that answer. False if none does."""

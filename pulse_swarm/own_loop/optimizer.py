@@ -7,17 +7,16 @@ import torch
 from torch import nn
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.averager import SparseAverager
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.memory import Place
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.trainer.outer_state import placed_state
+from pulse_swarm.node.trainer.building import build_trainer
 from pulse_swarm.node.trainer.stop_record import parked_payloads
 from pulse_swarm.node.trainer.taking_part import LAST_SEAL_SECONDS, take_part
 from pulse_swarm.own_loop.background import Background, PathLike, before_exit, config_for
 from pulse_swarm.own_loop.binding import bind
 from pulse_swarm.own_loop.masters import Masters
-from pulse_swarm.own_loop.turns import TurnTaker
+from pulse_swarm.own_loop.turns import Turns
 
 
 class SwarmOptimizer(torch.optim.Optimizer):
@@ -47,8 +46,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
         # Optimizer.__init__ is not called: groups, state and hooks are the wrapped optimizer's own.
         self._inner, self._module, self._place = optimizer, module, outer_state
         self._config = config_for(join, home, "trainer", listen, max_upload)
-        self._joined = False
-        self._turns = 0
+        self._joined = self._ended = False
+        self._turns_used = 0
         self._background = Background(self._run)
         self._background.start(lambda: self._joined and self._has_turn())
         self._masters.take_over()
@@ -60,30 +59,35 @@ class SwarmOptimizer(torch.optim.Optimizer):
             swarm.archive.pins.append(lambda: parked_payloads(swarm.home))
             if swarm.run.spec.settings.exchange == "publish":
                 raise PulseError("one trainer publishes this run's weights; that takes a Publisher")
-            averager, base = SparseAverager(swarm), await fetch_base_model(swarm)
+            base = await fetch_base_model(swarm)
             self._masters = await compute(Masters, bind(self._module, base.weights()), self._inner)
             devices = [weight.device for weight in self._masters.weights.values()]
             device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
-            shared = await placed_state(swarm, averager, base, device, self._place, metrics)
-            self._trainer = await compute(TurnTaker, swarm, averager, shared, self._masters, metrics, notify)
+            self._turns = Turns(self._masters, notify)
+            self._trainer = await build_trainer(swarm, base, self._turns, device, self._place, metrics)
             await swarm.sync(5)
             self._swarm = swarm
             swarm.changed.listeners.append(notify)
             self._joined = True
-            await take_part(swarm, self._trainer)
+            await take_part(swarm, self._trainer, self._end)
+
+    def _end(self) -> None:
+        self._masters.load(self._trainer.exchange.weights)
+        self._ended = True
+        self._background.notify()
 
     def _has_turn(self) -> bool:
-        return self._trainer.grants > self._turns or self._trainer.ended
+        return self._turns.grants > self._turns_used or self._ended
 
     @property
     def round(self) -> int:
         """The last round that the module's weights include."""
-        return self._trainer.shared.round
+        return self._trainer.exchange.round
 
     @property
     def ended(self) -> bool:
         """Whether the run is over. The module then holds its final weights."""
-        return self._trainer.ended
+        return self._ended
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._background.check()
@@ -105,8 +109,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
         loss = self._inner.step(evaluate) if closure else self._inner.step()
         masters.write_back()
         masters.synchronize()
-        self._turns = self._trainer.grants
-        self._background.soon(self._trainer.hand_back)
+        self._turns_used = self._turns.grants
+        self._background.soon(self._turns.hand_back)
         try:
             self._background.wait(self._has_turn)
         except BaseException:

@@ -99,8 +99,7 @@ class Publishing:
             return
         count, patch, digest = made
         round = chain.round + 1
-        await averager.offer(Offer(round=round, payload=patch, full=True))
-        commit = await averager.commit(round)
+        commit = await averager.agree(Offer(round=round, payload=patch, full=True))
         if others := [entry.peer for entry in commit.entries if entry.peer != swarm.identity.id]:
             raise PulseError(f"peer {short_name(others[0])} also publishes in this run; stop one of the two")
         # The round may have closed on an amendment, or on a patch of ours from before a restart.
@@ -108,7 +107,7 @@ class Publishing:
         if not ours or chain.round != round or chain.sealed_round != self._sealed.round:
             return
         version = Version(round=round, digest=digest, state=digest, base=self._sealed.round, patch=patch)
-        swarm.update(version=version)
+        averager.attest(version)
         await self._freeze_if_due()
         await swarm.changed.until(lambda: chain.seal or chain.round > round)
         if swarm.history.version(round) == version:

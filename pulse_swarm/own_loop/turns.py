@@ -1,76 +1,52 @@
-"""A trainer whose local steps are taken by someone else's loop, on another thread.
+"""Local steps taken by someone else's loop, on another thread.
 
-The two take turns with the weights: the loop has them from a grant until it hands them back.
+The loop and the peer take turns with the weights: the loop has them from a grant until it hands them back.
 """
 
 import asyncio
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import BinaryIO
 
 from torch import Tensor
 
-from pulse_swarm.net.averager import SparseAverager
-from pulse_swarm.net.swarm import Swarm
-from pulse_swarm.node.metrics import Metrics
-from pulse_swarm.node.process import compute
-from pulse_swarm.node.trainer.outer_state import OuterState
-from pulse_swarm.node.trainer.trainer import RoundTally, Trainer
+from pulse_swarm.node.trainer.parts import Step
 from pulse_swarm.own_loop.masters import Masters
 
 
-class _LoopsWeights:
-    """The loop keeps its own learning rate and saves its own optimizer."""
+class Turns:
+    """The loop keeps its own learning rate, and saves its own optimizer."""
 
-    def __init__(self, masters: Masters) -> None:
-        self.weights = masters.weights
-        self._masters = masters
+    def __init__(self, masters: Masters, notify: Callable[[], None]) -> None:
+        self._masters, self._notify = masters, notify
+        self._handed_back = asyncio.Event()
+        self.grants = self.taken = 0
 
-    def load(self, theta: Mapping[str, Tensor]) -> None:
-        self._masters.load(theta)
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        return self._masters.weights
 
-    def step(self) -> NoReturn:
-        raise AssertionError("the loop takes the steps")
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self._masters.load(weights)
 
-    def set_lr(self, lr: float) -> None:
-        pass
+    def begin_round(self, lr: float) -> None:
+        self._masters.write_back()
+        self._masters.synchronize()
+
+    async def take(self, give_up: Callable[[], bool]) -> Step:
+        self._handed_back.clear()
+        self.grants += 1
+        self._notify()
+        await self._handed_back.wait()
+        return Step()
+
+    def hand_back(self) -> None:
+        """For the peer's thread, once the loop has taken a step."""
+        self.taken += 1
+        self._handed_back.set()
 
     def save_optimizer(self, file: BinaryIO) -> None:
         file.write(b"none")
 
     def load_optimizer(self, path: Path) -> None:
         pass
-
-
-class TurnTaker(Trainer):
-    def __init__(
-        self,
-        swarm: Swarm,
-        averager: SparseAverager,
-        shared: OuterState,
-        masters: Masters,
-        metrics: Metrics,
-        notify: Callable[[], None],
-    ) -> None:
-        super().__init__(swarm, averager, shared, _LoopsWeights(masters), metrics)
-        self._notify = notify
-        self._handed_back = asyncio.Event()
-        self.grants = 0
-        self.ended = False
-
-    async def run(self) -> None:
-        await super().run()
-        await compute(self.learner.load, self.shared.replica.theta)
-        self.ended = True
-        self._notify()
-
-    async def _step(self, work: RoundTally) -> None:
-        self._handed_back.clear()
-        self.grants += 1
-        self._notify()
-        await self._handed_back.wait()
-
-    def hand_back(self) -> None:
-        """For the peer's thread, once the loop has taken a step."""
-        self._stepped += 1
-        self._handed_back.set()

@@ -71,6 +71,10 @@ class Chain:
     def sealed_round(self) -> int:
         return self.sealed.round if self.sealed else 0
 
+    def is_owed(self, snapshot: Snapshot | None) -> bool:
+        """A snapshot of the frozen round is, until a commit names it or a later freeze replaces that one."""
+        return bool(snapshot and self.freeze and snapshot.round == self.freeze.version.round)
+
     def lr(self, round: int) -> float:
         return next(rate for start, rate in reversed(self._rates) if start <= round)
 

@@ -24,6 +24,9 @@ MAX_CHUNKS = 32768  # so that the chunk hashes of any payload fit in one reply o
 HASH = 32
 RESERVE = 4 * 1024 * 1024  # left free, so that a store that fills its disk does not stop the log
 
+# These say nothing about the file. Any other failure to read a payload means that it is lost.
+PASSING_ERRORS = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EINTR, errno.EAGAIN}
+
 T = TypeVar("T")
 
 
@@ -186,12 +189,17 @@ class Store:
         return self._hashes.get(ref) if self.holds(ref) else None
 
     def verify(self, ref: Ref) -> bytes | None:
-        """Read the whole payload and return its chunk hashes. A damaged one becomes a partial download."""
+        """Read the whole payload and return its chunk hashes. A damaged one becomes a partial download.
+
+        Raises OSError if it cannot tell for now.
+        """
         if not self.holds(ref):
             return None
         try:
             hashes = hash_chunks(self.path(ref))
-        except OSError:
+        except OSError as error:
+            if error.errno in PASSING_ERRORS:
+                raise
             hashes = None
         if hashes is None or name_payload(ref.size, hashes) != ref:
             self.discard(ref)

@@ -53,7 +53,7 @@ def found(folder: Path, parameters: int, trainers: int) -> JoinCode:
 
 async def bootstrap(orders: Orders, code: JoinCode, folder: Path) -> None:
     async with join(code, Home(folder), "bootstrap", Options(listen=(ADDRESS,))) as swarm:
-        SparseAverager(swarm)
+        SparseAverager(swarm).overhear_offers()
         orders.reply(None)
         async for _ in orders:
             pass
@@ -70,6 +70,7 @@ def _store(swarm: Swarm, source: Path | int, round: int) -> Ref:
 async def trainer(orders: Orders, code: JoinCode, folder: Path, contribution: Path | int) -> None:
     async with join(code, Home(folder), "trainer") as swarm:
         averager = SparseAverager(swarm)
+        averager.overhear_offers()
         await swarm.require_sync()
         swarm.update(state="ready")
         orders.reply(None)
@@ -79,8 +80,8 @@ async def trainer(orders: Orders, code: JoinCode, folder: Path, contribution: Pa
                     ref = _store(swarm, source or contribution, round)
                     orders.reply(ref.size)
                 case ("exchange", round):
-                    await averager.offer(Offer(round=round, payload=ref, full=True))
-                    gathered = await averager.gather(await averager.commit(round))
+                    commit = await averager.agree(Offer(round=round, payload=ref, full=True))
+                    gathered = await averager.gather(commit)
                     orders.reply((time.monotonic(), len(gathered)))
                 case ("attest", round):
                     version = Version(round=round, digest=ref.id, state=ref.id, base=round - 1, patch=ref)

@@ -102,9 +102,9 @@ def send_garbage():
 def forge_records():
     """Each round, spread a commit, and a seal for a patch of our own making, signed in the voters' names."""
 
-    @wrap(Trainer, "_exchange")
+    @wrap(Trainer, "_agree")
     async def _(exchange, self, offer):
-        swarm, shared = self._swarm, self.shared
+        swarm, shared = self._averager._swarm, self.exchange.state
         chain, sign = swarm.chain, swarm.identity.sign
         patch = sync.diff(shared.sealed, {name: -tensor for name, tensor in shared.sealed.items()})
         ref, _ = swarm.store.add(lambda file: file.write(patch.data))
@@ -123,4 +123,4 @@ def forge_records():
                 await swarm.client.attempt(peer, record, Done)
         swarm.update(version=version)
         print("forged", patch.result.hex(), flush=True)
-        await exchange(self, offer)
+        return await exchange(self, offer)

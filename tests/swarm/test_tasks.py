@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from pulse_peers.inference.choice import Choice
 from pulse_swarm.node import memory
-from pulse_swarm.node.trainer.remote import RemoteTrainer
+from pulse_swarm.node.trainer.remote_groups import RemoteGroups
 from pulse_swarm.rl.grpo import GrpoLearner
 from pulse_swarm.tasks.task import load_task
 from tests.rl.plugin import install_rewards
@@ -38,11 +38,11 @@ def shade_logprobs():
 def never_sample():
     GrpoLearner._sample = None
 
-    @wrap(RemoteTrainer, "_take_step")
-    def _(take_step, self, work):
-        for delivery in self._deliveries:
-            print("used", delivery.source.hex(), self.shared.round - delivery.round, flush=True)
-        return take_step(self, work)
+    @wrap(RemoteGroups, "_admit")
+    async def _(admit, self, delivery):
+        await admit(self, delivery)
+        if delivery in self._deliveries:
+            print("used", delivery.source.hex(), self._exchange.round - delivery.round, flush=True)
 
 
 def test_a_run_learns_its_own_task_on_remote_rollouts_alone(cluster, tmp_path):

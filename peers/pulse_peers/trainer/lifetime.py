@@ -14,10 +14,10 @@ from pulse_swarm.node import memory
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.trainer.outer_state import placed_state
-from pulse_swarm.node.trainer.remote import RemoteTrainer
+from pulse_swarm.node.trainer.building import build_outer_state, build_trainer
+from pulse_swarm.node.trainer.grpo_steps import GrpoSteps
+from pulse_swarm.node.trainer.remote_groups import RemoteGroups
 from pulse_swarm.node.trainer.taking_part import finish, take_part
-from pulse_swarm.node.trainer.trainer import Trainer
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.rl.optimizer import default_optimizer
@@ -31,7 +31,6 @@ async def train(swarm: Swarm, config: PeerConfig, task: Task, choices: TrainerOp
     device = memory.choose_device(choices.device, choices.max_gpu_memory, swarm.run.spec.model.parameters)
     optimizer = choices.optimizer or default_optimizer(device)
     place = _place(swarm, device, *memory.trainer_sizes(optimizer), choices.outer_state)
-    averager = SparseAverager(swarm)
     base = await fetch_base_model(swarm)
     settings = GrpoSettings(
         **run.model_dump(include=set(GrpoSettings.__dataclass_fields__)), optimizer=optimizer
@@ -39,12 +38,11 @@ async def train(swarm: Swarm, config: PeerConfig, task: Task, choices: TrainerOp
     seed = secrets.randbits(62) if choices.seed is None else choices.seed
     reference = await compute(base.weights) if run.kl_coefficient else None
     learner = await compute(GrpoLearner, base.folder, task, settings, device, seed, reference)
-    shared = await placed_state(swarm, averager, base, device, place, config.metrics)
-    parts = (swarm, averager, shared, learner, config.metrics)
-    if choices.rollouts == "local":
-        trainer = await compute(Trainer, *parts)
-    else:
-        trainer = await compute(RemoteTrainer, *parts, task, seed, choices.rollouts == "remote")
+    steps = GrpoSteps(learner, config.metrics)
+    trainer = await build_trainer(swarm, base, steps, device, place, config.metrics)
+    if choices.rollouts != "local":
+        remote_only = choices.rollouts == "remote"
+        steps.remote = RemoteGroups(swarm, trainer.exchange, learner, task, seed, remote_only)
     log.info("training on %s as %s; outer state: %s", device, peer_name(swarm.identity.id), place)
     await take_part(swarm, trainer)
 
@@ -57,12 +55,17 @@ async def verify(swarm: Swarm, config: PeerConfig, device_name: str | None) -> N
         raise PulseError(f"the run does not name {name} as a verifier; give the --home whose id it names")
     place = _place(swarm, device, 0, memory.REPLICA, None)
     averager = SparseAverager(swarm)
-    shared = await placed_state(swarm, averager, await fetch_base_model(swarm), device, place, config.metrics)
-    await shared.catch_up()
-    while not swarm.chain.ended:
-        await averager.commit(shared.round + 1)
-        await shared.catch_up()
-    await finish(swarm)
+    averager.overhear_offers()
+    state = await build_outer_state(
+        swarm, averager, await fetch_base_model(swarm), device, place, config.metrics
+    )
+    while True:
+        averager.attest(await state.advance(averager.announce))
+        averager.announce("ready", state.round, state.replica.digest)
+        if swarm.chain.ended:
+            break
+        await averager.commit(state.round + 1)
+    await finish(swarm, state.replica.digest)
 
 
 def _place(

@@ -44,7 +44,10 @@ class Archive:
             if len(unread) > len(missing):
                 # What was on disk at start-up is read once, while other peers can still replace it.
                 for ref in list(filter(self._store.holds, unread))[: 4 * AT_ONCE]:
-                    await asyncio.to_thread(self._store.verify, ref)
+                    try:
+                        await asyncio.to_thread(self._store.verify, ref)
+                    except OSError:
+                        await asyncio.sleep(PERIOD_SECONDS)
             elif missing:
                 await self._transfer.stored.wait(PERIOD_SECONDS)
                 await asyncio.sleep(0.02)

@@ -16,7 +16,7 @@ from pulse_swarm.net.transfer.download import Donors, Download, Unavailable, bit
 from pulse_swarm.net.transport.rpc import Client
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding, Refusal
 from pulse_swarm.protocol.spec import Ref
-from pulse_swarm.storage.payloads import Store, chunk_count, chunk_size, is_chunk
+from pulse_swarm.storage.payloads import PASSING_ERRORS, Store, chunk_count, chunk_size, is_chunk
 
 log = logging.getLogger(__name__)
 
@@ -192,8 +192,11 @@ class Transfer:
         return self._store.cached_hashes(ref)
 
     async def _verify(self, ref: Ref) -> None:
-        await asyncio.to_thread(self._store.verify, ref)
-        self.stored.fire()
+        while True:
+            with suppress(OSError):
+                await asyncio.to_thread(self._store.verify, ref)
+                return self.stored.fire()
+            await asyncio.sleep(WAIT_SECONDS)
 
     def _is_capped(self) -> bool:
         return self._uplink is not None and self._uplink.backlog() > MAX_UPLOAD_BACKLOG_SECONDS
@@ -223,6 +226,8 @@ class Transfer:
         if self._is_capped():
             return _CAPPED
         data = self._read(ref, index)
+        if data is None:
+            return _MISSING
         if not is_chunk(data, hashes, index):
             if self._store.holds(ref):
                 self._store.discard(ref)
@@ -233,11 +238,12 @@ class Transfer:
         await self._pace(len(data))
         return Chunk(data=data)
 
-    def _read(self, ref: Ref, index: int) -> bytes:
+    def _read(self, ref: Ref, index: int) -> bytes | None:
+        """None if the file cannot be read for now."""
         try:
             if not self._store.holds(ref):
                 return self._downloads[ref][0].read(index)
             with self._store.path(ref).open("rb", buffering=0) as file:
                 return os.pread(file.fileno(), chunk_size(ref.size), index * chunk_size(ref.size))
-        except OSError:
-            return b""
+        except OSError as error:
+            return None if error.errno in PASSING_ERRORS else b""

@@ -1,8 +1,9 @@
-"""The state that all trainers share, kept in step with the log: commits, patches, snapshots, catching up."""
+"""The outer weights and momentum, kept in step with the log: commits, patches, snapshots, catching up."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,16 +12,14 @@ import torch
 from pulse_swarm import loco, sync
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.averager import SparseAverager
-from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.net.transfer.download import Unavailable
-from pulse_swarm.node.base_model import BaseModel
-from pulse_swarm.node.memory import Place
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
+from pulse_swarm.node.trainer.parts import Averager
 from pulse_swarm.node.trainer.warm_up import warm_up
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import short_name
-from pulse_swarm.protocol.presence import LeftOut
+from pulse_swarm.protocol.presence import LeftOut, State
 from pulse_swarm.protocol.records import Commit, Snapshot, Version
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import ROUNDS_BEHIND, cost, digest_at
@@ -31,8 +30,20 @@ log = logging.getLogger(__name__)
 PROGRESS_SECONDS = 5.0
 
 
+Announce = Callable[[State, int, bytes], None]
+
+
 class Diverged(Exception):
     """Our state is not the sealed one."""
+
+
+def round_settings(chain: Chain, round: int) -> loco.RoundSettings:
+    run = chain.run.spec.settings
+    assert run.exchange != "publish"  # such a run has no outer step
+    bound = run.bound_factor * run.inner_steps * chain.lr(round)
+    return loco.RoundSettings(
+        run.exchange, run.gate_gain, run.outer_lr, run.outer_momentum, run.inner_steps, bound or None
+    )
 
 
 class OuterState:
@@ -40,16 +51,15 @@ class OuterState:
 
     def __init__(
         self,
-        swarm: Swarm,
-        averager: SparseAverager,
-        base: BaseModel,
+        averager: Averager,
+        base: Callable[[], sync.Weights],
         device: torch.device,
         metrics: Metrics,
         folder: Path | None = None,
     ) -> None:
-        self._swarm, self._averager, self._base, self._metrics = swarm, averager, base, metrics
-        self._chain, self._store = swarm.chain, swarm.store
-        self.replica = loco.Replica(base.weights(), device, folder)
+        self._averager, self._base, self._metrics = averager, base, metrics
+        self._history, self._chain, self._store = averager.history, averager.history.chain, averager.store
+        self.replica = loco.Replica(base(), device, folder)
         self.sealed = self.replica.copy_of_visible()
         self.round = self.sealed_round = 0
         self._sealed_digest: bytes | None = self.replica.digest
@@ -57,37 +67,40 @@ class OuterState:
         self._diverged_at: int | None = None
         self._stuck = Notice("catching up again")
         self._freezing: list[Ref] = []
-        swarm.archive.pins.append(lambda: self._freezing)
+        self._snapshot: Snapshot | None = None
+        averager.pin(lambda: self._freezing)
         with suppress(OSError):
             warm_up(self.settings(1), device)
 
     def settings(self, round: int) -> loco.RoundSettings:
-        run = self._chain.run.spec.settings
-        assert run.exchange != "publish"  # such a run has no outer state
-        bound = run.bound_factor * run.inner_steps * self._chain.lr(round)
-        return loco.RoundSettings(
-            run.exchange, run.gate_gain, run.outer_lr, run.outer_momentum, run.inner_steps, bound or None
-        )
+        return round_settings(self._chain, round)
 
-    def weights_of(self, round: int, digest: bytes) -> sync.Weights | None:
+    @property
+    def owed_snapshot(self) -> Snapshot | None:
+        return self._snapshot if self._chain.is_owed(self._snapshot) else None
+
+    def version_weights(self, round: int, digest: bytes) -> sync.Weights | None:
         """A version's BF16 weights, if it is the present one or the one that its patch starts from."""
         if round == self.round:
             return self.replica.visible if digest == self.replica.digest else None
-        if round == self.sealed_round and digest == digest_at(self._swarm.history, round):
+        if round == self.sealed_round and digest == digest_at(self._history, round):
             return self.sealed
         return None
 
-    async def catch_up(self) -> None:
-        """Reach the newest commit, by replay or from the snapshot, whichever costs fewer bytes."""
+    async def advance(self, announce: Announce) -> Version | None:
+        """Reach the newest commit, by replay or from the snapshot, whichever costs fewer bytes.
+
+        Returns its version, unless the patch could not be stored.
+        """
         replay = True
         while self.round < self._chain.round:
             if self._chain.round > self.round + 1:
-                self._swarm.update(state="catching up")
+                announce("catching up", self.round, self.replica.digest)
             try:
                 snapshot = self._chain.snapshot
                 if snapshot and snapshot.round > self.round and not (replay and self._replay_pays(snapshot)):
                     await self._restore(snapshot)
-                await self._replay()
+                await self._replay(announce)
                 self._stuck.set(None)
             except Diverged:
                 await self._resynchronise()
@@ -97,31 +110,27 @@ class OuterState:
                 await asyncio.sleep(1)
         if self.round > self.sealed_round and self._version is None:
             await compute(self._make_patch)
-        self._swarm.update(state="ready", round=self.round, digest=self.replica.digest, version=self._version)
+        await compute(lambda: self.replica.digest)  # so that no one hashes on the network's thread
+        return self._version
 
     def _replay_pays(self, snapshot: Snapshot) -> bool:
         if self._store.holds(snapshot.state):
             return False
         total = 0
         for round in range(self.round + 1, snapshot.round + 1):
-            missing = cost(
-                [entry.payload for entry in self._swarm.history.commit(round).entries], self._store
-            )
+            missing = cost([entry.payload for entry in self._history.commit(round).entries], self._store)
             if missing and round <= snapshot.round - ROUNDS_BEHIND:
                 return False
             total += missing
         return total <= snapshot.state.size
 
-    async def _replay(self) -> None:
+    async def _replay(self, announce: Announce) -> None:
         first, last = self.round, self._chain.round
         started = reported = time.monotonic()
         for round in range(first + 1, last + 1):
-            commit = self._swarm.history.commit(round)
+            commit = self._history.commit(round)
             if round < last:
-                coming = self._swarm.history.commit(round + 1).entries
-                self._swarm.transfer.want(
-                    "replay", {entry.payload: frozenset([entry.peer]) for entry in coming}
-                )
+                self._averager.prefetch(self._history.commit(round + 1))
             with self._metrics.phase("fetching"):
                 contributions = await self._averager.gather(commit)
             with self._metrics.phase("applying"):
@@ -129,8 +138,8 @@ class OuterState:
             if round < last and (now := time.monotonic()) - reported > PROGRESS_SECONDS:
                 reported, left = now, (now - started) / (round - first) * (self._chain.round - round)
                 log.info("catching up: round %d of %d, %.0f s left", round, self._chain.round, left)
-                self._swarm.update(round=round, digest=self.replica.digest)
-        self._swarm.transfer.want("replay", {})
+                announce("catching up", round, self.replica.digest)
+        self._averager.prefetch(None)
 
     async def _apply(self, commit: Commit, contributions: list[tuple[bytes, Path]]) -> None:
         if commit.sealed:
@@ -142,7 +151,8 @@ class OuterState:
         ]:
             for entry in left_out:
                 log.warning("round %d leaves out %s: %s", commit.round, short_name(entry.peer), entry.reason)
-            self._swarm.update(left_out=(*self._swarm.check_ins.presence.left_out, *left_out)[-8:])
+            self._averager.report_left_out(left_out)
+        self._metrics.screened(commit.round, report)
         self._metrics.write(
             "commit",
             round=commit.round,
@@ -155,7 +165,13 @@ class OuterState:
     def _step(self, commit: Commit, contributions: list[tuple[bytes, Path]]) -> loco.StepReport:
         if commit.sealed:
             self._mark_sealed()
-        report = self.replica.step(contributions, commit.round, self.settings(commit.round))
+        try:
+            report = self.replica.step(contributions, commit.round, self.settings(commit.round))
+        except (
+            PulseError
+        ) as error:  # the step was cut short, so the state is half of one round and half of the next
+            log.warning("%s", error)
+            raise Diverged from error
         self.round = commit.round
         self._make_patch()
         return report
@@ -187,9 +203,10 @@ class OuterState:
         freeze, known = self._chain.freeze, self._chain.snapshot
         due = freeze and freeze.version.round == self.round
         if due or (known and known.round == self.round and not self._store.holds(known.state)):
-            self._swarm.archive.make_room(self._chain.run.spec.max_size(10))
+            self._averager.make_room(self._chain.run.spec.max_size(10))
             try:
-                self._swarm.update(snapshot=await compute(self._freeze))
+                self._snapshot = await compute(self._freeze)
+                self._averager.attest_snapshot(self._snapshot)
             except OSError as error:
                 log.warning("cannot store the snapshot of round %d: %s", self.round, error)
             self._freezing = []
@@ -207,10 +224,8 @@ class OuterState:
 
     async def _restore(self, snapshot: Snapshot) -> None:
         log.info("starting from the snapshot of round %d", snapshot.round)
-        await self._swarm.transfer.fetch_all(
-            [(snapshot.state, ())], f"the snapshot of round {snapshot.round}"
-        )
-        version = self._swarm.history.version(snapshot.round)
+        await self._averager.fetch(snapshot.state, f"the snapshot of round {snapshot.round}")
+        version = self._history.version(snapshot.round)
 
         def restore() -> None:
             self.replica.restore(self._store.path(snapshot.state))
@@ -236,27 +251,17 @@ class OuterState:
         self._diverged_at = self.round
 
         def start_over() -> None:
-            self.replica.reset(self._base.weights())
+            self.replica.reset(self._base())
             self.round = 0
             self._mark_sealed()
 
         await compute(start_over)
 
-    def resume(self, round: int, state: Path, sealed_round: int, sealed: sync.Weights) -> None:
+    def resume(
+        self, round: int, state: Path, sealed_round: int, sealed: sync.Weights, snapshot: Snapshot | None
+    ) -> None:
         self.replica.restore(state)
         for name, tensor in self.sealed.items():
             tensor.copy_(sealed[name])
         self.round, self.sealed_round, self._sealed_digest = round, sealed_round, None
-
-
-async def placed_state(
-    swarm: Swarm,
-    averager: SparseAverager,
-    base: BaseModel,
-    device: torch.device,
-    place: Place,
-    metrics: Metrics,
-) -> OuterState:
-    device = device if place == "device" else torch.device("cpu")
-    folder = swarm.home.path if place == "disk" else None
-    return await compute(OuterState, swarm, averager, base, device, metrics, folder)
+        self._snapshot = snapshot

@@ -1,4 +1,4 @@
-"""The record that a clean stop leaves in a trainer's home."""
+"""The record that a clean stop leaves in a trainer's home. After a crash there is none, and unsent work is lost."""
 
 from pulse_swarm.protocol.presence import Offer
 from pulse_swarm.protocol.records import Snapshot
@@ -20,18 +20,24 @@ class Parked(Message):
     offer: Offer | None
     snapshot: Snapshot | None = None  # one that the voters may still be fetching
 
+    @property
+    def fresh_steps(self) -> int:
+        return 0
+
     def payloads(self) -> list[Ref]:
-        return [
-            self.state,
-            self.sealed,
-            self.error,
-            self.optimizer,
-            *([self.offer.payload] if self.offer else []),
-        ]
+        offered = [self.offer.payload] if self.offer else []
+        return [self.state, self.sealed, self.error, self.optimizer, *offered]
+
+
+StopRecord = Parked
+
+
+def load_stop_record(home: Home) -> StopRecord | None:
+    return home.load(RECORD, Parked)
 
 
 def parked_payloads(home: Home) -> list[Ref]:
-    parked = home.load(RECORD, Parked)
-    if parked is None:
+    record = load_stop_record(home)
+    if record is None:
         return []
-    return parked.payloads() + ([parked.snapshot.state, parked.snapshot.anchor] if parked.snapshot else [])
+    return record.payloads() + ([record.snapshot.state, record.snapshot.anchor] if record.snapshot else [])

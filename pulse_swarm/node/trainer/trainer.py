@@ -5,194 +5,141 @@ import logging
 import resource
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from pulse_swarm.errors import PulseError
-from pulse_swarm.loco import ErrorBuffer, NonFiniteError
-from pulse_swarm.net.averager import SparseAverager
-from pulse_swarm.net.swarm import Swarm
-from pulse_swarm.node.cores import CoreShare
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.trainer.outer_state import OuterState
+from pulse_swarm.node.trainer.outbox import Outbox
+from pulse_swarm.node.trainer.parts import Averager, Exchange, Step, Steps
 from pulse_swarm.protocol.presence import Offer
-from pulse_swarm.rl.learner import Learner, StepFailed, StepStats
+from pulse_swarm.protocol.records import Commit
 
 log = logging.getLogger(__name__)
 
-MAX_FAILED_STEPS = 10
+RETRY_SECONDS = 1.0
 
 
 @dataclass
 class RoundTally:
-    """One round's figures."""
-
     started: float = field(default_factory=time.monotonic)
-    rewards: list[float] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     step_seconds: float = 0.0
     stepped_at: float = 0.0
     sent: float = 0.0
     size: int = 0
-    remote_groups: int = 0
 
 
 class Trainer:
-    def __init__(
-        self,
-        swarm: Swarm,
-        averager: SparseAverager,
-        shared: OuterState,
-        learner: Learner,
-        metrics: Metrics,
-    ) -> None:
-        self._swarm, self._averager, self._metrics = swarm, averager, metrics
-        self.shared, self.learner = shared, learner
-        self.errors = ErrorBuffer(shared.replica)
-        self._inner_steps = swarm.run.spec.settings.inner_steps
-        self._cores = CoreShare()
-        self._failures = 0
-        self._stepped = 0  # steps in the learner's weights that are not in the error buffer yet
-        self.carried = 0  # steps in the error buffer that no commit has counted
-        self.offer: Offer | None = None
+    def __init__(self, averager: Averager, steps: Steps, exchange: Exchange, metrics: Metrics) -> None:
+        self._averager, self._chain, self._metrics = averager, averager.history.chain, metrics
+        self.steps, self.exchange = steps, exchange
+        self.outbox = Outbox(self._chain.run.spec, averager.store, steps, exchange)
+        self._tally = RoundTally()
+        self._step_seconds = 0.0  # the mean of the last round that took any
 
     async def run(self) -> None:
         """Train until the run ends."""
-        chain, shared = self._swarm.chain, self.shared
-        if self.offer:
-            await self._exchange(self.offer)
-        await shared.catch_up()
-        while not chain.ended:
-            round, work = shared.round + 1, RoundTally()
-            self._metrics.start_round()
-            if not self.carried:  # late work goes out first, or a slow trainer would always be late
-                await self._take_steps(round, work)
-            if chain.round >= round:
-                await compute(self.carry)
-            elif offer := await compute(self._contribute, round, work):
-                await self._exchange(offer)
-            else:
-                await asyncio.sleep(1)
-            await shared.catch_up()
-            self._report(round, work)
+        averager, outbox, exchange = self._averager, self.outbox, self.exchange
+        if outbox.offer:  # from before a stop
+            await compute(outbox.settle, await averager.agree(outbox.offer))
+        await self._advance()
+        while not (self._chain.ended and exchange.round == self._chain.round):
+            round = exchange.round + 1
+            await self._take_steps(round)
+            offer = await self._contribute(round)
+            if commit := await self._stepping_through(asyncio.create_task(self._agree(offer))):
+                await compute(outbox.settle, commit)
+            await self._advance()
+            self._report(round)
 
-    async def _take_steps(self, round: int, work: RoundTally) -> None:
-        """Up to H steps from theta: at least one, and no more than fit before the deadline."""
+    async def _take_steps(self, round: int) -> None:
+        """Up to H steps in all: at least one, and no more than leave time to code them by the deadline."""
+        outbox = self.outbox
+        self._tally = RoundTally()
+        self._metrics.start_round()
         with self._metrics.phase("applying"):
-            await compute(self._start_round, round)
-        while self._stepped < self._inner_steps:
-            started = time.monotonic()
-            if self._stepped and started + work.step_seconds / self._stepped > self._averager.deadline(round):
+            await compute(outbox.begin_round, self._chain.lr(round))
+
+        def out_of_time() -> bool:
+            done_at = time.monotonic() + self._step_seconds + outbox.coding_seconds
+            return bool(outbox.fresh) and done_at > self._averager.deadline(round)
+
+        def give_up() -> bool:
+            return out_of_time() or self._chain.round >= round
+
+        while outbox.wants_steps and not self._chain.ended and not out_of_time():
+            if not await self._step(give_up):
                 break
-            with self._metrics.phase("steps"):
-                if not await self._prepare_step(round):
-                    break
-                await self._step(work)
-            work.step_seconds += time.monotonic() - started
-        work.stepped_at = time.time()
+        self._tally.stepped_at = time.time()
 
-    def _start_round(self, round: int) -> None:
-        self.learner.load(self.shared.replica.theta)
-        self.learner.set_lr(self._swarm.chain.lr(round))
-
-    async def _prepare_step(self, round: int) -> bool:
-        """Wait for what a step needs. False gives up the rest of the round's steps."""
-        return True
-
-    async def _step(self, work: RoundTally) -> None:
-        """Try one step, and count it in `_stepped` if it was taken."""
-        await compute(self._learn, work)
-
-    def _learn(self, work: RoundTally) -> None:
-        self._cores.apply()
-        try:
-            stats = self._take_step(work)
-        except StepFailed as error:
-            self._failures += 1
-            if self._failures >= MAX_FAILED_STEPS:
-                raise
-            log.warning("%s", error)
-        else:
-            work.rewards.append(stats.reward)
-            self._metrics.stepped(stats)
-            self._stepped, self._failures = self._stepped + 1, 0
-
-    def _take_step(self, work: RoundTally) -> StepStats:
-        return self.learner.step()
-
-    def carry(self) -> None:
-        """Keep steps that missed their round, to be gated afresh against the next base."""
-        steps, self._stepped = self._stepped, 0
-        try:
-            if steps:
-                self.errors.absorb(self.learner.weights)
-                self.carried += steps
-        except NonFiniteError as error:
-            log.warning("%s", error)
-
-    def _contribute(self, round: int, work: RoundTally) -> Offer | None:
-        store, settings = self._swarm.store, self.shared.settings(round)
-        fresh, self._stepped = self._stepped, 0
-        steps, local = min(self._inner_steps, fresh + self.carried), self.learner.weights if fresh else None
-        try:
-            store.require(0)
-            with self._metrics.phase("coding"):
-                ref, report = store.add(
-                    lambda file: self.errors.contribute(file, round, steps, settings, local)
-                )
-        except (NonFiniteError, OSError) as error:
-            log.warning("nothing is sent in round %d: %s", round, error)
+    async def _contribute(self, round: int) -> Offer | None:
+        if self._chain.round >= round:
+            await compute(self.outbox.keep)
             return None
-        work.sent, work.size, self.carried = report.sent / report.total, ref.size, steps
-        self.offer = Offer(round=round, payload=ref, full=fresh == self._inner_steps)
-        return self.offer
+        with self._metrics.phase("coding"):
+            made = await compute(self.outbox.contribute, round)
+        if made is None:
+            await asyncio.sleep(RETRY_SECONDS)
+            return None
+        offer, report = made
+        self._tally.sent, self._tally.size = report.sent / report.total, offer.payload.size
+        return offer
 
-    async def _exchange(self, offer: Offer) -> None:
-        """Only the round's certificate says whether the offer counted; until then it stays out of the buffer."""
-        self._swarm.update(state="ready")
-        with self._metrics.phase("waiting"):
-            await self._averager.offer(offer)
-            commit = await self._averager.commit(offer.round)
-        counted = any(entry.payload == offer.payload for entry in commit.entries)
-        await compute(self._settle, offer, counted)
+    async def _agree(self, offer: Offer | None) -> Commit | None:
+        commit = await self._averager.agree(offer) if offer else None
+        await self.exchange.fetch()
+        return commit
 
-    def _settle(self, offer: Offer, counted: bool) -> None:
-        self.offer = None
-        if counted:
-            self.carried = 0
-        elif self._swarm.store.verify(offer.payload):
-            log.info("round %d closed without our contribution, which goes into the next", offer.round)
-            try:
-                self.errors.refund(self._swarm.store.path(offer.payload))
-            except PulseError as error:
-                log.warning("%s", error)
+    async def _stepping_through(self, waiting: asyncio.Task[Commit | None]) -> Commit | None:
+        """Where the exchange allows it, the next round's steps fill the wait, unless this round is the last."""
 
-    def _report(self, round: int, work: RoundTally) -> None:
-        reward = fmean(work.rewards) if work.rewards else None
-        seconds = time.monotonic() - work.started
+        def give_up() -> bool:
+            return waiting.done() or 0 < self._chain.last_round <= self.exchange.round + 1
+
+        try:
+            while self.outbox.can_step_ahead and not give_up():
+                await self._step(give_up)
+            with self._metrics.phase("waiting"):
+                return await waiting
+        finally:
+            waiting.cancel()
+
+    async def _step(self, give_up: Callable[[], bool]) -> bool:
+        tally, started = self._tally, time.monotonic()
+        with self._metrics.phase("steps"):
+            step = await self.steps.take(give_up)
+        if step is not None:
+            tally.steps.append(step)
+            tally.step_seconds += time.monotonic() - started
+            self._step_seconds = tally.step_seconds / len(tally.steps)
+        return step is not None
+
+    async def _advance(self) -> None:
+        self._averager.attest(await self.exchange.advance())
+        self._averager.announce("ready", self.exchange.round, self.exchange.digest)
+
+    def _report(self, round: int) -> None:
+        tally = self._tally
+        rewards = [step.reward for step in tally.steps if step.reward is not None]
+        reward, seconds = fmean(rewards) if rewards else None, time.monotonic() - tally.started
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         self._metrics.write(
             "trained",
             round=round,
-            steps=len(work.rewards),
+            steps=len(tally.steps),
             reward=reward,
-            remote_groups=work.remote_groups,
-            sent=work.sent,
-            contribution_bytes=work.size,
+            remote_groups=sum(step.remote_groups for step in tally.steps),
+            sent=tally.sent,
+            contribution_bytes=tally.size,
             seconds=seconds,
-            step_seconds=work.step_seconds,
-            stepped_at=work.stepped_at,
+            step_seconds=tally.step_seconds,
+            stepped_at=tally.stepped_at,
             peak_memory_bytes=peak,
         )
         if reward is not None:
             log.info(
                 "round %d: reward %.2f, sent %.1f%% of entries in %.2f MB, %.1f s, digest %s",
-                *(
-                    round,
-                    reward,
-                    100 * work.sent,
-                    work.size / 1e6,
-                    seconds,
-                    self.shared.replica.digest.hex()[:8],
-                ),
+                *(round, reward, 100 * tally.sent, tally.size / 1e6, seconds, self.exchange.digest.hex()[:8]),
             )

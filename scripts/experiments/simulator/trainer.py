@@ -103,7 +103,7 @@ class Follower(Peer):
 
 
 class Trainer(Follower):
-    """Follows pulse_swarm.node.trainer.trainer: at least one step, no more than fit, and late work goes first."""
+    """Follows the real Trainer: at least one step, no more than fit, and late work goes first."""
 
     role = "trainer"
     period = CHECK_IN_SECONDS

@@ -1,22 +1,17 @@
-"""A trainer that also learns from the rollouts of inference peers."""
+"""The groups that inference peers have sampled for a trainer, checked before it learns from them."""
 
-import asyncio
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.models.loading import is_out_of_memory
-from pulse_swarm.net.averager import SparseAverager
 from pulse_swarm.net.swarm import Swarm
-from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.trainer.outer_state import OuterState
+from pulse_swarm.node.trainer.parts import Exchange
 from pulse_swarm.node.trainer.rollout_pool import MAX_ROUNDS_BEHIND, Delivery, Pool, Shape
-from pulse_swarm.node.trainer.trainer import RoundTally, Trainer
 from pulse_swarm.rl.grpo import GrpoLearner
-from pulse_swarm.rl.learner import StepStats
-from pulse_swarm.rl.rollouts import Rollout
+from pulse_swarm.rl.rollouts import Group, Rollout
 from pulse_swarm.sync import Weights
 from pulse_swarm.tasks.task import Task
 
@@ -25,21 +20,13 @@ MAX_MEAN_GAP = 0.25  # in nats a token; BF16 arithmetic against FP32 gave up to 
 PATIENCE_SECONDS = 30.0
 
 
-class RemoteTrainer(Trainer):
+class RemoteGroups:
     """Each step uses the groups that have arrived, and samples the rest unless `remote_only`."""
 
     def __init__(
-        self,
-        swarm: Swarm,
-        averager: SparseAverager,
-        shared: OuterState,
-        learner: GrpoLearner,
-        metrics: Metrics,
-        task: Task,
-        seed: int,
-        remote_only: bool,
+        self, swarm: Swarm, exchange: Exchange, learner: GrpoLearner, task: Task, seed: int, remote_only: bool
     ) -> None:
-        super().__init__(swarm, averager, shared, learner, metrics)
+        self._exchange = exchange
         settings, tokenizer = swarm.run.spec.settings, learner.tokenizer
         self._grpo, self._per_step, self._remote_only = learner, settings.prompts_per_step, remote_only
         prompts = ((example, tokenizer.encode_example(example)) for example in task.examples(seed + 2**63))
@@ -48,18 +35,11 @@ class RemoteTrainer(Trainer):
         self._passed: set[bytes] = set()
         self._deliveries: list[Delivery] = []
         self._starved = Notice("rollouts are arriving")
+        swarm.spawn(self._pool.run())
 
-    async def run(self) -> None:
-        ordering = asyncio.create_task(self._pool.run())
-        try:
-            await super().run()
-        finally:
-            ordering.cancel()
-            await asyncio.wait([ordering])
-
-    async def _prepare_step(self, round: int) -> bool:
+    async def collect(self, give_up: Callable[[], bool]) -> list[Group] | None:
+        """The next step's groups, or None if it gave up waiting for them."""
         started = time.monotonic()
-        await compute(lambda: self.shared.replica.digest)  # so that `_is_fresh` never hashes on this thread
         while True:
             self._pool.keep(self._is_fresh)
             self._deliveries = list(filter(self._is_fresh, self._deliveries))
@@ -67,10 +47,10 @@ class RemoteTrainer(Trainer):
                 await self._admit(delivery)
             if len(self._deliveries) == self._per_step or not self._remote_only:
                 self._starved.set(None)
-                return True
-            late = self._stepped and time.monotonic() > self._averager.deadline(round)
-            if late or self._swarm.chain.round >= round:
-                return False
+                deliveries, self._deliveries = self._deliveries, []
+                return [delivery.group for delivery in deliveries]
+            if give_up():
+                return None
             if time.monotonic() - started > PATIENCE_SECONDS:
                 self._starved.set(
                     "waiting for rollouts; start `serve --rollouts`, or drop `--rollouts remote`"
@@ -80,8 +60,8 @@ class RemoteTrainer(Trainer):
 
     def _is_fresh(self, delivery: Delivery) -> bool:
         """Only a version whose weights we hold can be checked."""
-        recent = delivery.round >= self.shared.round - MAX_ROUNDS_BEHIND
-        return recent and self.shared.weights_of(delivery.round, delivery.digest) is not None
+        recent = delivery.round >= self._exchange.round - MAX_ROUNDS_BEHIND
+        return recent and self._exchange.version_weights(delivery.round, delivery.digest) is not None
 
     async def _admit(self, delivery: Delivery) -> None:
         """A peer's first group is always checked, and later ones by a draw that it cannot foresee."""
@@ -89,7 +69,7 @@ class RemoteTrainer(Trainer):
         if self._pool.is_banned(source):
             return
         if source not in self._passed or not secrets.randbelow(CHECK_ONE_IN):
-            weights = self.shared.weights_of(delivery.round, delivery.digest)
+            weights = self._exchange.version_weights(delivery.round, delivery.digest)
             assert weights is not None
             gap = await compute(self._gap, weights, delivery.group.rollouts)
             if gap is None:
@@ -111,9 +91,3 @@ class RemoteTrainer(Trainer):
             return None
         theirs = ours.new_tensor([logprob for rollout in rollouts for logprob in rollout.logprobs])
         return float((ours - theirs).abs().mean())
-
-    def _take_step(self, work: RoundTally) -> StepStats:
-        deliveries, self._deliveries = self._deliveries, []
-        stats = self._grpo.step([delivery.group for delivery in deliveries])
-        work.remote_groups += len(deliveries)
-        return stats

@@ -1,0 +1,36 @@
+"""Putting together the exchange that a run uses."""
+
+import torch
+
+from pulse_swarm.net.averager import SparseAverager
+from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node.base_model import BaseModel
+from pulse_swarm.node.memory import Place
+from pulse_swarm.node.metrics import Metrics
+from pulse_swarm.node.process import compute
+from pulse_swarm.node.trainer.gated import GatedExchange
+from pulse_swarm.node.trainer.outer_state import OuterState
+from pulse_swarm.node.trainer.parts import Steps
+from pulse_swarm.node.trainer.trainer import Trainer
+
+
+async def build_outer_state(
+    swarm: Swarm,
+    averager: SparseAverager,
+    base: BaseModel,
+    device: torch.device,
+    place: Place,
+    metrics: Metrics,
+) -> OuterState:
+    device = device if place == "device" else torch.device("cpu")
+    folder = swarm.home.path if place == "disk" else None
+    return await compute(OuterState, averager, base.weights, device, metrics, folder)
+
+
+async def build_trainer(
+    swarm: Swarm, base: BaseModel, steps: Steps, device: torch.device, place: Place, metrics: Metrics
+) -> Trainer:
+    averager = SparseAverager(swarm)
+    averager.overhear_offers()
+    state = await build_outer_state(swarm, averager, base, device, place, metrics)
+    return Trainer(averager, steps, await compute(GatedExchange, averager, state, steps), metrics)
