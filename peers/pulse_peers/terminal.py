@@ -1,5 +1,6 @@
 """Tables for a terminal or a pipe, in which text is only ever text."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 
 from rich.cells import cell_len
@@ -23,3 +24,9 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: Collectio
 
     head, *body = ("  ".join(map(pad, line, columns, widths)).rstrip() for line in lines)
     return Text("\n").join([Text(head, "bold"), *map(Text, body)])
+
+
+def quoted(label: str, text: str) -> str:
+    """Whole and indented, with what could steer a terminal written as escapes."""
+    shown = re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
+    return f"  {label + ':':11}" + shown.replace("\n", "\n" + " " * 13)

@@ -15,6 +15,7 @@ from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Role
 from pulse_swarm.storage.home import Home
+from pulse_swarm.text import decode_text
 
 if TYPE_CHECKING:
     from pulse_swarm.net.swarm import Swarm
@@ -37,9 +38,8 @@ def read_join(text: str) -> JoinCode:
             raise PulseError(f"{path} does not exist yet; `pulse-swarm bootstrap {text}` writes it")
     with path.open("rb") as file:
         data = file.read(MAX_CODE_BYTES)
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"
     try:
-        return JoinCode.parse(data.decode(encoding, errors="replace"))
+        return JoinCode.parse(decode_text(data, errors="replace"))
     except PulseError as error:
         raise PulseError(f"{path}: {error}") from None
 

@@ -101,7 +101,7 @@ TEN = "".join(f"Say {number},{number}\n" for number in range(10))
         (JSONL + "[1]\n", {}, "line 5: not a JSON object"),
         (JSONL + '{"prompt": "a", "answer": [1, 2]}', {}, "line 5: the answer [1, 2] is not text"),
         (JSONL + '{"prompt": "\\ud83d", "answer": 1}', {}, "line 5: the prompt holds half of a character"),
-        ('{"messages": [{"from": "human", "value": "a"}]}', {}, "is not a message"),
+        ('{"messages": [{"from": "tool", "value": "a"}]}', {}, "is not a message"),
         (JSONL, {"answer_pattern": "#### (.*)"}, "line 1: data.answer_pattern is not in '4'"),
         (JSONL, {"answer_pattern": "("}, "not a regular expression"),
         (JSONL, {"system": "Be brief.", "chat": False}, "need a chat template"),

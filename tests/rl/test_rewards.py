@@ -34,6 +34,28 @@ CASES = [
             ("1/0", "0", 0),
             ("none", "0", 0),
             ("12345678901234567891", "12345678901234567890", 0),
+            (r"\boxed{\frac{3}{4}}", "4", 0),
+            (r"\boxed{\frac{3}{4}}", "3/4", 1),
+            (r"$-\dfrac34$", "-0.75", 1),
+            (r"1\frac{1}{2} cups", "1.5", 1),
+            (r"\boxed{\frac{x}{4}}", "4", 0),
+            (r"\boxed{2\sqrt{3}}", "3", 0),
+            (r"\boxed{3\pi}", "3", 0),
+            ("2^3", "3", 0),
+            ("2^3 = 8", "8", 1),
+            ("12 cm^2", "12", 1),
+            ("12 cm2", "12", 1),
+            (r"\boxed{12 \text{ cm}^{2}}", "12", 1),
+            (r"\boxed{10,\!080}", "10080", 1),
+            (r"\boxed{10\,080}", "10080", 1),
+            (r"1.5 \times 10^{-3}", "0.0015", 1),
+            (r"\boxed{31} remain after day 2", "31", 1),
+            (r"\boxed{31} remain after day 2", "2", 0),
+            (r"In \boxed{} goes 5", "5", 1),
+            ("答案是-5", "-5", 1),
+            ("答案是-5", "5", 0),
+            ("ตอบ-.5", "-0.5", 1),
+            ("route A-5", "5", 1),
         ],
     ),
     ({"name": "numeric", "tolerance": 0.01}, [("3.14", "3.14159", 1), ("3.1", "3.14159", 0)]),
@@ -51,6 +73,17 @@ CASES = [
             (r"\boxed{8}", r"Since $x^2 = 8$, it is $\boxed{2\sqrt{2}}$.", 0),
             (r"\boxed{(x+1)^2}", "x^2 + 2x + 1", 1),
             (r"\boxed{\frac{", "1", 0),
+            (r"\boxed{0.00001}", "1e-05", 1),
+            (r"\boxed{3e8}", "300000000", 1),
+            (r"\boxed{3 \times 10^8}", "3e8", 1),
+            (r"\boxed{2e-1}", "2e - 1", 1),
+            (r"\boxed{2e-1}", "0.2", 1),
+            ("Final Answer: **58**", "58", 1),
+            ("**Final Answer:** 58", "58", 1),
+            (r"\boxed{0.0000004}", "0.0000002", 0),
+            (r"\boxed{0.0000004}", "0", 0),
+            (r"\boxed{0.0000002}", "0.0000002", 1),
+            (r"\boxed{0.333333}", r"\frac{1}{3}", 1),
         ],
     ),
 ]
@@ -90,7 +123,7 @@ def test_generated_tasks_keep_their_own_scorer_and_run_no_text(tmp_path):
     # A run's owner can skip the refusal at `init`, so the volunteer's process has to hold by itself.
     matrices = reasoning_gym.create_dataset("spiral_matrix", size=1, seed=0)
     columns, mark = {"gym": "spiral_matrix", "options": "{}", "entry": matrices[0]}, tmp_path / "mark"
-    text, check = f"[open({str(mark)!r}, 'w').close()]", built.task._scorers[0].score.args[0]
+    text, check = f"[open({str(mark)!r}, 'w').close()]", built.task.scorers[0].score.args[0]
     assert check(matrices[0]["answer"], "", columns) == 1
     assert check(text, "", columns) < 1 and not mark.exists()
     matrices.score_answer(text, matrices[0])

@@ -1,7 +1,6 @@
 """`init`."""
 
 import shutil
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,23 +12,11 @@ app = typer.Typer()
 
 
 @app.command(rich_help_panel=o.ORGANISE)
+@o.grouped(choices=o.task_choices)
 def init(
     folder: o.RunFolder,
-    config: Annotated[Path | None, typer.Option(help="A run.toml; the flags below override it.")] = None,
     model: Annotated[
         str | None, typer.Option(help="A Hugging Face model name, a folder, or a safetensors file.")
-    ] = None,
-    task: Annotated[
-        str | None,
-        typer.Option(
-            help="A JSONL, CSV or Parquet file, a dataset, gym:NAME or external. By default the demo's."
-        ),
-    ] = None,
-    reward: Annotated[
-        str | None, typer.Option(help="exact, numeric, math, gym, or an installed one.")
-    ] = None,
-    max_new_tokens: Annotated[
-        int | None, typer.Option(help="The longest completion; 256 by default.")
     ] = None,
     inner_steps: Annotated[int | None, typer.Option(help="H: local steps in a round.")] = None,
     lr: Rate = None,
@@ -37,6 +24,8 @@ def init(
     exchange: Annotated[str | None, typer.Option(help="pulse, pulse-fp32, dense or publish.")] = None,
     voters: Voters = None,
     verifiers: Verifiers = None,
+    *,
+    choices: o.TaskChoices,
 ) -> None:
     """Found a run: pin its model and sign its settings."""
     from rich.filesize import decimal
@@ -44,10 +33,9 @@ def init(
     from pulse_peers.organiser.config import load_config
     from pulse_peers.organiser.founding import disk_needed, found_run
 
-    given = {"model": model, "task": task, "inner_steps": inner_steps, "lr": lr, "rounds": rounds}
+    given = {"model": model, "inner_steps": inner_steps, "lr": lr, "rounds": rounds}
     chosen = {"exchange": exchange, "voters": split_ids(voters), "verifiers": split_ids(verifiers)}
-    scored = {"rewards": None if reward is None else [{"name": reward}], "max_new_tokens": max_new_tokens}
-    run = found_run(folder, load_config(config, given | chosen | scored))
+    run = found_run(folder, load_config(choices.file, given | chosen | choices.given))
     pinned, free = run.spec.model, shutil.disk_usage(folder).free
     print(f"Founded run {run.id.hex()[:12]} on {pinned.name} ({pinned.parameters:,} parameters).")
     print(f"Each voter needs about {decimal(disk_needed(run))} of disk; {decimal(free)} is free here.")

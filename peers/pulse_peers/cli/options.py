@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -113,6 +113,36 @@ def reporting(name: Name = "", metrics: MetricsFile = None, prometheus: Promethe
     if len(name) > MAX_NAME or not name.isprintable():
         raise PulseError(f"--name cannot be {name[:80]!r}; give up to {MAX_NAME} printable characters")
     return Metrics(name, metrics, None if prometheus is None else Listener.parse(prometheus, "--prometheus"))
+
+
+class TaskChoices(NamedTuple):
+    file: Path | None
+    given: dict[str, Any]
+    """The settings that flags gave, which override the file's."""
+
+
+def task_choices(
+    config: Annotated[Path | None, typer.Option(help="A run.toml; flags override it.")] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(
+            help="A JSONL, CSV or Parquet file, a dataset, gym:NAME or external. By default the demo's."
+        ),
+    ] = None,
+    reward: Annotated[
+        str | None, typer.Option(help="exact, numeric, math, gym, or an installed one.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The longest completion; 256 by default.")
+    ] = None,
+    skip_bad_rows: Annotated[
+        bool, typer.Option("--skip-bad-rows", help="Leave out the task's unreadable rows, and count them.")
+    ] = False,
+) -> TaskChoices:
+    rewards = None if reward is None else [{"name": reward}]
+    data = {"skip_bad_rows": True} if skip_bad_rows else None
+    given = {"task": task, "rewards": rewards, "max_new_tokens": max_new_tokens, "data": data}
+    return TaskChoices(config, {key: value for key, value in given.items() if value is not None})
 
 
 peer_options = grouped(network=network, metrics=reporting)

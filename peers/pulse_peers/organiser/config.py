@@ -16,6 +16,7 @@ from pulse_swarm.protocol.identity import parse_peer
 from pulse_swarm.protocol.spec import EXTERNAL, Reward, Settings
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.task import SmallerNumber
+from pulse_swarm.text import decode_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OWN_BOOTSTRAP = "bootstrap"
@@ -29,6 +30,9 @@ _SYNONYMS = {
     "epsilon": "clip_low",
     "epsilon_high": "clip_high",
     "dataset": "task",
+    "filter": "keep",
+    "label_map": "labels",
+    "prompt_template": "template",
     "kind": "name",
     "type": "name",
 }
@@ -65,10 +69,7 @@ def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
     values: dict[str, Any] = {}
     if path:
         try:
-            data = path.read_bytes()
-            values = tomllib.loads(
-                data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            )
+            values = tomllib.loads(decode_text(path.read_bytes()))
         except OSError as error:
             raise PulseError(f"cannot read {path} ({error.strerror}); check the path") from None
         except ValueError as error:
@@ -81,6 +82,8 @@ def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
             if table and beside:
                 table[key] = os.path.abspath(path.parent / table[key])
     given = {key: value for key, value in overrides.items() if value is not None}
+    if "data" in given and isinstance(values.setdefault("data", {}), dict):
+        values["data"] |= given.pop("data")
     try:
         return _completed(Config.model_validate(values | given))
     except ValidationError as error:

@@ -1,45 +1,110 @@
 """Turning the organiser's data into the task that a run is signed with."""
 
+import math
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pulse_peers.organiser.config import Config
+from pulse_peers.progress import Progress
+from pulse_peers.terminal import quoted
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.files import CONFIG, read_json
 from pulse_swarm.protocol.spec import TaskSpec
 from pulse_swarm.storage.payloads import Store
+from pulse_swarm.tasks.data.building import BuiltTask, build_task
+from pulse_swarm.tasks.data.columns import listed
+from pulse_swarm.tasks.task import Example
+
+if TYPE_CHECKING:
+    from pulse_swarm.models.chat import ChatTokenizer
+
+_LONGEST_TOKEN_BYTES = 64  # on average over a prompt
 
 
 def pin_task(config: Config, model_folder: Path, store: Store) -> tuple[TaskSpec, str]:
-    """The task and its public name. Each prompt goes through the model's template here, not first on a trainer."""
-    from pulse_swarm.models.chat import ChatTokenizer
-    from pulse_swarm.tasks.data.building import build_task
+    """The task and its public name."""
+    built, summary = read_task(config, model_folder)
+    print(summary)
+    payload, _ = store.add(built.examples.write)
+    spec = TaskSpec(examples=payload, rewards=built.rewards, max_new_tokens=config.max_new_tokens)
+    return spec, built.task.name
 
+
+def read_task(config: Config, model_folder: Path) -> tuple[BuiltTask, str]:
+    """The task as this model can take it, and what to tell the organiser of it."""
+    from pulse_swarm.models.chat import ChatTokenizer
+
+    longest = _longest_prompt(config, model_folder)
+    fits = _Fits(ChatTokenizer(model_folder), longest)
+    try:
+        built = build_task(config.task, config.data, config.rewards, config.max_new_tokens, fits)
+    except MemoryError:
+        raise PulseError(f"there is too little memory to read {config.task}; use a part of it") from None
+    return built, "\n".join(describe(built, longest))
+
+
+def _longest_prompt(config: Config, model_folder: Path) -> int:
     described = read_json(model_folder / CONFIG)
+    if isinstance(described.get("text_config"), dict):
+        described |= described["text_config"]
     context = described.get("max_position_embeddings") or described.get("n_positions")
-    longest = config.data.max_prompt_tokens
-    if isinstance(context, int):
-        longest = min(longest, context - config.max_new_tokens)
-    if longest < 1:
+    if not isinstance(context, int):
+        return config.data.max_prompt_tokens
+    if context <= config.max_new_tokens:
         raise PulseError(
             f"the model reads {context} tokens in all, so no prompt would fit; lower max_new_tokens"
         )
-    tokenizer = ChatTokenizer(model_folder)
-    built = build_task(
-        config.task,
-        config.data,
-        config.rewards,
-        config.max_new_tokens,
-        fits=lambda example: len(tokenizer.encode_example(example)) <= longest,
-    )
-    examples, name, first = built.examples, built.task.name, built.task.held_out()[0]
+    return min(config.data.max_prompt_tokens, context - config.max_new_tokens)
+
+
+class _Fits:
+    """Tokenizes only the prompts whose size in bytes leaves doubt, since a token has a byte at least.
+
+    The first prompt with each order of roles is always among them, so that a chat template refuses it here,
+    and not on a trainer.
+    """
+
+    def __init__(self, tokenizer: "ChatTokenizer", longest: int) -> None:
+        self._tokenizer, self._longest, self._progress = tokenizer, longest, Progress("rows read")
+        self._shortest: dict[tuple[str, ...], float] = {}  # so no fewer tokens than the template adds
+
+    def __call__(self, example: Example) -> bool:
+        self._progress.advance()
+        size = sum(len(message["content"].encode()) for message in example.messages)
+        if size > _LONGEST_TOKEN_BYTES * self._longest:
+            return False
+        roles = tuple(message["role"] for message in example.messages)
+        shortest = self._shortest.get(roles, math.inf)
+        if shortest + size <= self._longest:
+            return True
+        tokens = len(self._tokenizer.encode_example(example))
+        self._shortest[roles] = min(shortest, tokens)
+        return tokens <= self._longest
+
+
+def describe(built: BuiltTask, longest: int) -> Iterator[str]:
+    examples, account, first = built.examples, built.account, built.task.held_out()[0]
     rewards = ", ".join(reward.name for reward in built.rewards)
-    print(
-        f"Task {name}: {len(examples.training):,} prompts, {len(examples.held_out):,} held out; reward {rewards}."
+    yield (
+        f"Task {built.task.name}: {len(examples.training):,} prompts, {len(examples.held_out):,} held out; "
+        f"reward {rewards}."
     )
-    print(f"For example {first.messages[-1]['content'][:100]!r}, with the answer {first.answer[:60]!r}.")
-    if built.too_long:
-        print(f"Left out {built.too_long:,} prompts of over {longest:,} tokens.")
-    if built.overlapping:
-        print(f"Left out {built.overlapping:,} training prompts that are also held out.")
-    payload, _ = store.add(examples.write)
-    return TaskSpec(examples=payload, rewards=built.rewards, max_new_tokens=config.max_new_tokens), name
+    left_out = {
+        f"prompts of over {longest:,} tokens": built.too_long,
+        "training prompts that are also held out": built.overlapping,
+        **account.left_out,
+    }
+    yield from (f"Left out {count:,} {what}." for what, count in left_out.items() if count)
+    if account.bad:
+        yield f"Left out {len(account.bad):,} bad rows, such as {': '.join(account.bad[0])}."
+    if account.unused:
+        yield f"The model does not see {listed(account.unused)}; data.template can add a column to the prompt."
+    if trial := built.trial:
+        paid = trial.tried - len(trial.unpaid)
+        missed = f"; not the one at {trial.unpaid[0].place}" if trial.unpaid else ""
+        yield f"The {trial.reward} reward pays {paid} of {trial.tried} of the data's own answers{missed}."
+    yield from (f"Warning: {caution}" for caution in built.cautions)
+    yield "For example:"
+    yield from (quoted(message["role"], message["content"]) for message in first.conversation())
+    yield quoted("answer", first.answer)

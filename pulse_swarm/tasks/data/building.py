@@ -3,24 +3,28 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from blake3 import blake3
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import MAX_TASK_BYTES, Reward
-from pulse_swarm.tasks.data import sources
-from pulse_swarm.tasks.data.columns import has_number, is_blank, missing_answer, to_example
-from pulse_swarm.tasks.data.numbers import looks_numeric, plain_number
+from pulse_swarm.tasks.data import columns, sources
+from pulse_swarm.tasks.data.answers import Answers
+from pulse_swarm.tasks.data.rows import Account, Draft, RowReader, may_need
 from pulse_swarm.tasks.data.settings import DataSettings
-from pulse_swarm.tasks.data.tables import Row
-from pulse_swarm.tasks.data.task_file import DataTask, Examples, encode
-from pulse_swarm.tasks.rewards.checks import BUILT_IN
+from pulse_swarm.tasks.data.tables import BadRow
+from pulse_swarm.tasks.data.task_file import DataTask, Examples, decode, encode
+from pulse_swarm.tasks.data.trial import Trial, Written, cautions, try_rewards
+from pulse_swarm.tasks.rewards.checks import BUILT_IN, COMPARING
 from pulse_swarm.tasks.rewards.scoring import load_scorer
-from pulse_swarm.tasks.task import Completion, Example
+from pulse_swarm.tasks.task import Example
 
 MAX_HELD_OUT = 256
+TRIED_ROWS = 200
 # These scorers pass an answer to eval(), or to SymPy's parser, which does. The checker stops any that try.
 EVALUATING_SCORERS = frozenset({
     "binary_matrix", "bitwise_arithmetic", "countdown", "intermediate_integration", "n_queens",
@@ -28,7 +32,12 @@ EVALUATING_SCORERS = frozenset({
     "string_insertion",
 })  # fmt: skip
 
-_Read = list[tuple[Row, Example]]
+
+class _Line(NamedTuple):
+    key: bytes
+    """The prompt's hash."""
+    text: bytes
+    answer: str
 
 
 @dataclass(frozen=True)
@@ -36,10 +45,13 @@ class BuiltTask:
     task: DataTask
     examples: Examples
     rewards: tuple[Reward, ...]
+    account: Account
     too_long: int
     """Rows left out for the length of their prompts."""
     overlapping: int
     """Training rows left out because the named held-out set has their prompts."""
+    trial: Trial | None
+    cautions: list[str]
 
 
 def build_task(
@@ -49,31 +61,48 @@ def build_task(
     max_new_tokens: int = 256,
     fits: Callable[[Example], bool] = lambda _: True,
 ) -> BuiltTask:
-    """With no rewards, the one that suits the answers is chosen."""
+    """With no rewards, the one that suits the answers is chosen. `fits` sees each prompt as it is read."""
     settings = settings or DataSettings()
-    _check_patterns(settings, rewards)
-    training = _read(source, sources.read_rows(source, settings), settings)
-    held_out = settings.held_out
-    named = _read(held_out, sources.read_held_out(source, settings), settings) if held_out else []
-    rewards = tuple(rewards) or (_suitable_reward(source, training + named),)
+    if generated := source.startswith(sources.GYM):
+        rewards = rewards or [Reward(name="gym")]
+        settings = settings.model_copy(
+            update={} if settings.template else {"prompt": settings.prompt or "question"}
+        )
+    _check_settings(settings, rewards)
     _check_gym(source, rewards)
-    kept = [list(filter(fits, _for_rewards(part, rewards, settings))) for part in (training, named)]
-    if not kept[0] or (named and not kept[1]):
+    first = next((reward for reward in rewards if reward.name in COMPARING), None)
+    # Other columns travel only if a reward can see them.
+    needs_columns = any(reward.name == "gym" or reward.name not in BUILT_IN for reward in rewards)
+    reader = RowReader(settings, fits, not rewards or first is not None, needs_columns)
+    account, parts = reader.account, _read(source, settings, reader)
+    answers = Answers([d for part in parts for d in part], settings, first) if first or not rewards else None
+    rewards = tuple(rewards) if rewards or not answers else (answers.reward,)
+    too_long = sum(not draft.messages for part in parts for draft in part)
+    tried: list[Written] = []
+    training, named = (_lines(part, settings, answers, rewards, account, tried) for part in parts)
+    _check_bad_rows(account, settings, usable=bool(training))
+    if not training or (settings.held_out and not named):
         raise PulseError(
             f"every prompt of {source} is too long; raise data.max_prompt_tokens or lower max_new_tokens"
         )
-    examples = _split(source, kept[0], kept[1], settings.held_out_size)
-    if sum(len(line) + 1 for line in (*examples.training, *examples.held_out)) > MAX_TASK_BYTES - 1024:
-        raise PulseError(f"{source} holds over {MAX_TASK_BYTES >> 20} MiB of examples; use a part of it")
+    if generated:
+        account.unused.clear()
+    conflicts = _check_conflicts(source, training, account, settings, reader.prompt_column) if answers else 0
+    examples = _split(source, training, named, settings.held_out_size, account)
+    _check_size(source, sum(len(line) + 1 for line in (*examples.training, *examples.held_out)))
     name = Path(source).expanduser().resolve().name if Path(source).expanduser().exists() else source
     task = DataTask(name, examples, list(map(load_scorer, rewards)), max_new_tokens)
-    sample = task.held_out()[:2]
-    task.rewards(sample, [Completion(example.answer) for example in sample])  # a broken one fails here
-    too_long = len(training) + len(named) - sum(map(len, kept))
-    return BuiltTask(task, examples, rewards, too_long, len(kept[0]) - len(examples.training) if named else 0)
+    trial = try_rewards(task, rewards, tried)
+    notes = cautions(rewards, [line.answer for line in training], tried, conflicts)
+    overlapping = len(training) - len(examples.training) if named else 0
+    return BuiltTask(task, examples, rewards, account, too_long, overlapping, trial, notes)
 
 
-def _check_patterns(settings: DataSettings, rewards: Sequence[Reward]) -> None:
+def _check_settings(settings: DataSettings, rewards: Sequence[Reward]) -> None:
+    if settings.template and (settings.prompt or not columns.template_columns(settings.template)):
+        raise PulseError(
+            "data.template takes the place of data.prompt; name columns in it alone, as {column}"
+        )
     for pattern in (settings.answer_pattern, *(reward.pattern for reward in rewards)):
         try:
             re.compile(pattern)
@@ -100,45 +129,103 @@ def _check_gym(source: str, rewards: Sequence[Reward]) -> None:
             )
 
 
-def _read(name: str, rows: Iterable[Row], settings: DataSettings) -> _Read:
-    read = [(row, to_example(row, settings)) for row in rows if not all(map(is_blank, row.cells.values()))]
-    if not read:
-        raise PulseError(f"{name} has no rows; give it a prompt and an answer on each")
-    return read
+def _check_size(source: str, size: int) -> None:
+    if size > MAX_TASK_BYTES - 1024:
+        raise PulseError(f"{source} holds over {MAX_TASK_BYTES >> 20} MiB of examples; use a part of it")
 
 
-def _suitable_reward(source: str, read: _Read) -> Reward:
-    if source.startswith(sources.GYM):
-        return Reward(name="gym")
-    # A few odd cells among numbers are mistakes to report, and no reason to score all rows as text.
-    numeric = sum(looks_numeric(example.answer) for _, example in read) >= 0.9 * len(read)
-    return Reward(name="numeric" if numeric else "exact")
+def _read(source: str, settings: DataSettings, reader: RowReader) -> tuple[list[Draft], list[Draft]]:
+    """The training rows, and those of the named held-out set."""
+
+    def drafts(name: str, read: Iterable[Draft]) -> list[Draft]:
+        kept, size = [], 0
+        for draft in read:
+            kept.append(draft)
+            size += len(draft.messages)
+            _check_size(name, size)
+        if not kept:
+            _check_bad_rows(reader.account, settings, usable=False)
+            reader.check_filter()
+            picked = " that data.keep picks" if settings.keep else ""
+            raise PulseError(f"{name} has no rows{picked}; give it a prompt and an answer on each")
+        return kept
+
+    training = drafts(source, reader.drafts(sources.read_rows(source, settings)))
+    reader.check_filter()
+    if not settings.held_out:
+        return training, []
+    return training, drafts(settings.held_out, reader.drafts(sources.read_held_out(source, settings)))
 
 
-def _for_rewards(read: _Read, rewards: Sequence[Reward], settings: DataSettings) -> Iterable[Example]:
-    """Other columns travel only if a reward can see them."""
-    names = {reward.name for reward in rewards}
-    for row, example in read:
-        if not example.answer and names & {"exact", "numeric", "math"}:
-            raise missing_answer(row, settings)
-        answer = example.answer
-        if "numeric" in names:
-            answer = plain_number(row, answer, "." if has_number(row, settings) else settings.decimal)
-        columns = example.columns if "gym" in names or names - BUILT_IN.keys() else {}
-        yield replace(example, answer=answer, columns=columns)
+def _lines(
+    drafts: list[Draft],
+    settings: DataSettings,
+    answers: Answers | None,
+    rewards: Sequence[Reward],
+    account: Account,
+    tried: list[Written],
+) -> list[_Line]:
+    """Empties `drafts` as it goes, to save memory, and adds a sample of the rows to `tried`."""
+    lines, names, every = list[_Line](), {reward.name for reward in rewards}, len(drafts) // TRIED_ROWS + 1
+    drafts.reverse()
+    while drafts:
+        draft = drafts.pop()
+        try:
+            answer = answers.final(draft, names) if answers else draft.answer
+        except BadRow as error:
+            account.bad.append((draft.place, str(error)))
+            continue
+        except PulseError as error:
+            raise PulseError(f"{draft.place}: {error}") from None
+        if draft.messages:
+            example = Example(
+                json.loads(draft.messages), answer, settings.prefill, draft.columns or {}, settings.chat
+            )
+            line = _Line(blake3(draft.messages.encode()).digest(), encode(example), answer)
+            if len(lines) % every == 0 and len(tried) < TRIED_ROWS:
+                worked = answers and answers.ending and answers.picked(draft) != draft.answer
+                tried.append(Written(draft.place, decode(line.text), draft.answer if worked else None))
+            lines.append(line)
+    return lines
 
 
-def _split(source: str, training: list[Example], named: list[Example], size: int) -> Examples:
+def _check_bad_rows(account: Account, settings: DataSettings, usable: bool) -> None:
+    if not account.bad or (usable and settings.skip_bad_rows):
+        return
+    place, cause = account.bad[0]
+    if not usable:
+        raise PulseError(f"{place}: {cause}")
+    raise PulseError(
+        f"{place}: {cause}. Bad rows: {len(account.bad):,} of {account.rows:,}; "
+        "--skip-bad-rows, or data.skip_bad_rows = true, leaves them out"
+    )
+
+
+def _check_conflicts(
+    source: str, lines: Sequence[_Line], account: Account, settings: DataSettings, prompt: str
+) -> int:
+    """Counts rows that answer an earlier row's prompt otherwise. Many show that the prompt lacks something."""
+    seen: dict[bytes, str] = {}
+    conflicts = sum(seen.setdefault(line.key, line.answer) != line.answer for line in lines)
+    if account.unused and not (settings.prompt or settings.template) and conflicts > len(lines) / 50:
+        raise PulseError(
+            f"{source}: {conflicts:,} rows repeat a prompt with another answer, so "
+            + may_need(list(account.unused), prompt)
+        )
+    return conflicts
+
+
+def _split(source: str, training: list[_Line], named: list[_Line], size: int, account: Account) -> Examples:
     """By the hash of the prompt, so that no prompt is on both sides and the order of rows does not matter."""
-
-    def keyed(examples: list[Example]) -> list[tuple[bytes, bytes]]:
-        return sorted((blake3(json.dumps(e.messages).encode()).digest(), encode(e)) for e in examples)
-
-    rows = keyed(training)
-    candidates = dict(keyed(named) or rows)
+    training.sort()
+    candidates = {line.key: line.text for line in sorted(named) or training}
     size = size or (len(candidates) if named else min(MAX_HELD_OUT, max(1, len(candidates) // 10)))
-    held_out = dict(list(candidates.items())[:size])
+    held_out = dict(islice(candidates.items(), size))
     unseen = candidates if named else held_out
-    if lines := [line for key, line in rows if key not in unseen]:
-        return Examples(list(held_out.values()), lines)
-    raise PulseError(f"every prompt of {source} is held out; add prompts, or hold fewer out")
+    lines = [line.text for line in training if line.key not in unseen]
+    if not lines:
+        raise PulseError(f"every prompt of {source} is held out; add prompts, or hold fewer out")
+    repeats = len(named) - len(candidates) if named else len(training) - len(lines) - len(held_out)
+    account.left_out["rows that repeat a held-out prompt"] += repeats
+    account.left_out["held-out rows past data.held_out_size"] += len(unseen) - len(held_out)
+    return Examples(list(held_out.values()), lines)

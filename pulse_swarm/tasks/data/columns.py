@@ -1,154 +1,121 @@
-"""From a row of cells to an example."""
+"""Which of a row's columns is the prompt, which the answer, and which others the question needs."""
 
-import ast
 import difflib
-import json
-import math
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from numbers import Number
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from pulse_swarm.errors import PulseError
 from pulse_swarm.tasks.data.settings import DataSettings
-from pulse_swarm.tasks.data.tables import Row
-from pulse_swarm.tasks.rewards.checks import last_match
-from pulse_swarm.tasks.task import Example, Message
+from pulse_swarm.tasks.data.tables import BadRow
 
-PROMPTS = ("prompt", "question", "problem", "messages", "query", "instruction", "input")
-ANSWERS = ("answer", "solution", "target", "ground_truth", "label", "output")
+PROMPTS = (
+    "prompt", "question", "problem", "messages", "query", "instruction", "input", "conversations", "conversation",
+)  # fmt: skip
+ANSWERS = (
+    "answer.value", "answer.text", "answer", "final_answer", "expected_answer", "correct_answer", "answerkey",
+    "reward_model.ground_truth", "solution", "target", "ground_truth", "label", "output", "answers.text",
+    "answers", "correct", "completion", "response",
+)  # fmt: skip
+CONTEXTS = ("context", "passage", "body", "story", "article", "paragraph", "document", "table", "premise")
+OPTIONS = ("choices", "options", "endings")
+# What the question needs, but has no one way to be written in a prompt.
+UNJOINABLE = ("tools", "functions", "starter_code", "hypothesis", "image", "images", "audio", "video")
+PLACEHOLDER = re.compile(r"\{(\{\w[\w .-]*\})\}|\{([^\W\d][\w .-]*)\}")
+"""`{column}`, or `{{word}}` for a word in braces. Other braces, as in `\\boxed{}`, are text."""
 
 
-def _plain(name: str) -> str:
+class Layout(NamedTuple):
+    prompt: str | None
+    answer: str | None
+    system: str | None
+    contexts: list[str]
+    input: str | None
+    options: list[str]
+    """One column that lists them, or a column for each."""
+    unused: list[str]
+
+
+def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def _find(names: Iterable[str], wanted: Iterable[str]) -> str | None:
-    """The first of `wanted` that is there, whatever its letter case and spacing."""
-    spellings = {_plain(name): name for name in names} | {name: name for name in names}
-    return next(filter(None, (spellings.get(name) or spellings.get(_plain(name)) for name in wanted)), None)
+def find_all(names: Iterable[str], wanted: Iterable[str]) -> list[str]:
+    """Those of `wanted` that are there, whatever their letter case and spacing."""
+    spellings = {plain(name): name for name in names} | {name: name for name in names}
+    return list(filter(None, (spellings.get(name) or spellings.get(plain(name)) for name in wanted)))
 
 
-def _prompt_column(names: Iterable[str], settings: DataSettings) -> str | None:
-    return _find(names, [settings.prompt] if settings.prompt else PROMPTS)
+def find(names: Iterable[str], wanted: Iterable[str]) -> str | None:
+    return next(iter(find_all(names, wanted)), None)
 
 
-def _answer_column(names: Iterable[str], settings: DataSettings) -> str | None:
-    return _find(names, [settings.answer] if settings.answer else ANSWERS)
+def template_columns(template: str) -> list[str]:
+    return [match[2] for match in PLACEHOLDER.finditer(template) if match[2]]
+
+
+def _prompt_names(settings: DataSettings) -> Sequence[str]:
+    return template_columns(settings.template) or ([settings.prompt] if settings.prompt else PROMPTS)
 
 
 def has_prompt(names: Iterable[str], settings: DataSettings) -> bool:
-    return _prompt_column(names, settings) is not None
+    return find(names, _prompt_names(settings)) is not None
 
 
-def is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip()) or cell != cell
+def layout_of(names: Sequence[str], settings: DataSettings) -> Layout:
+    """Columns are joined to the prompt only if the settings name none for it."""
+    asked = find_all(names, _prompt_names(settings))
+    # A column that picks the rows holds one value, and so is not their answer.
+    free = [name for name in names if name not in find_all([name], settings.keep)]
+    answer = find(names, [settings.answer]) if settings.answer else find(free, ANSWERS)
+    if settings.template or settings.prompt:
+        layout = Layout(next(iter(asked), None), answer, None, [], None, find_all(asked, OPTIONS)[:1], [])
+    else:
+        asked = asked[:1]
+        rest = [name for name in names if name not in (*asked, answer)]
+        system, given = find(rest, ["system", "system_prompt"]), find(rest, ["input"])
+        options = find_all(rest, OPTIONS)[:1] or _option_columns(rest)
+        layout = Layout(next(iter(asked), None), answer, system, find_all(rest, CONTEXTS), given, options, [])
+    used = [*asked, answer, layout.system, *layout.contexts, layout.input, *layout.options]
+    used += find_all(names, settings.keep)
+    roots = {name.split(".")[0] for name in used if name}
+    return layout._replace(unused=[n for n in names if n and n not in used and not _is_part(n, names, roots)])
 
 
-def to_example(row: Row, settings: DataSettings) -> Example:
-    """The answer is empty if the row has none."""
-    cells = _flattened(row.cells)
-    prompt = _prompt_column(cells, settings)
-    if not prompt:
-        raise _no_column(row, cells, "prompt", settings.prompt)
-    answer_column = _answer_column(cells, settings)
-    if settings.answer and not answer_column:
-        raise _no_column(row, cells, "answer", settings.answer)
-    cell, given = cells[prompt], _find(cells, ["input"])
-    if not settings.prompt and _plain(prompt) == "instruction" and given and not is_blank(cells[given]):
-        cell = f"{_text(row, cell, 'prompt').strip()}\n\n{_text(row, cells[given], 'input')}"  # as in Alpaca
-    messages = _messages(row, cell, settings.chat)
-    reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
-    if not messages or not messages[-1]["content"].strip():
-        raise PulseError(f"{row.place}: {prompt!r} is empty; fill it in, or remove the row")
-    if settings.instruction:
-        messages[-1]["content"] += f"\n\n{settings.instruction}"
-    if settings.system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": settings.system})
-    if not settings.chat and len(messages) > 1:
-        raise PulseError(
-            f"{row.place}: several messages need a chat template; remove data.chat or data.system"
-        )
-    answer = _text(row, cells[answer_column] if answer_column else reply, "answer").strip()
-    if settings.answer_pattern:
-        picked = last_match(settings.answer_pattern, answer)
-        if picked is None:
-            raise PulseError(f"{row.place}: data.answer_pattern is not in {answer[-60:]!r}; correct either")
-        answer = picked.strip()
-    others = {name: cell for name, cell in row.cells.items() if name and name != prompt}
-    return Example(messages, answer, settings.prefill, others, settings.chat)
+def _is_part(name: str, names: Sequence[str], roots: set[str]) -> bool:
+    """Whether it is a field of another column, or a column of which a field is used."""
+    return name in roots or ("." in name and name.split(".")[0] in names)
 
 
-def has_number(row: Row, settings: DataSettings) -> bool:
-    """Whether the answer was stored as a number, to which no decimal mark applies."""
-    cells = _flattened(row.cells)
-    cell = cells.get(_answer_column(cells, settings) or "")
-    return isinstance(cell[0] if isinstance(cell, list) and cell else cell, Number)
+def _option_columns(names: Sequence[str]) -> list[str]:
+    for prefix in ("option_", "option", "choice_", "choice", "answer_", "answer", "op", ""):
+        for marks in ("abcdefghij", "0123456789", "123456789"):
+            found = find_all(names, [prefix + mark for mark in marks])
+            in_turn = [plain(name) for name in found] == [prefix + mark for mark in marks[: len(found)]]
+            # Two columns called a and b are more often a sum's terms.
+            if in_turn and (len(found) >= 3 or (len(found) == 2 and (prefix or found == ["A", "B"]))):
+                return found
+    return []
 
 
-def missing_answer(row: Row, settings: DataSettings) -> PulseError:
-    """Why a row has no answer, for a reward that needs one."""
-    if column := _answer_column(_flattened(row.cells), settings):
-        return PulseError(f"{row.place}: {column!r} is empty; fill it in, or remove the row")
-    return _no_column(row, row.cells, "answer", "")
-
-
-def _flattened(cells: Mapping[str, Any]) -> dict[str, Any]:
+def flattened(cells: Mapping[str, Any], depth: int = 3) -> dict[str, Any]:
     """With the fields of a nested object also as `column.field`."""
-    nested = {name: cell for name, cell in cells.items() if isinstance(cell, dict)}
-    return {f"{name}.{key}": value for name, cell in nested.items() for key, value in cell.items()} | {
-        **cells
+    nested = {
+        f"{name}.{key}": value
+        for name, cell in cells.items()
+        if depth and isinstance(cell, dict)
+        for key, value in flattened(cell, depth - 1).items()
     }
+    return {**cells} | {name: cell for name, cell in nested.items() if name not in cells}
 
 
-def _no_column(row: Row, names: Iterable[str], key: str, given: str) -> PulseError:
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(names)[:12])
+
+
+def no_column(names: Iterable[str], key: str, given: str) -> BadRow:
     if close := difflib.get_close_matches(given, list(names), 1):
-        return PulseError(f"{row.place}: there is no column {given!r}; did you mean {close[0]!r}?")
-    listed = ", ".join(repr(name[:40]) for name in list(names)[:12])
-    return PulseError(
-        f"{row.place}: no {repr(given) if given else key} column among {listed}; "
-        f"add one, or name it with data.{key}"
-    )
-
-
-def _text(row: Row, cell: Any, what: str) -> str:
-    if is_blank(cell):
-        return ""
-    if isinstance(cell, list) and len(cell) == 1:
-        return _text(row, cell[0], what)
-    if isinstance(cell, list | dict | bytes):
-        raise PulseError(f"{row.place}: the {what} {repr(cell)[:60]} is not text or a number; make it one")
-    if isinstance(cell, float) and math.isfinite(cell) and cell.is_integer():
-        return str(int(cell))
-    text = json.dumps(cell) if isinstance(cell, bool) else str(cell).replace("\r\n", "\n")
-    if re.search("[\ud800-\udfff]", text):
-        raise PulseError(f"{row.place}: the {what} holds half of a character; correct or remove the row")
-    return text
-
-
-def _messages(row: Row, cell: Any, chat: bool) -> list[Message]:
-    if isinstance(cell, str) and re.match(r"\s*\[\s*\{\s*[\"'](role|content)[\"']", cell):
-        # A CSV cell holds messages as JSON, or from pandas as Python.
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError):
-                return _messages(row, list(parse(cell.strip())), chat)
-        raise PulseError(f"{row.place}: the messages are not valid JSON; correct or remove the row")
-    if not isinstance(cell, list) or not cell:
-        text = _text(row, None if cell == [] else cell, "prompt")
-        return [{"role": "user", "content": text.strip() if chat else text}]
-    messages = []
-    for message in cell:
-        fields = {_plain(key): value for key, value in message.items()} if isinstance(message, dict) else {}
-        role, content = str(fields.get("role")).strip().lower(), fields.get("content")
-        if isinstance(content, list) and all(
-            isinstance(p, dict) and p.get("type") == "text" for p in content
-        ):
-            content = "".join(str(part.get("text")) for part in content)
-        if role not in ("system", "user", "assistant") or content is None:
-            raise PulseError(
-                f"{row.place}: {repr(message)[:60]} is not a message; "
-                "give each a role (system, user or assistant) and a content"
-            )
-        messages.append({"role": role, "content": _text(row, content, "message").strip()})
-    return messages
+        return BadRow(f"there is no column {given!r}; did you mean {close[0]!r}?")
+    remedy = f"add one, or name it with data.{key}"
+    if key == "template":
+        remedy = f"correct data.template, or write {{{{{given}}}}} for a word in braces"
+    return BadRow(f"no {repr(given) if given else key} column among {listed(names)}; {remedy}")

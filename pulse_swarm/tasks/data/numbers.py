@@ -3,8 +3,8 @@
 import re
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.tasks.data.tables import Row
-from pulse_swarm.tasks.rewards.checks import NUMBER, plain_signs
+from pulse_swarm.tasks.data.tables import BadRow
+from pulse_swarm.tasks.rewards.notation import NUMBER, plain_signs
 
 
 def _bare(answer: str) -> str:
@@ -17,22 +17,22 @@ def looks_numeric(answer: str) -> bool:
     return re.fullmatch(r"-?[\d.,]*\d\.?([eE][-+]?\d+|/\d+)?", _bare(answer)) is not None
 
 
-def plain_number(row: Row, answer: str, decimal: str) -> str:
-    """The answer with a point as its decimal mark, and no separators."""
+def plain_number(answer: str, decimal: str | None) -> str:
+    """The answer with a point as its decimal mark, and no separators. None is a mark in doubt."""
     text = _bare(answer).removesuffix(".")
     if decimal == ",":
         text = text.translate(str.maketrans(".,", ",."))
-    elif not decimal and row.foreign and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", text):
-        raise PulseError(f'{row.place}: {answer!r} can be read in two ways; set data.decimal to "." or ","')
+    elif decimal is None and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", text):
+        raise PulseError(f'{answer!r} can be read in two ways; set data.decimal to "." or ","')
     if NUMBER.fullmatch(text) and not re.match(r"-?0,|.*/0+$", text):
         return text.replace(",", "")
     if looks_numeric(answer) and "/" not in text:
         mark = "." if decimal == "," else ","
         raise PulseError(
-            f'{row.place}: cannot read {answer!r} as a number; if "{mark}" is the decimal mark, '
+            f'cannot read {answer!r} as a number; if "{mark}" is the decimal mark, '
             f'set data.decimal = "{mark}"'
         )
-    raise PulseError(
-        f"{row.place}: the answer {answer[:60]!r} is not a number; "
+    raise BadRow(
+        f"the answer {answer[:60]!r} is not a number; "
         "correct it, pick the number out with data.answer_pattern, or choose another reward"
     )

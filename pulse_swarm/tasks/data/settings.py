@@ -6,14 +6,28 @@ from pydantic import Field
 
 from pulse_swarm.protocol.wire import Message
 
+Value = str | bool | int | float
+
 
 class DataSettings(Message):
     prompt: str = Field(
         default="", description="The column of prompts or chat messages. Empty finds a usual name."
     )
+    template: str = Field(
+        default="", description="In place of prompt: a text in which {column} stands for the row's cell."
+    )
     answer: str = Field(default="", description="The column of answers. Empty finds a usual name.")
     answer_pattern: str = Field(
         default="", description="A regular expression that picks the answer out of its cell."
+    )
+    labels: dict[str, str] = Field(
+        default={}, description="The answer that each of the data's labels becomes."
+    )
+    keep: dict[str, Value | list[Value]] = Field(
+        default={}, description="Only rows with these values, as in { level = [1, 2] }."
+    )
+    skip_bad_rows: bool = Field(
+        default=False, description="Leave out rows that cannot be read, and count them."
     )
     system: str = Field(default="", description="A system message for prompts that have none.")
     instruction: str = Field(default="", description="A paragraph added after each prompt.")
@@ -37,7 +51,9 @@ class DataSettings(Message):
         default="", description="The decimal mark of numeric answers, if in doubt."
     )
     subset: str = Field(default="", description="Datasets: the configuration.")
-    split: str = Field(default="train", description="Datasets: the split to train on.")
+    split: str = Field(
+        default="train", description="Datasets: the split to train on. JSON: the key that has the rows."
+    )
     revision: str = Field(default="", description="Datasets: a branch, tag or commit on the hub.")
     size: int = Field(
         default=10_000, ge=2, le=1_000_000, description="reasoning-gym: how many problems to generate."

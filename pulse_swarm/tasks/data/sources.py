@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
@@ -42,7 +43,9 @@ def kind_of(source: str) -> Kind:
 
 
 def read_rows(source: str, settings: DataSettings) -> Iterator[Row]:
-    kind, changed = kind_of(source), settings.model_dump(exclude_defaults=True).keys()
+    kind, changed = kind_of(source), set(settings.model_dump(exclude_defaults=True))
+    if kind == "file":
+        changed.discard("split")
     for other, keys in _ONLY_FOR.items():
         if other != kind and (misplaced := sorted(keys & changed)):
             raise PulseError(f"data.{misplaced[0]} is for a {other} task, and {source} is none; remove it")
@@ -50,13 +53,16 @@ def read_rows(source: str, settings: DataSettings) -> Iterator[Row]:
         return _gym_rows(source.removeprefix(GYM), settings)
     if kind == "dataset":
         return _dataset_rows(source, settings.split, settings)
-    return _file_rows(Path(source).expanduser(), settings)
+    chosen = settings.held_out or "split" in settings.model_fields_set
+    return _file_rows(Path(source).expanduser(), settings, settings.split if chosen else None)
 
 
 def read_held_out(source: str, settings: DataSettings) -> Iterator[Row]:
     path = Path(settings.held_out).expanduser()
     if path.is_file():
-        return _file_rows(path, settings)
+        return _file_rows(path, settings, None)
+    if kind_of(source) == "file" and source.lower().endswith(".json") and not path.suffix:
+        return _file_rows(Path(source).expanduser(), settings, settings.held_out)
     if kind_of(source) != "dataset":
         raise PulseError(f"there is no file {path}; check data.held_out")
     return _dataset_rows(source, settings.held_out, settings)
@@ -73,14 +79,16 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-def _file_rows(path: Path, settings: DataSettings) -> Iterator[Row]:
+def _file_rows(path: Path, settings: DataSettings, split: str | None) -> Iterator[Row]:
     with path.open("rb") as file:
-        if file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet":
-            return _parquet_rows(path)
-    text = tables.read_text(path, settings.encoding)
+        is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
+    text = "" if is_parquet else tables.read_text(path, settings.encoding)
+    is_header = partial(has_prompt, settings=settings)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text):
-        return tables.json_rows(path, text)
-    return tables.csv_rows(path, text, lambda names: has_prompt(names, settings))
+        return tables.json_rows(path, text, is_header, split)
+    if split not in (None, "train"):
+        raise PulseError(f"data.split is for a dataset or a JSON object, and {path} is neither; remove it")
+    return _parquet_rows(path) if is_parquet else tables.csv_rows(path, text, is_header)
 
 
 def _cells(batch: Any) -> list[dict[str, Any]]:

@@ -41,7 +41,7 @@ def _as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _decode(line: bytes) -> Example:
+def decode(line: bytes) -> Example:
     return Example(**_Line.model_validate(json.loads(line)).model_dump())
 
 
@@ -66,7 +66,7 @@ class Examples:
             if header["format"] != _FORMAT or not 0 < header["held_out"] < len(lines):
                 raise ValueError
             for line in lines:
-                _decode(line)
+                decode(line)
             return cls(lines[: header["held_out"]], lines[header["held_out"] :])
         except (ValueError, TypeError, KeyError, RecursionError):
             raise PulseError(
@@ -77,15 +77,15 @@ class Examples:
 class DataTask(Task):
     def __init__(self, name: str, examples: Examples, scorers: Sequence[Scorer], max_new_tokens: int) -> None:
         self.name, self.max_new_tokens, self._examples = name, max_new_tokens, examples
-        self._scorers = scorers
+        self.scorers = scorers
 
     def examples(self, seed: int) -> Iterator[Example]:
         rng, lines = random.Random(seed), self._examples.training
         while True:
-            yield from map(_decode, rng.sample(lines, len(lines)))
+            yield from map(decode, rng.sample(lines, len(lines)))
 
     def held_out(self) -> list[Example]:
-        return list(map(_decode, self._examples.held_out))
+        return list(map(decode, self._examples.held_out))
 
     def reward(self, example: Example, text: str) -> float:
         return self.rewards([example], [Completion(text)])[0]
@@ -95,12 +95,12 @@ class DataTask(Task):
 
     def scores(self, examples: Sequence[Example], completions: Sequence[Completion]) -> Scores:
         total, by_name = [0.0] * len(examples), dict[str, list[float]]()
-        for place, (name, weight, score) in enumerate(self._scorers, 1):
+        for place, (name, weight, score) in enumerate(self.scorers, 1):
             values = by_name[f"{name}_{place}" if name in by_name else name] = score(examples, completions)
             total = [so_far + weight * value for so_far, value in zip(total, values, strict=True)]
         return Scores(total, by_name)
 
     def accuracy(self, examples: Sequence[Example], completions: Sequence[Completion]) -> float:
         """By the first reward alone: the others shape training, and say little about being right."""
-        scores = self._scorers[0].score(examples, completions)
+        scores = self.scorers[0].score(examples, completions)
         return sum(min(1.0, max(0.0, score)) for score in scores) / len(scores)

@@ -6,6 +6,7 @@ math-verify's own timeouts are signals, which reach no thread but the main one a
 
 import json
 import logging
+import math
 import re
 import resource
 import signal
@@ -17,10 +18,11 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
+from pulse_swarm.tasks.rewards.notation import final_number, readings
+
 MEMORY_BYTES = 4 << 30
-NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d)(?<![\w.]))(?:\.\d+)?(?:[eE][-+]?\d\d?\b|/\d+)?"
-)
+COMPARING = ("exact", "numeric", "math")
+"""The rewards that compare a completion with the example's answer."""
 _ANSWER_TAGS = r"<answer>(.*?)</answer>"
 
 Check = Callable[[str, str, Any], float]
@@ -33,15 +35,6 @@ def last_match(pattern: str, text: str) -> str | None:
     return next((g for g in matches[-1].groups() if g is not None), matches[-1][0]) if matches else None
 
 
-def plain_signs(text: str) -> str:
-    return re.sub(r"\\?[$€£]", "", text).replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
-
-
-def _last_number(text: str) -> Fraction:
-    numerator, _, denominator = NUMBER.findall(plain_signs(text))[-1].replace(",", "").partition("/")
-    return Fraction(numerator) / int(denominator or 1)
-
-
 def _exact(_: dict[str, Any]) -> Check:
     def normal(text: str) -> list[str]:
         return unicodedata.normalize("NFC", text).split()
@@ -51,8 +44,8 @@ def _exact(_: dict[str, Any]) -> Check:
 
 def _numeric(reward: dict[str, Any]) -> Check:
     def check(text: str, answer: str, _: Any) -> float:
-        expected = _last_number(answer)
-        return abs(_last_number(text) - expected) <= Fraction(str(reward["tolerance"])) * abs(expected)
+        expected = final_number(answer)
+        return abs(final_number(text) - expected) <= Fraction(str(reward["tolerance"])) * abs(expected)
 
     return check
 
@@ -64,16 +57,26 @@ def _regex(_: dict[str, Any]) -> Check:
 def _math(reward: dict[str, Any]) -> Check:
     from math_verify import parse, verify  # type: ignore[import-untyped]
 
-    def read(text: str, bare: bool) -> Any:
+    def read(text: str, bare: bool) -> list[Any]:
         # math-verify looks for LaTeX only between delimiters.
         boxed = bare and not re.search(r"\\boxed|(?<!\\)\$.+\$", text, re.DOTALL)
-        return parse(f"\\boxed{{{text}}}" if boxed else text, parsing_timeout=None)
+        texts = readings(f"\\boxed{{{text}}}" if boxed else text)
+        return [found for text in texts for found in parse(text, parsing_timeout=None)]
 
     def check(text: str, answer: str, _: Any) -> float:
-        return bool(verify(read(answer, True), read(text, bool(reward["pattern"])), timeout_seconds=None))
+        expected, found = read(answer, True), read(text, bool(reward["pattern"]))
+        return bool(verify(expected, found, float_rounding=_decimals(expected), timeout_seconds=None))
 
     check(r"\boxed{\frac{1}{2}}", "x+1", None)  # builds the parser, which no completion should pay for
     return check
+
+
+def _decimals(expected: list[Any]) -> int:
+    """math-verify compares six decimals, by which all tiny numbers are equal. This keeps four digits."""
+    with suppress(Exception):  # most formulas have no value
+        value = abs(float(expected[0]))
+        return max(6, 3 - math.floor(math.log10(value))) if value else 15
+    return 6
 
 
 def _gym(reward: dict[str, Any]) -> Check:

@@ -1,0 +1,140 @@
+"""What the rows' answers are, taken together: options, worked solutions, numbers, formulas or text."""
+
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from statistics import median
+from string import ascii_uppercase as LETTERS
+
+from pulse_swarm.errors import PulseError
+from pulse_swarm.protocol.spec import Reward
+from pulse_swarm.tasks.data.cells import Options
+from pulse_swarm.tasks.data.numbers import looks_numeric, plain_number
+from pulse_swarm.tasks.data.rows import Draft
+from pulse_swarm.tasks.data.settings import DataSettings
+from pulse_swarm.tasks.data.tables import BadRow
+from pulse_swarm.tasks.rewards.notation import SCIENTIFIC, last_box
+
+LONGEST_EXACT_WORDS = 12
+_LATEX = re.compile(
+    r"\\(?:[dt]?frac|sqrt|boxed|pi|text|math[a-z]+|left|infty|cdot|times|circ|begin|pm|log|ln|sin|cos)(?![a-z])"
+    r"|[\w)}]\^[\w{(\\-]|^\$[^$]+\$$"
+)
+_NO_ANSWER = re.compile(r"#?n/a|nan|null|tbd|[-?\N{EN DASH}\N{EM DASH}]+|#[a-z/0]+[!?]", re.IGNORECASE)
+
+
+def _after(marker: str) -> Callable[[str], str | None]:
+    pattern = re.compile(marker, re.IGNORECASE)
+    return lambda text: match[1].strip() if (match := pattern.search(text)) else None
+
+
+# How a worked solution marks its final answer.
+_ENDINGS: dict[str, Callable[[str], str | None]] = {
+    "####": _after(r"####[ \t]*([^\n#]+)$"),
+    r"\boxed{}": last_box,
+    "<answer>": _after(r"<answer>([^<]+)</answer>$"),
+    "The answer is": _after(r"(?:the (?:final )?answer is:?|\b(?:final )?answer:)\s*([^\n]{1,80}?)\.?$"),
+}
+
+
+def _index(first: int) -> Callable[[str, Options], int | None]:
+    return lambda answer, options: {str(first + i): i for i in range(len(options))}.get(answer)
+
+
+# How an answer may name an option. Each gives the option's place.
+_NAMINGS: dict[str, Callable[[str, Options], int | None]] = {
+    "labels": lambda answer, options: {k.upper(): i for i, k in enumerate(options)}.get(
+        answer.strip("().").upper()
+    ),
+    "texts": lambda answer, options: {text: i for i, text in enumerate(options.values())}.get(answer),
+    "places counted from 0": _index(0),
+    "places counted from 1": _index(1),
+}
+
+
+class Answers:
+    def __init__(self, drafts: Sequence[Draft], settings: DataSettings, first: Reward | None) -> None:
+        """`first` is the first reward that compares with the answer. With none, one is chosen."""
+        given = [draft.answer for draft in drafts]
+        self._naming = _naming([draft for draft in drafts if draft.options], bool(settings.labels))
+        self.ending = None if self._naming or settings.answer_pattern or settings.labels else _ending(given)
+        self.reward = first or self._suitable_reward(drafts)
+
+    def picked(self, draft: Draft) -> str:
+        if self._naming and draft.options:
+            place = _NAMINGS[self._naming](draft.answer, draft.options)
+            if place is None:
+                raise BadRow(f"the answer {draft.answer[:60]!r} is none of the options; correct it")
+            return LETTERS[place]
+        if not self.ending:
+            return draft.answer
+        if answer := _ENDINGS[self.ending](draft.answer):
+            return answer
+        if len(draft.answer.split()) > 3:
+            raise BadRow(f"the solution has no final answer after {self.ending}, as the others do; add one")
+        return draft.answer
+
+    def final(self, draft: Draft, names: set[str]) -> str:
+        """As the task file holds it for the rewards with these names."""
+        answer = self.picked(draft)
+        if "numeric" in names:
+            return plain_number(answer, draft.decimal)
+        if "math" in names and _NO_ANSWER.fullmatch(answer):
+            raise BadRow(f"{answer!r} stands for no answer; fill it in, or remove the row")
+        if "math" in names and SCIENTIFIC.fullmatch(answer.removeprefix("-")):
+            return f"{Decimal(answer):f}"  # trainers of version 0.1 take the e for Euler's number
+        return answer
+
+    def _suitable_reward(self, drafts: Sequence[Draft]) -> Reward:
+        if self._naming:
+            last = LETTERS[max(len(draft.options or ()) for draft in drafts) - 1]
+            said = r"(?:(?i:answer|option)(?: is)?|\\boxed(?:\{\\text)?)\W*"
+            return Reward(name="exact", pattern=rf"^\W*([A-{last}])(?:[.):*\n]|\s*$)|{said}([A-{last}])\b")
+        pick = _ENDINGS[self.ending] if self.ending else str
+        answers = [pick(draft.answer) or draft.answer for draft in drafts]
+        answers = [answer for answer in answers if not _NO_ANSWER.fullmatch(answer)] or answers
+        numbers = sum(map(looks_numeric, answers))
+        formulas = sum(_LATEX.search(answer) is not None for answer in answers)
+        if self.ending == r"\boxed{}" or (formulas and 2 * (formulas + numbers) >= len(answers)):
+            return Reward(name="math")
+        # A few odd cells among numbers are mistakes to report, and no reason to score all rows as text.
+        odd = len(answers) - numbers
+        if odd < numbers and odd <= max(1, len(answers) // 10):
+            return Reward(name="numeric")
+        if median(len(answer.split()) for answer in answers) > LONGEST_EXACT_WORDS:
+            raise PulseError(
+                f"{drafts[0].place}: the answers are long texts, which no model would match word for word; "
+                "pick the final answer out with data.answer_pattern, or name a reward with --reward"
+            )
+        return Reward(name="exact")
+
+
+def _ending(answers: Sequence[str]) -> str | None:
+    sample = answers[:: len(answers) // 1000 + 1]
+    counts = {name: sum(bool(pick(answer)) for answer in sample) for name, pick in _ENDINGS.items()}
+    best = max(counts, key=counts.__getitem__)
+    return best if 2 * counts[best] > len(sample) else None
+
+
+def _naming(drafts: Sequence[Draft], mapped: bool) -> str | None:
+    """The way of naming options that fits the most rows, unless another fits as many and picks others."""
+    if not drafts:
+        return None
+    places = {name: [read(d.answer, d.options or {}) for d in drafts] for name, read in _NAMINGS.items()}
+    misses = {name: found.count(None) for name, found in places.items()}
+    best, *others = (name for name in places if misses[name] == min(misses.values()))
+    if 2 * misses[best] > len(drafts):
+        if mapped:
+            return None
+        raise PulseError(
+            f"{drafts[0].place}: the answers, such as {drafts[0].answer[:60]!r}, name none of the options; map "
+            "them to letters with data.labels, or write the prompt yourself with data.template or data.prompt"
+        )
+    if rival := next((name for name in others if places[name] != places[best]), None):
+        count = max(len(draft.options or ()) for draft in drafts)
+        labels = ", ".join(f'{i} = "{letter}"' for i, letter in enumerate(LETTERS[:count]))
+        raise PulseError(
+            f"{drafts[0].place}: the answers could be the options' {best} or their {rival}; say which letter "
+            f"each means, as in data.labels = {{ {labels} }}"
+        )
+    return best

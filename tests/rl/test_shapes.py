@@ -1,0 +1,257 @@
+"""The common shapes of RL data: read rightly with no settings, or refused with the setting to add."""
+
+import json
+import tomllib
+
+import pytest
+
+from pulse_swarm.errors import PulseError
+from pulse_swarm.protocol.spec import Reward
+from pulse_swarm.tasks.data import tables
+from tests.rl.test_data import as_csv, build, every, pairs
+
+LETTER = "\n\nAnswer with the letter of the right option."
+COLOURS = [
+    ("Sea?\n\nA. red\nB. blue\nC. tan" + LETTER, "B"),
+    ("Soil?\n\nA. red\nB. blue\nC. tan" + LETTER, "C"),
+]
+SUMS = [("3 + 4?", "7"), ("9 * 200?", "1800")]
+TEXTS = ["red", "blue", "tan"]
+
+
+def lines(*rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+def sums(row):
+    return lines(*(row(question, answer) for question, answer in SUMS))
+
+
+def colours(sea, soil, **options):
+    return lines(
+        {"question": "Sea?", **options, "answer": sea}, {"question": "Soil?", **options, "answer": soil}
+    )
+
+
+def turns(question, answer=None):
+    reply = [{"role": "assistant", "content": answer}] if answer else []
+    return [{"role": "user", "content": question}, *reply]
+
+
+ROWS = [{"input": question, "target": answer} for question, answer in SUMS]
+SHAPES = {
+    "hashes": (
+        sums(lambda q, a: {"question": q, "answer": f"In 2 steps.\n#### {int(a):,}"}),
+        SUMS,
+        "numeric",
+    ),
+    "answer is": (
+        sums(lambda q, a: {"query": q, "response": f"2 steps. The answer is: {a}"}),
+        SUMS,
+        "numeric",
+    ),
+    "tags": (sums(lambda q, a: {"messages": turns(q, f"2 steps <answer>{a}</answer>")}), SUMS, "numeric"),
+    "boxed": (
+        sums(lambda q, a: {"problem": q, "solution": rf"So $\boxed{{\frac{{{a}}}{{11}}}}$, not 2."}),
+        [(q, rf"\frac{{{a}}}{{11}}") for q, a in SUMS],
+        "math",
+    ),
+    "latex": (
+        as_csv(rows=[*SUMS, ("Root?", r"2\sqrt{3}"), ("Tiny?", "1e-05"), ("Huge?", "3e8")]),
+        [*SUMS, ("Root?", r"2\sqrt{3}"), ("Tiny?", "0.00001"), ("Huge?", "300000000")],
+        "math",
+    ),
+    "final answer": (
+        sums(lambda q, a: {"problem": q, "solution": "Hm.", "final_answer": [a]}),
+        SUMS,
+        "numeric",
+    ),
+    "verl": (sums(lambda q, a: {"prompt": turns(q), "reward_model": {"ground_truth": a}}), SUMS, "numeric"),
+    "sharegpt": (
+        sums(lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]}),
+        SUMS,
+        "numeric",
+    ),
+    "in an object": (json.dumps({"name": "sums", "examples": ROWS}, indent=1), SUMS, "numeric"),
+    "by id": (json.dumps(dict(enumerate(ROWS))), SUMS, "numeric"),
+    "body": (
+        sums(lambda q, a: {"Question": "So?", "Body": q, "Answer": float(a)}),
+        [(f"{q}\n\nSo?", a) for q, a in SUMS],
+        "numeric",
+    ),
+    "squad": (
+        sums(
+            lambda q, a: {
+                "context": q,
+                "question": "So?",
+                "answers": {"text": [f"x{a}"] * 2, "start": [0, 0]},
+            }
+        ),
+        [(f"{q}\n\nSo?", f"x{a}") for q, a in SUMS],
+        "exact",
+    ),
+    "terms": (as_csv(("prompt", "a", "b", "answer"), [(q, 1, 2, a) for q, a in SUMS]), SUMS, "numeric"),
+    "letters": (colours("b", "(C)", options=["A) red", "B) blue", "C) tan"]), COLOURS, "exact"),
+    "option texts": (colours("blue", "tan", choices=TEXTS), COLOURS, "exact"),
+    "from one": (colours(2, 3, choices=TEXTS), COLOURS, "exact"),
+    "from zero": (colours(1, 0, choices=TEXTS), [COLOURS[0], (COLOURS[1][0], "A")], "exact"),
+    "labelled": (colours("2", "3", choices={"text": TEXTS, "label": ["1", "2", "3"]}), COLOURS, "exact"),
+    "option columns": (
+        as_csv(("Question", *"ABCD", "Answer"), [("Sea?", *TEXTS, "", "B"), ("Soil?", *TEXTS, "", "C")]),
+        COLOURS,
+        "exact",
+    ),
+    "a list in a cell": (
+        as_csv(("question", "choices", "answer"), [("Sea?", TEXTS, "B"), ("Soil?", TEXTS, "C")]),
+        COLOURS,
+        "exact",
+    ),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_common_shape_needs_no_settings(tmp_path, shape):
+    content, expected, reward = SHAPES[shape]
+    built = build(tmp_path, content)
+    assert pairs(built) == sorted(expected)
+    assert [reward.name for reward in built.rewards] == [reward]
+    assert built.trial == (reward, len(expected), [])
+    # As when `init` is given the run.toml that it wrote.
+    assert vars(build(tmp_path, content, rewards=built.rewards).examples) == vars(built.examples)
+
+
+def test_a_letter_is_paid_as_models_write_it(tmp_path):
+    built = build(tmp_path, colours("B", "B", choices=TEXTS))
+    right = (
+        "B",
+        " B. blue",
+        "**B**",
+        "(B)",
+        "A sea is wet, so the answer is B.",
+        r"\boxed{\text{B}}",
+        "Answer: B",
+    )
+    wrong = ("A", "Blue", "A or B", "The answer is C, not B", "")
+    assert [built.task.reward(every(built)[0], text) for text in right + wrong] == [1] * 7 + [0] * 5
+
+
+RATED = sums(lambda q, a: {"messages": turns(q, a), "label": True}) + "\n"
+RATED += lines({"messages": turns("1 + 1?", "3"), "label": False})
+STORIES = sums(lambda q, a: {"scene": q, "question": "So?", "answer": a})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause", "setting", "expected"),
+    [
+        (
+            colours(1, 2, choices=TEXTS),
+            "counted from 0 or",
+            'labels = { 0 = "A", 1 = "B", 2 = "C" }',
+            COLOURS,
+        ),
+        (RATED, "preference data", "keep = { label = true }", SUMS),
+        (
+            sums(lambda q, a: {"prompt": q, "chosen": a, "rejected": "0"}),
+            "preference",
+            'answer = "chosen"',
+            SUMS,
+        ),
+        (
+            STORIES,
+            "may need 'scene'",
+            r'template = "{scene}\n\n{question}"',
+            [(f"{q}\n\nSo?", a) for q, a in SUMS],
+        ),
+        (
+            sums(lambda q, a: {"query": q, "tools": [{"name": "add"}], "answer": a}),
+            "line 1: the question may need 'tools'",
+            r'template = "{tools}\n\n{query}"',
+            [(f'{{"name": "add"}}\n\n{q}', a) for q, a in SUMS],
+        ),
+        (as_csv(rows=[*SUMS, ("8 / 2?", "n/a")]), "line 4: the answer 'n/a'", "skip_bad_rows = true", SUMS),
+        (as_csv(rows=[*SUMS, ("Total", 1807)]), "line 4: 'Total' sums", "skip_bad_rows = true", SUMS),
+        (as_csv(rows=[("a", ""), *SUMS, ("b", 1, 2)]), "Bad rows: 2 of 4", "skip_bad_rows = true", SUMS),
+        ('{"input": "cut\n' + lines(*ROWS), "line 1: the record is not valid", "skip_bad_rows = true", SUMS),
+    ],
+)
+def test_a_refusal_gives_a_setting_that_works(tmp_path, content, cause, setting, expected):
+    with pytest.raises(PulseError) as error:
+        build(tmp_path, content)
+    assert cause in str(error.value) and f"data.{setting}" in str(error.value)
+    built = build(tmp_path, content, **tomllib.loads(setting))
+    assert pairs(built) == sorted(expected)
+    assert built.account.rows == len(expected) + len(built.account.bad) + built.account.left_out.total()
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "expected"),
+    [
+        (sums(lambda q, a: {"prompt": q, "output": "Well, " * 20}), {}, "long texts"),
+        (sums(lambda q, a: {"prompt": q, "answer": "Hm.\n#### yes"}), {}, "exact reward pays only 0 of 2"),
+        (SHAPES["hashes"][0], {"rewards": [Reward(name="exact")]}, "exact reward pays only 0 of 2"),
+        (colours("x", "y", choices=TEXTS), {}, "name none of the options"),
+        (json.dumps({"train": ROWS, "dev": ROWS}), {}, "rows under 'train' and 'dev'"),
+        (json.dumps({"train": ROWS}), {"split": "dev"}, "no list of rows called 'dev'"),
+        (json.dumps(ROWS, indent=1).replace('"7"', "7'"), {"skip_bad_rows": True}, "not valid JSON"),
+        (STORIES, {"template": "{scen}"}, "did you mean 'scene'?"),
+        (STORIES, {"template": r"{scene} \text{unit}"}, "write {{unit}}"),
+        (STORIES, {"template": "{scene}", "prompt": "question"}, "takes the place of data.prompt"),
+        (
+            as_csv(rows=SUMS),
+            {"keep": {"answer": [7, 8]}, "answer": "answer"},
+            "no row has '8' as its 'answer'",
+        ),
+        (as_csv(rows=SUMS), {"labels": {"7": "odd"}}, "line 3: data.labels lacks '1800'"),
+    ],
+)
+def test_what_could_never_learn_is_refused(tmp_path, content, settings, expected):
+    with pytest.raises(PulseError) as error:
+        build(tmp_path, content, **settings)
+    assert expected in str(error.value)
+
+
+def test_a_template_a_filter_and_labels_apply_to_both_files(tmp_path):
+    header = ("Text", "topic", "id")
+    (tmp_path / "test.csv").write_text(as_csv(header, [("Hail", "sky", 1), ("Oak", "wood", 2)]))
+    content = as_csv(header, [("Rain {id}", "sky", 3), ("Cod", "sea", 4), ("Elm", "wood", 5)])
+    built = build(
+        tmp_path,
+        content,
+        template=r"{text}? \boxed{} {{word}}",
+        answer="topic",
+        keep={"topic": ["sky", "sea"]},
+        labels={"sky": "up", "sea": "down"},
+        held_out=str(tmp_path / "test.csv"),
+    )
+    expected = [("Cod", "down"), ("Hail", "up"), ("Rain {id}", "up")]
+    assert pairs(built) == [(text + r"? \boxed{} {word}", answer) for text, answer in expected]
+    assert [example.answer for example in built.task.held_out()] == ["up"]
+    assert (built.account.left_out.total(), list(built.account.unused)) == (2, ["id"])
+
+
+def test_splits_inside_one_object(tmp_path):
+    built = build(tmp_path, json.dumps({"dev": ROWS[1:], "train": ROWS[:1]}), "task.json", held_out="dev")
+    assert [example.answer for example in every(built)] == ["1800", "7"]
+
+
+def test_every_row_is_accounted_for_and_doubts_are_voiced(tmp_path):
+    built = build(tmp_path, as_csv(rows=[(f"Is {n % 20} odd?", n % 2) for n in range(60)]))
+    assert (len(built.examples.training), len(built.examples.held_out)) == (54, 2)
+    assert +built.account.left_out == {"rows that repeat a held-out prompt": 4}
+    assert "do not say that the answer is one of 0, 1" in built.cautions[0]
+    assert "can score wrongly" in build(tmp_path, as_csv(rows=[*SUMS, ("Half?", "1/2")])).cautions[0]
+    assert not build(tmp_path, as_csv(rows=SUMS)).cautions
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    with (path := tmp_path / "huge.jsonl").open("wb") as file:
+        file.truncate(513 << 20)
+    monkeypatch.setattr(type(path), "read_bytes", None)
+    with pytest.raises(PulseError, match="513 MiB, and the limit is 512"):
+        tables.read_text(path, "utf-8")
+
+
+def test_a_named_encoding_yields_to_a_byte_order_mark_alone(tmp_path):
+    rows = [("Zoë?", "1"), ("Noël?", "2")]
+    for saved, named in (("utf-32-le", "utf-32-le"), ("utf-8-sig", "cp1252"), ("utf-16-be", "utf-8")):
+        assert pairs(build(tmp_path, as_csv(rows=rows).encode(saved), encoding=named)) == sorted(rows)
