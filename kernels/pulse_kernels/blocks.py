@@ -8,7 +8,7 @@ import numpy as np
 
 from pulse_kernels import entropy, ranks, tables
 from pulse_kernels.pool import scratch
-from pulse_kernels.ranks import Ints, Words
+from pulse_kernels.ranks import Ints, Longs, Words
 from pulse_kernels.simd import CLASSES, LANES
 
 BLOCK = 1 << 20
@@ -31,12 +31,20 @@ def encode_entries(base: Words, shift: int, positions: Ints, values: Ints, limit
 
     A word's exponent is its low 15 bits shifted right by `shift`, and is below 256.
     """
-    words = padded(base)
     starts = np.empty(CLASSES + 1, np.int64)
+    work = scratch("work", ranks.WORK_SIZE, np.int64)
+    words = padded(base)
+    top = ranks.plan_classes(words, shift, positions, starts, work)
+    return encode_classes(words, shift, top, starts, positions, values, limit)
+
+
+def encode_classes(
+    words: Words, shift: int, top: int, starts: Longs, positions: Ints, values: Ints, limit: int
+) -> bytes | None:
+    """As `encode_entries`, for padded `words` and a given `top`, whose classes the entries fill as `starts` says."""
     work = scratch("work", ranks.WORK_SIZE, np.int64)
     class_ranks = scratch("class ranks", len(positions), np.int32)
     class_values = scratch("class values", len(positions), np.int32)
-    top = ranks.plan_classes(words, shift, positions, starts, work)
     if not ranks.to_ranks(words, shift, top, positions, values, starts, class_ranks, class_values, work):
         raise ValueError("it changed while it was being read")
     data = scratch("stream", limit, np.uint8)
@@ -47,23 +55,33 @@ def encode_entries(base: Words, shift: int, positions: Ints, values: Ints, limit
     return data[:head].tobytes() + data[tail:].tobytes() if head < tail else None
 
 
-def decode_entries(base: Words, shift: int, data: Buffer) -> tuple[Ints, Ints]:
-    """The inverse of `encode_entries`. Raises ValueError unless `data` is a whole, valid stream."""
-    words = padded(base)
+def decode_classes(size: int, data: Buffer) -> tuple[Longs, Ints, Ints]:
+    """A stream's entries by class, for a block of `size` words: starts, ranks and values.
+
+    They last until this thread next codes a block. Raises ValueError unless `data` is a whole, valid stream.
+    """
     starts = np.empty(CLASSES + 1, np.int64)
     work = scratch("work", ranks.WORK_SIZE, np.int64)
-    class_ranks = scratch("class ranks", len(base), np.int32)
-    class_values = scratch("class values", len(base), np.int32)
+    class_ranks = scratch("class ranks", size, np.int32)
+    class_values = scratch("class values", size, np.int32)
     stream = np.frombuffer(memoryview(data).toreadonly(), np.uint8)[1:]
     frequencies, tokens = (
         np.empty((CLASSES, 2, tables.TOKENS), np.int64),
         np.empty((2, tables.TOTAL), np.uint8),
     )
-    head = tables.read_tables(stream, len(base), starts, frequencies, work)
+    head = tables.read_tables(stream, size, starts, frequencies, work)
     if head < 0 or not entropy.read_entries(
-        stream[head:], len(base), starts, class_ranks, class_values, frequencies, tokens, work
+        stream[head:], size, starts, class_ranks, class_values, frequencies, tokens, work
     ):
         raise ValueError("a block's stream is damaged")
+    return starts, class_ranks, class_values
+
+
+def decode_entries(base: Words, shift: int, data: Buffer) -> tuple[Ints, Ints]:
+    """The inverse of `encode_entries`. Raises ValueError unless `data` is a whole, valid stream."""
+    words = padded(base)
+    starts, class_ranks, class_values = decode_classes(len(base), data)
+    work = scratch("work", ranks.WORK_SIZE, np.int64)
     positions, values = np.empty(starts[CLASSES], np.int32), np.empty(starts[CLASSES], np.int32)
     placed = ranks.to_positions(
         words, shift, data[0], starts, class_ranks, class_values, positions, values, work

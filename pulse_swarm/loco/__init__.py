@@ -6,26 +6,31 @@ Names load on first use, so a peer that only checks lengths imports neither torc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pulse_swarm.loco.header import max_contribution_size
-from pulse_swarm.loco.settings import Exchange, RoundSettings
+from pulse_swarm.loco.header import UnreadableContribution, max_contribution_size
+from pulse_swarm.loco.settings import MAX_STEPS_FACTOR, Exchange, RoundSettings
 
 if TYPE_CHECKING:
+    from pulse_swarm.loco.dithered_weights import DitheredWeights
     from pulse_swarm.loco.error_buffer import ContributionReport, ErrorBuffer, NonFiniteError
     from pulse_swarm.loco.replica import Replica, StepReport
 
 __all__ = [
+    "MAX_STEPS_FACTOR",
     "ContributionReport",
+    "DitheredWeights",
     "ErrorBuffer",
     "Exchange",
     "NonFiniteError",
     "Replica",
     "RoundSettings",
     "StepReport",
+    "UnreadableContribution",
     "max_contribution_size",
 ]
 
 _MODULES = {
     "ContributionReport": "error_buffer",
+    "DitheredWeights": "dithered_weights",
     "ErrorBuffer": "error_buffer",
     "NonFiniteError": "error_buffer",
     "Replica": "replica",

@@ -78,8 +78,9 @@ class ErrorBuffer:
         buffer changes only once the file is written and flushed: after an error it is as it was, without
         `local`, and the file is to be thrown away.
         """
-        if not 1 <= steps <= settings.inner_steps:
-            raise PulseError(f"a contribution cannot claim {steps} steps: give 1 to {settings.inner_steps}")
+        if settings.exchange == "dither":
+            raise PulseError("the dithered exchange has no error buffer: use DitheredWeights")
+        settings.check_steps(steps)
         replica, weights = self._replica, None if local is None else self._checked(local)
         exchange = settings.exchange
         bound = gate_bound(settings.step_bound)

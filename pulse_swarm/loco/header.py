@@ -19,6 +19,13 @@ class BadContribution(PulseError):
     """A contribution that no honest trainer of this run makes. Its message is the short reason."""
 
 
+class UnreadableContribution(PulseError, OSError):
+    """A local fault, which says nothing about the sender. `filename` and `errno` tell which file, and why."""
+
+    def __str__(self) -> str:
+        return f"the contribution {self.filename} cannot be read ({self.strerror}): fetch it again"
+
+
 @dataclass(frozen=True)
 class Header:
     exchange: Exchange
@@ -43,7 +50,7 @@ class Header:
 
 def raw_size(entries: int, exchange: Exchange) -> int:
     """The size of a block stored raw. A coded block is always smaller."""
-    return entries if exchange == "pulse" else 4 * entries
+    return entries if exchange in ("pulse", "dither") else 4 * entries
 
 
 def max_contribution_size(parameters: int, tensors: int, exchange: Exchange) -> int:

@@ -1,7 +1,10 @@
 """Reading a contribution's file, which is untrusted, a block at a time."""
 
 import os
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -13,7 +16,7 @@ from pulse_kernels.gate import EXPONENT, SMALLEST, Sparse
 from pulse_kernels.gate_values import measure
 from pulse_kernels.pool import map_ordered
 from pulse_swarm.loco.coding import decode_block
-from pulse_swarm.loco.header import FRAME, HEADER, BadContribution, Header, raw_size
+from pulse_swarm.loco.header import FRAME, HEADER, BadContribution, Header, UnreadableContribution, raw_size
 from pulse_swarm.loco.layout import Span
 
 READ_SIZE = 1 << 20
@@ -52,46 +55,68 @@ class DecodedBlocks:
             self.drop(fingerprint)
 
 
-class Payload:
-    """An open contribution whose header and framing are sound. Threads may read its blocks at once.
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """Name the file in any failure to read it."""
+    try:
+        yield
+    except OSError as error:
+        raise UnreadableContribution(error.errno, error.strerror or str(error), str(path)) from error
 
-    Bad content raises BadContribution. A failing disk raises OSError, since that says nothing about
-    the sender and other trainers would not see it.
+
+def read_exactly(file: BinaryIO, offset: int, length: int) -> bytes:
+    data = os.pread(file.fileno(), length, offset)
+    if len(data) != length:
+        raise OSError("the file shrank while it was being read")
+    return data
+
+
+class Framing:
+    """A contribution whose header and framing are sound, and where its blocks lie in its file.
+
+    Bad content raises BadContribution. A failing disk raises UnreadableContribution, since that says nothing
+    about the sender and other peers would not see it.
     """
+
+    def __init__(self, file: BinaryIO, blocks: Sequence[Span]) -> None:
+        with reading(file.name):
+            size = os.fstat(file.fileno()).st_size
+            self.header = Header.unpack(os.pread(file.fileno(), HEADER.size, 0))
+            self._frames = array("q", self._find_frames(file, size, blocks))
+            hasher = blake3()
+            for offset in range(0, size, READ_SIZE):
+                hasher.update(read_exactly(file, offset, min(READ_SIZE, size - offset)))
+        self.fingerprint = hasher.digest()
+        self.empty = size == HEADER.size + FRAME.size * len(blocks)
+
+    def _find_frames(self, file: BinaryIO, size: int, blocks: Sequence[Span]) -> Iterator[int]:
+        offset = HEADER.size
+        for block in blocks:
+            if offset + FRAME.size > size:
+                raise BadContribution("malformed: cut short")
+            (length,) = FRAME.unpack(read_exactly(file, offset, FRAME.size))
+            if length > raw_size(block.stop - block.start, self.header.exchange):
+                raise BadContribution("malformed: a block is too long")
+            yield offset
+            offset += FRAME.size + length
+        if offset != size:
+            raise BadContribution("malformed: cut short" if offset > size else "malformed: too long")
+        yield offset
+
+    def span(self, index: int) -> tuple[int, int]:
+        """A block's offset and length."""
+        start = self._frames[index] + FRAME.size
+        return start, self._frames[index + 1] - start
+
+
+class Payload(Framing):
+    """An open contribution of values. Threads may read its blocks at once."""
 
     def __init__(
         self, file: BinaryIO, blocks: Sequence[Span], visible: Mapping[str, Tensor], decoded: DecodedBlocks
     ) -> None:
-        self._descriptor = file.fileno()
-        self._blocks, self._visible, self._decoded = blocks, visible, decoded
-        self._size = os.fstat(self._descriptor).st_size
-        self.header = Header.unpack(os.pread(self._descriptor, HEADER.size, 0))
-        self._spans = self._find_spans()
-        hasher = blake3()
-        for offset in range(0, self._size, READ_SIZE):
-            hasher.update(self._read(offset, min(READ_SIZE, self._size - offset)))
-        self.fingerprint = hasher.digest()
-
-    def _read(self, offset: int, length: int) -> bytes:
-        data = os.pread(self._descriptor, length, offset)
-        if len(data) != length:
-            raise OSError("a contribution's file shrank while it was being read")
-        return data
-
-    def _find_spans(self) -> list[tuple[int, int]]:
-        spans = []
-        offset = HEADER.size
-        for block in self._blocks:
-            if offset + FRAME.size > self._size:
-                raise BadContribution("malformed: cut short")
-            (length,) = FRAME.unpack(self._read(offset, FRAME.size))
-            if length > raw_size(block.stop - block.start, self.header.exchange):
-                raise BadContribution("malformed: a block is too long")
-            spans.append((offset + FRAME.size, length))
-            offset += FRAME.size + length
-        if offset != self._size:
-            raise BadContribution("malformed: cut short" if offset > self._size else "malformed: too long")
-        return spans
+        super().__init__(file, blocks)
+        self._file, self._blocks, self._visible, self._decoded = file, blocks, visible, decoded
 
     def entries(self, index: int) -> Sparse:
         """Span `index`, decoded against visible weights that must still be this contribution's base."""
@@ -99,7 +124,9 @@ class Payload:
         if kept is not None:
             return kept
         base = self._blocks[index].words(self._visible)
-        return decode_block(base, self._read(*self._spans[index]), self.header.exchange)
+        with reading(self._file.name):
+            data = read_exactly(self._file, *self.span(index))
+        return decode_block(base, data, self.header.exchange)
 
     def check(self, limits: NDArray[np.int32]) -> int:
         """Decode every block and hold its values to `limits`. Returns the sum of their magnitudes."""

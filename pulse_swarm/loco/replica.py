@@ -1,9 +1,9 @@
 """The state that all trainers share, and the outer step that moves it."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,12 +12,14 @@ from blake3 import blake3
 from torch import Tensor
 
 from pulse_kernels import backend
+from pulse_kernels.gate import Sparse
 from pulse_kernels.outer import OuterRule
 from pulse_kernels.pool import map_ordered
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco import layout, storage
-from pulse_swarm.loco.payload import DecodedBlocks, Payload
-from pulse_swarm.loco.screening import Survivor, screen
+from pulse_swarm.loco.dithered_sum import FULL, DitheredSum
+from pulse_swarm.loco.payload import DecodedBlocks, Payload, reading
+from pulse_swarm.loco.screening import screen
 from pulse_swarm.loco.settings import RoundSettings
 from pulse_swarm.sync import digest
 
@@ -29,6 +31,8 @@ class StepReport:
     counted: tuple[bytes, ...]  # peer ids, in the order of summing
     left_out: dict[bytes, str]  # the reason, by peer id
     clipped: dict[bytes, float]  # the scale, by peer id; these are counted too
+    silent: tuple[bytes, ...] = ()  # peers whose contributions are valid and hold nothing
+    agreement: dict[bytes, float] = field(default_factory=dict)  # from -1 to 1, where it can be measured
 
 
 class Replica:
@@ -51,6 +55,7 @@ class Replica:
         self.momentum = layout.zeros(weights, torch.float32, self.device, folder)
         # A byte a parameter holds two contributions that each send 6% of the entries.
         self.decoded = DecodedBlocks(self.parameters)
+        self._counts: dict[str, Tensor] | None = None
         self._digest: bytes | None = None
         self.reset(weights)
 
@@ -106,38 +111,66 @@ class Replica:
         """Screen a commit's contributions, given as (peer id, file), and step on those that pass.
 
         Nothing moves until every one has been checked in full. With none left, nothing moves at all.
+        After UnreadableContribution, nothing has moved and the step can be tried again.
         """
+        if settings.exchange == "dither":
+            return self._step_on_counts(contributions, round, settings)
+        return self._step_on_values(contributions, round, settings)
+
+    def _step_on_counts(
+        self, contributions: Sequence[tuple[bytes, Path]], round: int, settings: RoundSettings
+    ) -> StepReport:
+        if self._counts is None:
+            self._counts = layout.zeros(self.visible, torch.int16, HOST, self.folder)
+        total = DitheredSum(self.blocks, self.visible, self._counts, settings)
+        left_out = total.screen(contributions, round, self.digest)
+        counted = [sender for sender in total.senders if sender.peer not in left_out]
+        if steps := [sender.steps for sender in counted]:
+            weight = min(settings.inner_steps, max(steps)) / sum(steps)
+            self._move(lambda index: [total.block(index)], weight / FULL, settings)
+        return StepReport(
+            tuple(sender.peer for sender in counted),
+            left_out,
+            {sender.peer: sender.scale / FULL for sender in counted if sender.scale != FULL},
+            tuple(sender.peer for sender in counted if not sender.norm),
+            total.agreement,
+        )
+
+    def _step_on_values(
+        self, contributions: Sequence[tuple[bytes, Path]], round: int, settings: RoundSettings
+    ) -> StepReport:
         with ExitStack() as cleanup:
             cleanup.callback(self.decoded.clear)
 
             def open_payload(path: Path) -> Payload:
-                file = cleanup.enter_context(open(path, "rb", buffering=0))
+                with reading(path):
+                    file = cleanup.enter_context(open(path, "rb", buffering=0))
                 return Payload(file, self.blocks, self.visible, self.decoded)
 
-            try:
-                survivors, left_out = screen(
-                    contributions, open_payload, round, self.digest, self.parameters, settings
-                )
-            except OSError as error:
-                raise PulseError(f"a contribution cannot be read ({error}): fetch it again") from error
-            if survivors:
-                self._move(survivors, settings)
+            survivors, left_out = screen(
+                contributions, open_payload, round, self.digest, self.parameters, settings
+            )
+
+            def terms(index: int) -> Iterable[Sparse]:
+                return (survivor.entries(index) for survivor in survivors)
+
+            if steps := [survivor.payload.header.steps for survivor in survivors]:
+                self._move(terms, max(steps) / sum(steps), settings)
         return StepReport(
             tuple(survivor.peer for survivor in survivors),
             left_out,
             {survivor.peer: survivor.scale for survivor in survivors if survivor.scale != 1},
+            tuple(survivor.peer for survivor in survivors if not survivor.norm),
         )
 
-    def _move(self, survivors: Sequence[Survivor], settings: RoundSettings) -> None:
-        steps = [survivor.payload.header.steps for survivor in survivors]
-        rule = OuterRule(max(steps) / sum(steps), settings.outer_momentum, settings.outer_lr)
+    def _move(self, terms: Callable[[int], Iterable[Sparse]], weight: float, settings: RoundSettings) -> None:
+        rule = OuterRule(weight, settings.outer_momentum, settings.outer_lr)
 
         def move(index: int) -> None:
             block = self.blocks[index]
             # Kernels take every term before they touch `visible`, which the terms are coded against.
-            terms = (survivor.entries(index) for survivor in survivors)
             state = block.of(self.theta), block.of(self.momentum), block.of(self.visible)
-            self.kernels.step(*state, terms, rule)
+            self.kernels.step(*state, terms(index), rule)
 
         self._digest = None
         try:

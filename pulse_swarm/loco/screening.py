@@ -75,7 +75,7 @@ def screen(
             if listed[peer] > 1:
                 raise BadContribution("more than one contribution")
             payload = open_payload(path)
-            _check_header(payload.header, round, base, settings)
+            check_header(payload.header, round, base, settings)
             if payload.fingerprint in counted:
                 raise BadContribution("duplicate of another contribution")
             norm = payload.check(limits) * NORM_UNIT
@@ -90,14 +90,14 @@ def screen(
     return survivors, left_out
 
 
-def _check_header(header: Header, round: int, base: bytes, settings: RoundSettings) -> None:
+def check_header(header: Header, round: int, base: bytes, settings: RoundSettings) -> None:
     if header.round != round:
         raise BadContribution(f"wrong round: {header.round}")
     if header.base != base:
         raise BadContribution("wrong base")
     if header.exchange != settings.exchange:
         raise BadContribution(f"wrong exchange: {header.exchange}")
-    if not 1 <= header.steps <= settings.inner_steps:
+    if not 1 <= header.steps <= settings.max_steps:
         raise BadContribution(f"steps out of range: {header.steps}")
 
 

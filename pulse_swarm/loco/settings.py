@@ -2,13 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
 from pulse_swarm.errors import PulseError
 
-Exchange = Literal["pulse", "pulse-fp32", "dense"]
+Exchange = Literal["pulse", "pulse-fp32", "dense", "dither"]
 # The order is part of the contribution format.
-EXCHANGES: tuple[Exchange, ...] = ("pulse", "pulse-fp32", "dense")
+EXCHANGES: tuple[Exchange, ...] = ("pulse", "pulse-fp32", "dense", "dither")
+
+# A dithered trainer does not wait for its round to close, so it may take this many times H steps.
+MAX_STEPS_FACTOR = 16
+# The smallest dithered step, in units of H * lr. Finer steps would spend bytes on tiny weights.
+FLOOR_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,7 @@ class RoundSettings:
     """What all trainers must agree on in a round.
 
     `step_bound` is K * H * lr: how far past one BF16 spacing an entry may reach. None sets no bound.
+    `lr` is the round's inner learning rate, which only the dithered exchange needs.
     """
 
     exchange: Exchange = "pulse"
@@ -24,6 +31,7 @@ class RoundSettings:
     outer_momentum: float = 0.9
     inner_steps: int = 8
     step_bound: float | None = None
+    lr: float = 0.0
 
     def __post_init__(self) -> None:
         rules = {
@@ -33,7 +41,35 @@ class RoundSettings:
             "outer_momentum": (0 <= self.outer_momentum < 1, "at least 0 and under 1"),
             "inner_steps": (1 <= self.inner_steps < 2**32, "a whole number from 1 up"),
             "step_bound": (self.step_bound is None or 0 <= self.step_bound < math.inf, "0 or more, or none"),
+            "lr": (
+                0 < self.lr < math.inf or (self.lr == 0 and self.exchange != "dither"),
+                "a number above 0",
+            ),
         }
         for name, (holds, remedy) in rules.items():
             if not holds:
                 raise PulseError(f"{name} cannot be {getattr(self, name)!r}: make it {remedy}")
+
+    @property
+    def max_steps(self) -> int:
+        """The most steps that a contribution may claim."""
+        factor = MAX_STEPS_FACTOR if self.exchange == "dither" else 1
+        return min(factor * self.inner_steps, 2**32 - 1)
+
+    def check_steps(self, steps: int) -> None:
+        if not 1 <= steps <= self.max_steps:
+            raise PulseError(f"a contribution cannot claim {steps} steps: give 1 to {self.max_steps}")
+
+    @property
+    def floor_exponent(self) -> int:
+        """The smallest dithered step is 2 to this power."""
+        return min(max(_nearest_power(FLOOR_FACTOR * self.inner_steps * Fraction(self.lr)), -48), 0)
+
+
+def _nearest_power(value: Fraction) -> int:
+    """`round(log2(value))`, in integers, since platforms differ in the last bit of a logarithm.
+
+    The denominator is a power of two, as that of any float is.
+    """
+    squared = value * value
+    return (squared.numerator.bit_length() - squared.denominator.bit_length() + 1) // 2

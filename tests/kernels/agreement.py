@@ -48,6 +48,26 @@ def test_gate(kernels, device, length, rule, absorbing):
     assert same(moved[:2], [theta, error])
 
 
+@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize("top", [101, 133, 149])
+def test_cut(kernels, device, length, top):
+    random = np.random.default_rng(length)
+    base = draw(random, length, 0.05).clamp(-1e30, 1e30).bfloat16()
+    spacing = np.ldexp(1.0, np.frexp(np.maximum(base.double().abs().numpy(), 1e-60))[1] - 8)
+    step = np.clip(spacing, 2.0 ** (top - 149), 2.0 ** (top - 134))
+    # Halves are ties.
+    moved = random.choice([0, 0.3, 0.5, 1, 1.5, 2.5, 127.5, 1e6], length) * random.choice([-1, 1], length)
+    weights = base.float() + torch.tensor(moved * step).float()
+    counts = np.rint((base.float() - weights).numpy() / step).clip(-128, 128).astype(np.int32)
+    expected = np.flatnonzero(counts).astype(np.int32), counts[counts != 0], True
+    assert same(kernels.cut(base, weights.to(device), top), expected)
+    assert same(REFERENCE.cut(base, weights, top), expected)
+    for place, bad in (0, torch.nan), (length - 1, -torch.inf):
+        spoiled = weights.to(device, copy=True)
+        spoiled[place] = bad
+        assert not kernels.cut(base, spoiled, top).finite
+
+
 @pytest.mark.parametrize("length", [1, 2051])
 def test_absorb_and_the_check_for_finite_weights(kernels, device, length):
     random = np.random.default_rng(length)

@@ -8,6 +8,7 @@ from pulse_kernels import backend, triton_launch
 from pulse_swarm.loco import ErrorBuffer, Replica
 from tests.kernels.agreement import *  # noqa: F403
 from tests.kernels.agreement import same
+from tests.loco.dithering import Trainer, seal
 from tests.loco.rounds import EXCHANGES, flat, make_weights, settings_for, state, train, write
 
 
@@ -84,6 +85,22 @@ def test_a_triton_trainer_and_a_numba_trainer_stay_identical(tmp_path, replicas,
         for replica, contributions in zip(pair, listed, strict=True):
             assert len(replica.step(contributions, round, settings).counted) == 2
         assert state(pair[0]) == state(pair[1]) and pair[0].digest == pair[1].digest
+
+
+def test_dithered_peers_on_triton_and_on_numba_stay_identical(tmp_path, replicas, device):
+    weights = make_weights(shapes := {"matrix": (61, 37), "scalar": (), "empty": (0,)})
+    on_cpu = Trainer(weights, 0)
+    verifiers, trainers = replicas(shapes), (Trainer(weights, 0, device=device), on_cpu)
+    for round in 1, 2:
+        for name, verifier, trainer in zip("ab", verifiers, trainers, strict=True):
+            trainer.train()
+            seal(verifier, [(b"own", trainer.send(tmp_path / name))], round, tmp_path / "patch")
+            trainer.settle(True)
+            trainer.apply([tmp_path / "patch"], round, verifier.digest)
+        assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes() and on_cpu.report.sent
+        assert same(*([flat(trainer.w)] for trainer in trainers)) and state(verifiers[0]) == state(
+            verifiers[1]
+        )
 
 
 def test_only_sparse_data_crosses_in_a_round(tmp_path, monkeypatch, replicas):

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pulse_swarm.loco import Replica
+from pulse_swarm.loco import DitheredWeights, Replica
 from pulse_swarm.loco.header import VERSION
+from tests.loco.dithering import SETTINGS
 from tests.loco.rounds import EXCHANGES, settings_for, write
 
 FOLDER = Path(__file__).parent / "golden_files"
@@ -29,6 +30,16 @@ def make_input():
     return replica, local
 
 
+def make_dithered_input():
+    """The same, with weights that have moved far enough to cross steps."""
+    replica, _ = make_input()
+    replica.reset(replica.visible | {"raw": torch.tensor([0.0, -0.0, 0.05], dtype=torch.bfloat16)})
+    local = {name: tensor.clone() for name, tensor in replica.theta.items()}
+    local["coded"] += scatter(600, 101).view(20, 30) * 2**-13
+    local["raw"] += torch.from_numpy(np.float32([1e-4, -5e-5, 1.0]))
+    return replica, local
+
+
 def path_of(exchange, version=VERSION):
     return FOLDER / f"{exchange}-{version}.contribution"
 
@@ -38,3 +49,6 @@ if __name__ == "__main__":
     for exchange in EXCHANGES:
         replica, local = make_input()
         write(path_of(exchange), replica, settings_for(exchange), local, ROUND, STEPS)
+    replica, local = make_dithered_input()
+    with path_of("dither").open("wb") as file:
+        DitheredWeights(replica.visible, local).contribute(file, ROUND, STEPS, SETTINGS)

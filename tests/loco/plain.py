@@ -39,3 +39,29 @@ def outer_step(theta, momentum, sent, steps, settings):
     momentum = mu * momentum + g
     momentum = np.where(np.abs(momentum) < 2.0**-100, F(0), momentum)
     return theta - alpha * (mu * momentum + g), momentum
+
+
+def dither_step(base, settings):
+    floor = 2.0 ** np.rint(np.log2(4 * settings.inner_steps * settings.lr))
+    return np.clip(spacing(base), floor, floor * 2**15)
+
+
+def cut(base, w, steps, settings):
+    """What a dithered trainer sends: whole steps, as many as its bound allows."""
+    step, limit = dither_step(base, settings), 127
+    if settings.step_bound is not None:
+        bound = settings.step_bound * max(1, steps / settings.inner_steps)
+        limit = np.minimum(1 + bound // step, 127)
+    return (np.clip(np.rint((base - w) / step), -limit, limit) * step).astype(F)
+
+
+def dithered_outer_step(theta, momentum, sent, steps, settings):
+    total = np.sum(sent, axis=0, dtype=np.float64).astype(F)
+    g = total * F(min(settings.inner_steps, max(steps)) / sum(steps))
+    return outer_step(theta, momentum, [g], [1], settings)
+
+
+def agreement(sent, index):
+    signs = np.sign(np.array(sent, np.float64))
+    others = signs.sum(0) - signs[index]
+    return signs[index] @ others / np.linalg.norm(signs[index]) / np.linalg.norm(others)

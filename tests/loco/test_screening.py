@@ -36,7 +36,7 @@ def step_beside_an_honest_peer(folder, settings, bad):
         (lambda path: path.write_bytes(path.read_bytes() + b"\0"), "malformed: too long"),
         (lambda path: overwrite(path, 52, b"\xff" * 4), "malformed: a block is too long"),
         (lambda path: overwrite(path, 4, b"\x02"), "unknown format version 2: upgrade pulse-swarm"),
-        (lambda path: overwrite(path, 6, b"\x03"), "malformed: unknown exchange"),
+        (lambda path: overwrite(path, 6, b"\x04"), "malformed: unknown exchange"),
         (lambda path: overwrite(path, 8, b"\x02"), "wrong round: 2"),
         (lambda path: overwrite(path, 16, b"\x00"), "steps out of range: 0"),
         (lambda path: overwrite(path, 16, b"\x05"), "steps out of range: 5"),

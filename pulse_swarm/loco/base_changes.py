@@ -1,0 +1,82 @@
+"""What patches or an anchor change in BF16 weights on the host, found and verified before anything is written."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pulse_kernels.changes import find_changes
+from pulse_kernels.gate import Sparse
+from pulse_kernels.pool import map_all
+from pulse_kernels.ranks import Ints, Words
+from pulse_swarm.sync import PatchError
+from pulse_swarm.sync.chain import PatchChain
+from pulse_swarm.sync.checkpoint import map_patch
+from pulse_swarm.sync.hashing import block_hash, combine
+from pulse_swarm.sync.layout import Block, Bytes, Source
+from pulse_swarm.sync.shards import FileSource
+
+
+def as_floats(words: Words) -> NDArray[np.float32]:
+    return (words.astype(np.uint32) << 16).view(np.float32)
+
+
+class Change(NamedTuple):
+    """A block's new words. With no positions, every one of them."""
+
+    positions: Ints | None
+    words: Words
+
+    def write(self, base: Words) -> Sparse:
+        """Change `base`, and return how far its entries moved."""
+        where = slice(None) if self.positions is None else self.positions
+        moved = as_floats(self.words) - as_floats(base[where])
+        base[where] = self.words
+        return Sparse(self.positions, moved)
+
+
+def from_patches(base: Source, held: bytes, patches: Sequence[Path], digest: bytes) -> list[Change]:
+    """The change to each block of `base`, whose digest is `held`. Raises PatchError unless it leads to `digest`."""
+    if not patches and held == digest:
+        return [Change(np.empty(0, np.int32), np.empty(0, np.uint16))] * len(base.layout.blocks)
+    chain = PatchChain(base, [map_patch(path) for path in patches], [str(path) for path in patches])
+    _require_digest(chain.result, digest, "the patches lead to")
+
+    def visit(block: Block, new: Bytes, changed: Ints | None) -> Change:
+        # A chain may list an entry more than once.
+        return _change(base.read(block), new, changed if len(patches) == 1 else None)
+
+    return [change for _, change in chain.replay(held, visit)]
+
+
+def from_anchor(base: Source, anchor: Path, digest: bytes) -> list[Change]:
+    with FileSource(anchor) as source:
+        if source.layout.specs != base.layout.specs:
+            raise PatchError(f"{anchor} does not hold this model's BF16 weights; fetch the anchor again")
+
+        def visit(block: Block) -> tuple[bytes, Change]:
+            new = source.read(block)
+            return block_hash(new), _change(base.read(block), new, None)
+
+        visited = map_all(visit, base.layout.blocks)
+    _require_digest(combine(base.layout, (hashed for hashed, _ in visited)), digest, f"{anchor} has")
+    return [change for _, change in visited]
+
+
+def _change(old: Bytes, new: Bytes, positions: Ints | None) -> Change:
+    words = new.view(np.uint16)
+    if positions is None:
+        positions = find_changes(old.view(np.uint16), words)[0]
+    # A list of changes must not take more memory than the block.
+    if 3 * len(positions) > len(words):
+        return Change(None, words.copy())
+    return Change(positions, words.take(positions))
+
+
+def _require_digest(actual: bytes, expected: bytes, what: str) -> None:
+    if actual != expected:
+        raise PatchError(
+            f"{what} digest {actual.hex()[:12]}, but the round has {expected.hex()[:12]}; fetch that round again"
+        )

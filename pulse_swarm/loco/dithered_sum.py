@@ -1,0 +1,161 @@
+"""Screening a commit's dithered contributions and adding them up, in integers, a block at a time.
+
+Decoding is most of the work, so one pass checks and adds them all, in the hope that each will count in full.
+Only those that then do not are decoded again.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from pulse_kernels import tally
+from pulse_kernels.gate import Sparse
+from pulse_kernels.pool import map_ordered, scratch
+from pulse_kernels.ranks import Ints, Longs
+from pulse_swarm.loco import agreement
+from pulse_swarm.loco.dithered_coding import count_limits, decode_counts, top_exponent
+from pulse_swarm.loco.header import BadContribution
+from pulse_swarm.loco.layout import Span
+from pulse_swarm.loco.payload import Framing, read_exactly, reading
+from pulse_swarm.loco.screening import CLIP_FACTOR, CLIP_FLOOR, CLIP_QUORUM, check_header
+from pulse_swarm.loco.settings import RoundSettings
+
+# The scale of a contribution that is not clipped. Scaled sums of 16,000 contributions fit 32 bits.
+FULL = 1 << 10
+# Decoded entries that a thread keeps while it works on a block, at 4 bytes each.
+KEPT_ENTRIES = 1 << 23
+
+
+class Sender:
+    """A contribution with a sound header. Its file is open only during a read, so any number can be listed."""
+
+    def __init__(self, peer: bytes, path: Path, framing: Framing, settings: RoundSettings) -> None:
+        self.peer, self._path, self._framing = peer, path, framing
+        self.steps = framing.header.steps
+        self.limits, self._top = count_limits(settings, self.steps), top_exponent(settings)
+        self.norm = 0  # L1, in smallest steps
+        self.scale = FULL
+
+    def decode(self, index: int, firsts: Longs) -> tuple[Ints, int]:
+        with reading(self._path), open(self._path, "rb", buffering=0) as file:
+            data = read_exactly(file, *self._framing.span(index))
+        return decode_counts(data, self._top, firsts, self.limits)
+
+
+class DitheredSum:
+    """One round's sum. `counts` is room for an int16 for each weight, which it overwrites."""
+
+    def __init__(
+        self,
+        blocks: Sequence[Span],
+        base: Mapping[str, Tensor],
+        counts: Mapping[str, Tensor],
+        settings: RoundSettings,
+    ) -> None:
+        self._blocks, self._base, self._counts, self._settings = blocks, base, counts, settings
+        self._top = top_exponent(settings)
+        self.senders: list[Sender] = []  # those whose bytes are valid, in order of peer id
+        self.agreement: dict[bytes, float] = {}
+
+    def screen(
+        self, contributions: Sequence[tuple[bytes, Path]], round: int, base: bytes
+    ) -> dict[bytes, str]:
+        """Check, add and clip the contributions. Returns the reason for leaving out each that is."""
+        left_out = self._open(contributions, round, base)
+        while faults := self._add_all():
+            left_out |= faults
+            self.senders = [sender for sender in self.senders if sender.peer not in faults]
+        self._clip(self.senders)
+        return left_out
+
+    def _open(self, contributions: Sequence[tuple[bytes, Path]], round: int, base: bytes) -> dict[bytes, str]:
+        left_out: dict[bytes, str] = {}
+        listed, seen = Counter(peer for peer, _ in contributions), set[bytes]()
+        for peer, path in sorted(contributions):
+            try:
+                if listed[peer] > 1:
+                    raise BadContribution("more than one contribution")
+                with reading(path), open(path, "rb", buffering=0) as file:
+                    framing = Framing(file, self._blocks)
+                check_header(framing.header, round, base, self._settings)
+                # Honest trainers with nothing to send write the same bytes.
+                if framing.fingerprint in seen and not framing.empty:
+                    raise BadContribution("duplicate of another contribution")
+            except BadContribution as reason:
+                left_out[peer] = str(reason)
+                continue
+            seen.add(framing.fingerprint)
+            self.senders.append(Sender(peer, path, framing, self._settings))
+        return left_out
+
+    def _add_all(self) -> dict[bytes, str]:
+        """Fill the counts, and measure every sender. Returns each one's first fault; any spoils the pass."""
+        faults: dict[bytes, str] = {}
+        totals = np.zeros((len(self.senders), 3), np.int64)
+        for figures, found in map_ordered(self._add_block, range(len(self._blocks) if self.senders else 0)):
+            totals += figures
+            faults = found | faults
+        signs = {}
+        for sender, (norm, entries, dot) in zip(self.senders, totals.tolist(), strict=True):
+            sender.norm, signs[sender.peer] = norm, agreement.Signs(entries, dot, True)
+        self.agreement = {peer: parts / agreement.PARTS for peer, parts in agreement.measure(signs).items()}
+        return faults
+
+    def _add_block(self, index: int) -> tuple[Longs, dict[bytes, str]]:
+        """Each sender's norm, entries and dot product of signs, and the faults."""
+        block = self._blocks[index]
+        firsts = tally.first_slots(block.words(self._base), self._top)
+        counts = block.of(self._counts).numpy()
+        signs = scratch("signs", len(counts), np.int16)
+        counts.fill(0)
+        signs.fill(0)
+        figures, faults = np.zeros((len(self.senders), 3), np.int64), {}
+        kept: dict[int, Ints | None] = {}
+        room = KEPT_ENTRIES
+        for row, sender in enumerate(self.senders):
+            try:
+                entries, norm = sender.decode(index, firsts)
+            except BadContribution as fault:
+                faults[sender.peer] = str(fault)
+                continue
+            tally.add_counts_and_signs(entries, counts, signs)
+            figures[row, :2] = norm, len(entries)
+            room -= len(entries)
+            kept[row] = entries if room >= 0 else None
+        for row, held in kept.items():
+            entries = self.senders[row].decode(index, firsts)[0] if held is None else held
+            figures[row, 2] = tally.dot_signs(entries, signs)
+        return figures, faults
+
+    def _clip(self, senders: Sequence[Sender]) -> None:
+        """Scale down the contributions whose norms stand out from the median norm per step."""
+        settings, moving = self._settings, [sender for sender in senders if sender.norm]
+        if len(moving) < CLIP_QUORUM:
+            return
+        per_step = sorted(Fraction(sender.norm, sender.steps) for sender in moving)
+        rate = per_step[len(moving) // 2] * CLIP_FACTOR
+        if settings.step_bound is not None:
+            # Once a task is nearly solved, most trainers hardly move, and one with a gradient stands out.
+            parameters = sum(block.stop - block.start for block in self._blocks)
+            bound = Fraction(settings.step_bound) / Fraction(2) ** settings.floor_exponent
+            rate = max(rate, parameters * bound * CLIP_FLOOR / settings.inner_steps)
+        for sender in moving:
+            sender.scale = min(FULL, rate * max(sender.steps, settings.inner_steps) * FULL // sender.norm)
+
+    def block(self, index: int) -> Sparse:
+        """The sum of count times step times scale. It lasts until this thread asks for another block."""
+        base = self._blocks[index].words(self._base)
+        firsts = tally.first_slots(base, self._top)
+        # Counts that may have overflowed are of no use, and every contribution is added again.
+        added = FULL if sum(int(sender.limits[-1]) for sender in self.senders) < 2**15 else 0
+        sums, values = scratch("sums", len(base), np.int32), scratch("sum values", len(base), np.float32)
+        np.multiply(self._blocks[index].of(self._counts).numpy(), np.int32(added), out=sums)
+        for sender in self.senders:
+            if sender.scale != added:
+                tally.add_scaled(sender.decode(index, firsts)[0], sender.scale - added, sums)
+        tally.spread(base, self._top, firsts, sums, values)
+        return Sparse(None, values)

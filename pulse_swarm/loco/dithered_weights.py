@@ -1,0 +1,242 @@
+"""A trainer's side of the dithered exchange: live FP32 weights that follow a sealed BF16 base.
+
+Each weight starts at a private, random place within a step of its base, so it crosses to the next step with a
+chance in proportion to its movement. Only those crossings are sent. The rest stays in the weight.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from pulse_kernels import backend, cut
+from pulse_kernels.gate import Sparse
+from pulse_kernels.outer import check_term
+from pulse_kernels.pool import map_all, map_ordered
+from pulse_swarm import sync
+from pulse_swarm.errors import PulseError
+from pulse_swarm.loco import base_changes, layout, storage
+from pulse_swarm.loco.dithered_coding import count_limits, encode_counts, top_exponent
+from pulse_swarm.loco.error_buffer import ContributionReport, NonFiniteError
+from pulse_swarm.loco.header import FRAME, Header
+from pulse_swarm.loco.layout import Span
+from pulse_swarm.loco.settings import RoundSettings
+from pulse_swarm.sync.hashing import block_hash, combine
+from pulse_swarm.sync.layout import Block
+from pulse_swarm.sync.tensors import TensorSource, synchronize
+
+KIND = "dithered trainer"
+
+# Sparse entries, by the index of their block.
+Entries = dict[int, Sparse]
+
+
+class _Flight(BaseModel):
+    """The contribution that is on its way."""
+
+    guess: float  # the share of the last patch that has been added to the weights meanwhile
+    counted: bool | None = None
+
+
+class _Notes(BaseModel):
+    round: int
+    digest: str
+    flight: _Flight | None
+
+
+class DitheredWeights:
+    """`base`, BF16 on the host, and a learner's FP32 `weights` on any device, which are changed in place.
+
+    No method may run during a step of the learner, or beside another. With a `folder`, the base lies in a
+    mapped file there.
+    """
+
+    def __init__(
+        self, base: Mapping[str, Tensor], weights: Mapping[str, Tensor], folder: Path | None = None
+    ) -> None:
+        _check(base, weights)
+        self._weights = dict(weights)
+        self._kernels = {name: backend.check(weight.device) for name, weight in weights.items()}
+        self._blocks = layout.split(base)
+        self.parameters = sum(tensor.numel() for tensor in base.values())
+        self.base = layout.zeros(base, torch.bfloat16, torch.device("cpu"), folder)
+        for name, tensor in self.base.items():
+            tensor.copy_(base[name].detach())
+        self.round, self.digest = 0, sync.digest(self.base)
+        self._flight: _Flight | None = None
+        self._sent: Entries = {}
+        self._last_patch: Entries = {}
+
+    def scatter(self, settings: RoundSettings, seed: int | None = None) -> None:
+        """Start afresh: put each weight at a random place within half a step of its base.
+
+        Work that was not sent, the contribution in flight and the guess are forgotten.
+        """
+        top, seeds = top_exponent(settings), np.random.SeedSequence(seed).spawn(len(self._blocks))
+
+        def place(index: int) -> None:
+            block = self._blocks[index]
+            base = block.words(self.base)
+            # A little short of the edges, so that rounding to FP32 takes no weight across one.
+            offsets = (np.random.default_rng(seeds[index]).random(len(base), np.float32) - 0.5) * (1 - 2**-13)
+            offsets *= cut.class_steps(top).take(cut.classes(base, top))
+            self._live(block).copy_(torch.from_numpy(offsets + base_changes.as_floats(base)))
+
+        synchronize(self._weights)
+        map_all(place, range(len(self._blocks)))
+        synchronize(self._weights)
+        self._flight, self._sent, self._last_patch = None, {}, {}
+
+    def contribute(
+        self, file: BinaryIO, round: int, steps: int, settings: RoundSettings
+    ) -> ContributionReport:
+        """Write how many steps each weight has crossed to `file`, and add a guess at the round's patch.
+
+        After an error nothing has changed, and the file is to be thrown away.
+        """
+        if settings.exchange != "dither":
+            raise PulseError(f"the {settings.exchange} exchange is not dithered: use an ErrorBuffer")
+        settings.check_steps(steps)
+        if self._flight is not None:
+            if self._flight.counted is not False:
+                raise PulseError("a contribution is still in flight: wait for its round's patch")
+            self._add(self._last_patch, -self._flight.guess)
+            self._flight, self._sent = None, {}
+        top, limits = top_exponent(settings), count_limits(settings, steps)
+
+        def code(block: Span) -> tuple[Sparse, int, bytes]:
+            positions, counts, finite = self._kernels[block.name].cut(
+                block.of(self.base), self._live(block), top
+            )
+            if not finite:
+                raise NonFiniteError(block.name)
+            base = block.words(self.base)
+            classes = cut.classes(base.take(positions), top)
+            limit = limits.take(classes)
+            allowed = np.minimum(np.maximum(counts, -limit), limit)
+            values = allowed.astype(np.float32) * cut.class_steps(top).take(classes)
+            data = encode_counts(base, top, positions, allowed)
+            return Sparse(positions, values), int(np.count_nonzero(allowed != counts)), data
+
+        sent, clamped = {}, 0
+        synchronize(self._weights)
+        file.write(Header("dither", round, steps, self.digest).pack())
+        for index, (entries, cut_short, data) in enumerate(map_ordered(code, self._blocks)):
+            file.write(FRAME.pack(len(data)) + data)
+            clamped += cut_short
+            if data:
+                sent[index] = entries
+        file.flush()
+        self._flight, self._sent = _Flight(guess=settings.outer_momentum), sent
+        self._add(self._last_patch, self._flight.guess)
+        return ContributionReport(sum(len(each.values) for each in sent.values()), self.parameters, clamped)
+
+    def settle(self, counted: bool) -> None:
+        """Note whether the commit lists the contribution in flight. Unless it does, the work is sent again."""
+        if self._flight is not None:
+            self._flight.counted = counted
+
+    def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
+        """Move by a chain of patches. Raises PatchError, with nothing changed, unless it leads to `digest`."""
+        changes = base_changes.from_patches(TensorSource(self.base), self.digest, patches, digest)
+        self._merge(changes, round, digest, single=len(patches) <= 1 and round == self.round + 1)
+
+    def replace(self, anchor: Path, round: int, digest: bytes) -> None:
+        """Move to a BF16 safetensors file. Raises PatchError, with nothing changed, unless it has `digest`."""
+        changes = base_changes.from_anchor(TensorSource(self.base), anchor, digest)
+        self._merge(changes, round, digest, single=False)
+
+    def _merge(self, changes: Sequence[base_changes.Change], round: int, digest: bytes, single: bool) -> None:
+        """Move the weights along with the base, which now holds what was sent and what was guessed."""
+        flight, patch = self._flight, Entries()
+
+        def merge(index: int) -> None:
+            if len(changes[index].words):
+                moved = changes[index].write(self._blocks[index].words(self.base))
+                self._add_to_block(index, moved, 1.0)
+                if single:
+                    patch[index] = moved
+            if flight and index in self._last_patch:
+                self._add_to_block(index, self._last_patch[index], -flight.guess)
+            if flight and flight.counted and index in self._sent:
+                self._add_to_block(index, self._sent[index], 1.0)
+
+        synchronize(self._weights)
+        map_all(merge, range(len(self._blocks)))
+        synchronize(self._weights)
+        # A round in which nothing counts leaves the outer momentum as it was, so the old guess still holds.
+        if patch or not single:
+            self._last_patch = patch
+        self.round, self.digest, self._flight, self._sent = round, digest, None, {}
+
+    def _live(self, block: Span) -> Tensor:
+        return self._weights[block.name].detach().view(-1)[block.start : block.stop]
+
+    def _add(self, entries: Entries, share: float) -> None:
+        map_all(lambda index: self._add_to_block(index, entries[index], share), entries)
+        synchronize(self._weights)
+
+    def _add_to_block(self, index: int, entries: Sparse, share: float) -> None:
+        block, term = self._blocks[index], Sparse(entries.positions, entries.values * np.float32(share))
+        self._kernels[block.name].add(self._live(block), term)
+
+    def _dense_parts(self) -> dict[str, Tensor]:
+        parts = {"base": self.base, "weights": self._weights}
+        return {f"{part}/{name}": t.detach() for part, state in parts.items() for name, t in state.items()}
+
+    def save(self, file: BinaryIO) -> None:
+        tensors = self._dense_parts()
+        for part, entries in ("sent", self._sent), ("patch", self._last_patch):
+            for index, (positions, values) in entries.items():
+                tensors[f"{part}/{index}/values"] = torch.from_numpy(values)
+                if positions is not None:
+                    tensors[f"{part}/{index}/positions"] = torch.from_numpy(positions)
+        notes = _Notes(round=self.round, digest=self.digest.hex(), flight=self._flight)
+        storage.save(tensors, file, KIND, state=notes.model_dump_json())
+
+    def restore(self, path: Path) -> None:
+        """Become what `save` wrote, or raise PulseError and stay the same."""
+        with storage.opened(path, KIND) as saved:
+            try:
+                notes = _Notes.model_validate_json(str(saved.notes.get("state")))
+            except ValidationError as error:
+                raise ValueError("its notes are damaged") from error
+            sent, last_patch = self._take(saved, "sent"), self._take(saved, "patch")
+            saved.require(self._dense_parts())
+            if (digest := self._digest_in(saved)).hex() != notes.digest:
+                raise ValueError("its base is damaged")
+            saved.read_into(self._dense_parts())
+        self.round, self.digest, self._flight = notes.round, digest, notes.flight
+        self._sent, self._last_patch = sent, last_patch
+
+    def _take(self, saved: storage.Saved, part: str) -> Entries:
+        entries = {}
+        for index, block in enumerate(self._blocks):
+            if (values := saved.take(f"{part}/{index}/values", torch.float32)) is not None:
+                positions = saved.take(f"{part}/{index}/positions", torch.int32)
+                entries[index] = Sparse(None if positions is None else positions.numpy(), values.numpy())
+                check_term(entries[index], block.stop - block.start)
+        return entries
+
+    def _digest_in(self, saved: storage.Saved) -> bytes:
+        def hashed(block: Block) -> bytes:
+            return block_hash(saved.source.read(block._replace(spec=saved.specs[f"base/{block.spec.name}"])))
+
+        own = TensorSource(self.base).layout
+        return combine(own, map_all(hashed, own.blocks))
+
+
+def _check(base: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+    if problem := layout.mismatch(base, weights):
+        raise PulseError(f"the trained weights do not fit the run ({problem}): use the run's model")
+    for name, weight in weights.items():
+        if base[name].dtype != torch.bfloat16:
+            raise PulseError(f"{name!r} is {base[name].dtype}: convert the model's weights to BF16")
+        if weight.dtype != torch.float32 or not weight.is_contiguous():
+            raise PulseError(f"{name!r} is not contiguous FP32: dithering needs FP32 master weights")
+    if tied := TensorSource(weights).tied():
+        raise PulseError(f"{tied[0][0]!r} and {tied[0][1]!r} are one tensor: give it under one name")
