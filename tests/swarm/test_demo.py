@@ -11,6 +11,8 @@ from contextlib import suppress
 import httpx
 import psutil
 
+from tests.released.outputs import released
+from tests.released.surface import key_paths
 from tests.swarm.harness import PATIENCE, is_running
 from tests.swarm.installs import CHECKOUT, ENVIRONMENT, Install, commit_working_tree, run
 
@@ -54,6 +56,7 @@ def check_whole_demo(install, model, folder):
     assert "<title>pulse-swarm" in pages[0] and "uPlot" in pages[1]
 
     result = json.loads((folder / "demo.json").read_text())
+    assert not set(released("demo")) - key_paths(result)
     assert result["parameters"] == status["parameters"] == 90_880
     assert result["accuracy_after"] > result["accuracy_before"]
     assert len(result["rounds"]) == sum("agree" in line for line in lines) == 3

@@ -1,0 +1,50 @@
+"""A program written against the release keeps working. surface.json is what the release offered; more may be added.
+
+What only a running swarm shows is compared in test_corpus.py, and the demo's keys in the demo's own test.
+"""
+
+import pytest
+
+from tests.released import surface
+from tests.released.outputs import released
+
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+@pytest.fixture(scope="module")
+def commands():
+    return surface.commands()
+
+
+@pytest.mark.parametrize("command", released("commands"))
+def test_a_released_command_line_means_the_same(commands, command):
+    then, now = released("commands")[command], commands[command]
+    for name, before in then.items():
+        after = now[name]
+        assert (after["switch"], after["repeats"]) == (before["switch"], before["repeats"]), name
+        assert before["variable"] in (None, after["variable"]), name
+        assert not after["choices"] or set() < set(before["choices"]) <= set(after["choices"]), name
+        assert before["required"] or (after["required"], after["default"]) == (False, before["default"]), name
+    assert not [name for name in now.keys() - then.keys() if now[name]["required"]]
+
+
+def test_config_keys_and_the_plans_keys_remain():
+    assert not set(released("config_keys")) - set(surface.config_keys())
+    assert not set(released("plan_keys")) - set(surface.plan_keys())
+
+
+def test_a_released_call_means_the_same():
+    ours = surface.exports()
+    for name, then in released("exports").items():
+        assert name in ours
+        if then is None:
+            continue
+        now = {
+            parameter: (place, kind, default) for place, (parameter, kind, default) in enumerate(ours[name])
+        }
+        for place, (parameter, kind, default) in enumerate(then):
+            new_place, new_kind, new_default = now.pop(parameter)
+            assert new_kind == kind or new_kind == "POSITIONAL_OR_KEYWORD", (name, parameter)
+            assert new_place == place or kind not in POSITIONAL, (name, parameter)
+            assert default in (None, new_default), (name, parameter)
+        assert all(default or kind.startswith("VAR_") for _, kind, default in now.values()), name
