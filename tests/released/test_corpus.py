@@ -103,3 +103,25 @@ def test_the_run_goes_on_and_reports_all_that_it_did(corpus):
         part: set() for part in shown
     }
     assert {route.split()[1] for route in released("routes")} <= {key.split()[0] for key in shown["api"]}
+
+
+def test_no_command_takes_over_a_folder_of_the_users(corpus):
+    theirs, code = corpus / "theirs", EXPECTED["codes"]["trainer"]
+    files = {theirs / "model" / "config.json": "{}", theirs / "notes" / "join.txt": "how to join"}
+    for path, text in files.items():
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    before = set(theirs.rglob("*"))
+    with Cluster(corpus, None) as cluster:
+        for command in (
+            ("id", "--home", theirs),
+            ("train", code, "--home", theirs),
+            ("follow", code, "--out", corpus / "out", "--home", theirs),
+            ("export", code, "--out", corpus / "out", "--home", theirs),
+            ("bootstrap", theirs, "--join", code),
+        ):
+            assert "would delete or replace its model;" in cluster.failure(*command)
+        assert "would replace" in cluster.failure("bootstrap", theirs / "notes", "--join", code)
+        assert "not empty" in cluster.failure("init", theirs)
+        assert "not an empty folder" in cluster.failure("export", cluster.run, "--out", theirs)
+    assert set(theirs.rglob("*")) == before and {path: path.read_text() for path in files} == files
