@@ -1,11 +1,13 @@
 """`bootstrap`, `verify` and `id`: the peers that a run names."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pulse_peers.cli import options as o
+from pulse_swarm.errors import PulseError
 
 if TYPE_CHECKING:
     from pulse_swarm.net.options import Options
@@ -30,7 +32,26 @@ def bootstrap(
     from pulse_swarm.node import process
     from pulse_swarm.node.config import read_join
 
-    process.run(bootstrap(folder, read_join(join) if join else None, network, metrics))
+    code = read_join(join) if join else None
+    if code:
+        _spare_foreign_join_file(folder, code.run)
+    process.run(bootstrap(folder, code, network, metrics))
+
+
+def _spare_foreign_join_file(folder: Path, run: bytes) -> None:
+    """Only a bootstrap writes join.txt. For other peers it is the user's, and often lies in their --home."""
+    from pulse_swarm.node.config import read_join
+    from pulse_swarm.storage.home import Home
+
+    home = Home(folder)
+    if home.exists() or not home.join_file.exists():
+        return
+    with suppress(PulseError):
+        if read_join(str(home.join_file)).run == run:
+            return
+    raise PulseError(
+        f"a bootstrap would replace {home.join_file}, which is not this run's; name a new folder"
+    )
 
 
 @app.command(rich_help_panel=o.TAKE_PART)
