@@ -62,8 +62,8 @@ class ChatTokenizer:
         )
         return self._marks.is_opened_by(prompt) or prompt == on != off
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text))
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
     def encode_chat(
         self,

@@ -1,5 +1,6 @@
 """A real server on loopback, versions to patch it with, and an independent reference."""
 
+import queue
 import socket
 import threading
 import time
@@ -13,6 +14,7 @@ from openai import OpenAI
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from pulse_peers.inference.interface import Sampling
 from pulse_swarm import sync
 
 
@@ -40,6 +42,46 @@ def serve(app, api_key="none"):
         finally:
             server.should_exit = True
             thread.join()
+
+
+class Request:
+    """A greedy request. A held one stops the engine's thread at its first token, until `release`."""
+
+    def __init__(self, engine, tokens, prompt=(40, 41), hold=False, log=None):
+        self._events, self._released, self._log = queue.SimpleQueue(), threading.Event(), log
+        self.started, self.release = threading.Event(), self._released.set
+        if not hold:
+            self.release()
+        self.cancel = engine.submit([prompt], Sampling(tokens, temperature=0, ignore_eos=True), self._listen)
+        if hold:
+            assert self.started.wait(120)
+
+    def _listen(self, event):
+        self.started.set()
+        self._released.wait(120)
+        if self._log is not None:
+            self._log.append(self)
+        self._events.put(event)
+
+    def pieces(self):
+        pieces = []
+        while not pieces or pieces[-1].finish_reason is None:
+            pieces.append(self._events.get(timeout=120))
+            if isinstance(pieces[-1], Exception):
+                raise pieces[-1]
+        return pieces
+
+    def text(self):
+        return "".join(piece.text for piece in self.pieces())
+
+    def rounds(self):
+        return {piece.version.round for piece in self.pieces()}
+
+
+def start_update(pool, engine, rounds, number):
+    future = pool.submit(engine.apply, [rounds[number].patch], number, rounds[number].digest)
+    wait_until(lambda: engine._scheduler._update is not None)
+    return future
 
 
 @dataclass

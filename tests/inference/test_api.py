@@ -219,7 +219,9 @@ def test_logprobs_are_the_models(client, model):
     ("extra", "param"),
     [
         ({"tools": [{"type": "function"}]}, "tools"),
-        ({"presence_penalty": 0.5}, "presence_penalty"),
+        ({"presence_penalty": 2.5}, "presence_penalty"),
+        ({"logit_bias": {"word": 1}}, "logit_bias"),
+        ({"add_special_tokens": True}, "add_special_tokens"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"made_up": 1}, "made_up"),
         ({"temperature": 3}, "temperature"),
@@ -248,7 +250,8 @@ def test_what_is_not_supported_is_refused_by_name(client, extra, param):
         ({"prompt": "x" * 600}, "code", "context_length_exceeded"),
         ({"prompt": "x", "max_tokens": 512, "stream": True}, "code", "context_length_exceeded"),
         ({"prompt": "x", "n": 10**12}, "param", "n"),
-        ({"prompt": "x", "echo": True}, "param", "echo"),
+        ({"prompt": "x", "suffix": "y"}, "param", "suffix"),
+        ({"prompt": "x", "logit_bias": {"99999": 1}}, "param", "logit_bias"),
         *(({"prompt": prompt}, "param", "prompt") for prompt in ("", [], [[]], [-1], [10**30], [1.5], 3)),
     ],
 )

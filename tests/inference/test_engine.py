@@ -1,7 +1,6 @@
 """Updates, batching and fairness. Tests hold the engine's thread in a listener, so none depends on timing."""
 
 import json
-import queue
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,44 +18,10 @@ from pulse_peers.inference.scheduler import Limits
 from pulse_swarm import sync
 from pulse_swarm.errors import PulseError
 from pulse_swarm.tasks.task import load_task
-from tests.inference.serving import greedy, reference_model, serve, wait_until
+from tests.inference.serving import Request, greedy, reference_model, serve, start_update, wait_until
 from tests.tiny import tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-
-class Request:
-    """A greedy request. A held one stops the engine's thread at its first token, until `release`."""
-
-    def __init__(self, engine, tokens, prompt=(40, 41), hold=False, log=None):
-        self._events, self._released, self._log = queue.SimpleQueue(), threading.Event(), log
-        self.started, self.release = threading.Event(), self._released.set
-        if not hold:
-            self.release()
-        self.cancel = engine.submit([prompt], Sampling(tokens, temperature=0, ignore_eos=True), self._listen)
-        if hold:
-            assert self.started.wait(120)
-
-    def _listen(self, event):
-        self.started.set()
-        self._released.wait(120)
-        if self._log is not None:
-            self._log.append(self)
-        self._events.put(event)
-
-    def pieces(self):
-        pieces = []
-        while not pieces or pieces[-1].finish_reason is None:
-            pieces.append(self._events.get(timeout=120))
-            if isinstance(pieces[-1], Exception):
-                raise pieces[-1]
-        return pieces
-
-    def text(self):
-        return "".join(piece.text for piece in self.pieces())
-
-    def rounds(self):
-        return {piece.version.round for piece in self.pieces()}
 
 
 @pytest.fixture
@@ -70,12 +35,6 @@ def forwards(monkeypatch):
 
     monkeypatch.setattr(LlamaForCausalLM, "forward", counted)
     return shapes
-
-
-def start_update(pool, engine, rounds, number):
-    future = pool.submit(engine.apply, [rounds[number].patch], number, rounds[number].digest)
-    wait_until(lambda: engine._scheduler._update is not None)
-    return future
 
 
 def test_eight_clients_and_fifty_patches(make_engine, rounds, random_model, tmp_path):
@@ -200,7 +159,7 @@ def test_an_update_waits_for_running_requests_and_only_short_ones_overtake_it(ma
 
 
 def test_overlapping_traffic_cannot_starve_an_update(make_engine, rounds):
-    engine, sent = make_engine(), count()
+    engine, sent = make_engine(Limits(drain_seconds=600)), count()
 
     def resend(piece):
         if piece.finish_reason is None and piece.version.round == 0 and next(sent) < 2000:

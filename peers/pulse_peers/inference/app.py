@@ -1,10 +1,10 @@
 """The OpenAI-compatible HTTP API."""
 
 import asyncio
-import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -12,15 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from pulse_peers.inference.bodies import ChatBody, CompletionBody, parse
-from pulse_peers.inference.interface import (
-    Generator,
-    Piece,
-    QueueFullError,
-    RequestError,
-    Sampling,
-    UnavailableError,
-)
-from pulse_peers.inference.replies import Json, Reply, describe
+from pulse_peers.inference.errors import error_response, explain
+from pulse_peers.inference.interface import Piece, RequestError, Sampling, TextGenerator, UnavailableError
+from pulse_peers.inference.replies import Json, Reply, describe, stream_event, version_headers
 from pulse_swarm.errors import PulseError
 
 MAX_BODY_BYTES = 1 << 20
@@ -30,7 +24,7 @@ _watchers: set[asyncio.Task[None]] = set()
 
 
 def create_app(
-    get_engine: Callable[[], Generator | None],
+    get_engine: Callable[[], TextGenerator | None],
     newest_round: Callable[[], int],
     model_name: str,
     api_key: str | None,
@@ -43,7 +37,8 @@ def create_app(
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
-    async def generate(request: Request, body: ChatBody | CompletionBody) -> Response:
+    async def generate(request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
+        body = await asyncio.to_thread(parse, kind, await _read_body(request))
         if (engine := get_engine()) is None:
             raise UnavailableError("The model is still loading. Try again shortly.")
         return await _respond(request, body, engine, model_name)
@@ -81,15 +76,15 @@ def create_app(
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
-        return await generate(request, parse(CompletionBody, await _read_body(request)))
+        return await generate(request, CompletionBody)
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await generate(request, parse(ChatBody, await _read_body(request)))
+        return await generate(request, ChatBody)
 
     app.include_router(v1)
     for kind in (HTTPException, PulseError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
+        app.add_exception_handler(kind, error_response)
     return app
 
 
@@ -102,45 +97,55 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _encode(engine: Generator, body: ChatBody | CompletionBody) -> list[list[int]]:
+def _encode(engine: TextGenerator, body: ChatBody | CompletionBody) -> list[list[int]]:
     if isinstance(body, CompletionBody):
-        return [engine.encode(prompt) if isinstance(prompt, str) else prompt for prompt in body.prompt]
+        return [engine.encode(p, body.add_special_tokens) if isinstance(p, str) else p for p in body.prompt]
     try:
-        return [engine.encode_chat(body.conversation(), body.continue_final_message)]
+        return [engine.encode_chat(body.conversation(), body.continue_final_message, body.template_options())]
+    except RequestError:
+        raise
     except PulseError as error:
         raise RequestError(str(error), "messages") from None
 
 
 async def _respond(
-    request: Request, body: ChatBody | CompletionBody, engine: Generator, model: str
+    request: Request, body: ChatBody | CompletionBody, engine: TextGenerator, model: str
 ) -> Response:
     prompts, sampling = await asyncio.to_thread(_encode, engine, body), body.sampling()
-    pieces = _pieces(request, engine, prompts, sampling)
+    pieces = (_as_given(piece, body) async for piece in _pieces(request, engine, prompts, sampling))
     # The first piece settles the version, and until it comes an error can still have its own status.
     first = await anext(pieces)
     chat, logprobs = isinstance(body, ChatBody), sampling.logprobs is not None
     reply = Reply(chat, model, first.version, sum(map(len, prompts)), logprobs)
-    headers = {"X-Pulse-Round": str(first.version.round), "X-Pulse-Digest": first.version.digest.hex()}
+    headers = version_headers(first.version)
     if not body.stream:
         return JSONResponse(reply.whole([first, *[piece async for piece in pieces]]), headers=headers)
 
     async def events() -> AsyncIterator[str]:
         try:
-            yield _event(reply.chunk(first))
+            yield stream_event(reply.chunk(first))
             async for piece in pieces:
-                yield _event(reply.chunk(piece))
+                yield stream_event(reply.chunk(piece))
             if body.stream_options and body.stream_options.include_usage:
-                yield _event(reply.usage_chunk())
+                yield stream_event(reply.usage_chunk())
         except Exception as error:
-            yield _event(_explain(error)[1])
+            yield stream_event(explain(error)[1])
         yield "data: [DONE]\n\n"
 
     headers["Cache-Control"] = "no-cache"
     return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
 
 
+def _as_given(piece: Piece, body: ChatBody | CompletionBody) -> Piece:
+    """Decoding a prompt's tokens need not give its text back, so an echo takes that from the request."""
+    if piece.echoed is None or not isinstance(body, CompletionBody):
+        return piece
+    prompt = body.prompt[piece.choice // body.n]
+    return replace(piece, text=prompt) if isinstance(prompt, str) else piece
+
+
 async def _pieces(
-    request: Request, engine: Generator, prompts: Sequence[Sequence[int]], sampling: Sampling
+    request: Request, engine: TextGenerator, prompts: Sequence[Sequence[int]], sampling: Sampling
 ) -> AsyncIterator[Piece]:
     events: asyncio.Queue[Piece | Exception] = asyncio.Queue()
     loop = asyncio.get_running_loop()
@@ -171,35 +176,3 @@ async def _pieces(
     finally:
         cancel()
         watcher.cancel()
-
-
-def _event(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"
-
-
-def _explain(error: Exception) -> tuple[int, Json]:
-    message, param, code = str(error), None, None
-    match error:
-        case RequestError():
-            status, param, code = 400, error.param, error.code
-        case HTTPException():
-            status, message = error.status_code, error.detail
-            code = {401: "invalid_api_key", 413: "request_too_large"}.get(status)
-        case QueueFullError():
-            status, code = 429, "rate_limit_exceeded"
-        case UnavailableError():
-            status = 503
-        case ClientDisconnect():
-            status, message = 499, "The client closed the connection."
-        case _:
-            status, message = 500, "The server failed on this request. Its log has the cause."
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
-async def _error_response(_: Request, error: Exception) -> Response:
-    status, content = _explain(error)
-    headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
-    return JSONResponse(content, status, headers)

@@ -1,5 +1,6 @@
 """The request bodies of OpenAI's API that we accept. Any other parameter is refused by name."""
 
+import re
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -13,20 +14,27 @@ _NEUTRAL: dict[str, object] = {
     "annotations": [],
     "best_of": 1,
     "echo": False,
-    "frequency_penalty": 0,
-    "logit_bias": {},
-    "presence_penalty": 0,
+    "function_call": "none",
+    "functions": [],
+    "modalities": ["text"],
     "response_format": {"type": "text"},
+    "skip_special_tokens": True,
     "store": False,
     "suffix": "",
     "tool_calls": [],
-    "tool_choice": "none",
     "tools": [],
 }
+# These change no reply of a server that has no tools, and stores nothing.
+_IGNORED = {"metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "service_tier"}
+_FOR_VLLM = re.compile(r"tool\w*|function\w*|response_format|structured_outputs|guided_\w+")
+_USE_VLLM = "Tool calls and constrained output need `pulse-swarm serve --engine vllm`."
 _MAX_PROMPTS = 128
 
 TokenLimit = Annotated[int, Field(ge=1)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
 class _Object(BaseModel):
@@ -37,7 +45,11 @@ class _Object(BaseModel):
     def _without_defaults(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {key: value for key, value in given.items() if value not in (None, _NEUTRAL.get(key))}
+        return {
+            key: value
+            for key, value in given.items()
+            if value not in (None, _NEUTRAL.get(key)) and key not in _IGNORED
+        }
 
 
 class StreamOptions(_Object):
@@ -46,13 +58,19 @@ class StreamOptions(_Object):
 
 class Body(_Object):
     model: str = ""
-    max_tokens: TokenLimit | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
     max_completion_tokens: TokenLimit | None = None
     n: int = Field(1, ge=1)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     seed: int | None = None
-    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16)
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=16, fail_fast=True)
     stream: bool = False
     stream_options: StreamOptions | None = None
     user: str = ""
@@ -71,16 +89,35 @@ class Body(_Object):
             raise RequestError("stream_options needs stream to be true.", "stream_options")
         return self
 
-    def _sampling(self, default_limit: int | None, logprobs: int | None) -> Sampling:
-        limit = self.max_completion_tokens or self.max_tokens or default_limit
+    def _sampling(self, default_limit: int | None, logprobs: int | None, echo: bool = False) -> Sampling:
+        limits = (self.max_completion_tokens, self.max_tokens, default_limit)
+        limit = next((limit for limit in limits if limit is not None), None)
+        if limit == 0 and not echo:
+            raise RequestError("max_tokens must be 1 or more, unless echo is true.", "max_tokens")
         return Sampling(
-            limit, self.n, self.temperature, self.top_p, self.seed, self.stop, logprobs, self.ignore_eos
+            max_tokens=limit,
+            n=self.n,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            seed=self.seed,
+            stop=self.stop,
+            logprobs=logprobs,
+            ignore_eos=self.ignore_eos,
+            top_k=max(0, self.top_k),
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            echo=echo,
         )
 
 
 class CompletionBody(Body):
-    prompt: list[str | list[int]] = Field(max_length=_MAX_PROMPTS)
+    prompt: list[str | TokenIds] = Field(max_length=_MAX_PROMPTS, fail_fast=True)
     logprobs: TopCount | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -89,12 +126,20 @@ class CompletionBody(Body):
         return prompt if several else [prompt]
 
     def sampling(self) -> Sampling:
-        return self._sampling(16, self.logprobs)  # OpenAI's default for this endpoint.
+        return self._sampling(16, self.logprobs, self.echo)  # OpenAI's default for this endpoint.
 
 
 class ChatMessage(_Object):
     role: Literal["system", "developer", "user", "assistant"]
     content: str
+    name: str = ""
+
+    @field_validator("role", mode="before")
+    @classmethod
+    def _no_tool(cls, role: Any) -> Any:
+        if role in ("tool", "function"):
+            raise ValueError(_USE_VLLM.removesuffix("."))
+        return role
 
     @field_validator("content", mode="before")
     @classmethod
@@ -111,11 +156,15 @@ class ChatMessage(_Object):
 
 
 class ChatBody(Body):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     logprobs: bool = False
     top_logprobs: TopCount = 0
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+    add_special_tokens: Literal[False] = False  # a chat template writes its own
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str = ""
+    tool_choice: Literal["none", "auto"] = "none"
 
     @model_validator(mode="after")
     def _chat_consistent(self) -> Self:
@@ -132,8 +181,13 @@ class ChatBody(Body):
     def conversation(self) -> list[Message]:
         return [
             {"role": "system" if message.role == "developer" else message.role, "content": message.content}
+            | ({"name": message.name} if message.name else {})
             for message in self.messages
         ]
+
+    def template_options(self) -> dict[str, Any]:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        return effort | self.chat_template_kwargs
 
     def sampling(self) -> Sampling:
         return self._sampling(None, self.top_logprobs if self.logprobs else None)
@@ -142,21 +196,28 @@ class ChatBody(Body):
 B = TypeVar("B", bound=Body)
 
 
-def parse(kind: type[B], body: bytes) -> B:
+def json_object(body: bytes) -> dict[str, Any]:
     try:
         given = from_json(body, allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(given, dict):
         raise RequestError("The body must be a JSON object.")
+    return given
+
+
+def parse(kind: type[B], body: bytes) -> B:
+    given = json_object(body)
     try:
         return kind.model_validate(given)
     except ValidationError as error:
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    place = problem["loc"][:1] if problem["loc"][0] in ("prompt", "stop") else problem["loc"]
+    place = problem["loc"][:1] if problem["loc"][0] in ("prompt", "stop", "logit_bias") else problem["loc"]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)[1:200]
-    if problem["type"] == "extra_forbidden":
+    needs_vllm = _FOR_VLLM.fullmatch(str(place[-1]))
+    if needs_vllm or problem["type"] == "extra_forbidden":
+        remedy = _USE_VLLM if needs_vllm else "Leave it out."
         raise RequestError(
-            f"This server does not support '{param}'. Leave it out.", param, "unsupported_parameter"
+            f"This server does not support '{param}'. {remedy}", param, "unsupported_parameter"
         )
     raise RequestError(f"Invalid '{param}': {problem['msg'].removeprefix('Value error, ')}.", param)

@@ -1,34 +1,42 @@
 """The built-in engine: a transformers model whose weights are patched in place."""
 
-import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from pulse_peers.inference.batch import Batch, Job
 from pulse_peers.inference.choice import Choice
-from pulse_peers.inference.interface import Listener, Piece, RequestError, Sampling
-from pulse_peers.inference.scheduler import Job, Limits, Scheduler
+from pulse_peers.inference.evaluation import answer
+from pulse_peers.inference.interface import Listener, RequestError, Sampling
+from pulse_peers.inference.scheduler import Limits, Scheduler
+from pulse_peers.inference.swap import Swap
 from pulse_swarm import sync
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.loading import check_fit, compute_dtype, load_model
 from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
-from pulse_swarm.rl.decoder import make_decoder, row_bytes
+from pulse_swarm.node.memory import free_host_memory
+from pulse_swarm.rl.decoder import row_bytes
 from pulse_swarm.rl.linear import speed_up_decoding
 from pulse_swarm.sync.checkpoint import map_patch
-from pulse_swarm.tasks.task import Completion, Message, Task
+from pulse_swarm.tasks.task import Message, Task
 
-# An update waits for running requests, so one that names no limit must still end soon.
+# Room in the cache is set aside for a request's limit, so one that names none gets this.
 DEFAULT_MAX_TOKENS = 1024
 CACHE_SHARE = 0.7  # of free memory; the rest is for reading prompts and decoding patches
 LEAST_CACHE_TOKENS = 2048
+# A GPU takes about as long over a token for many rows as for few. 256 is all the groups that trainers may ask for.
+GPU_LIMITS = Limits(batch=256, cache_tokens=1 << 19)
+_SLICE_CHARACTERS = 16_384
 
 
 class Engine:
-    """A `Follower` and a `Generator`. Every method may be called from any thread."""
+    """A `Holder` and a `TextGenerator`. Every method may be called from any thread."""
 
     def __init__(
         self,
@@ -42,7 +50,7 @@ class Engine:
     ) -> None:
         """`free_memory` is asked once the model is loaded, and batches are kept to what fits."""
         device = torch.device(device)
-        self._limits = limits or Limits()
+        self._limits = limits or (GPU_LIMITS if device.type == "cuda" and free_memory else Limits())
         self._tokenizer = ChatTokenizer(folder)
         model = load_model(folder, device, compute_dtype(device))
         speed_up_decoding(model)
@@ -51,7 +59,10 @@ class Engine:
         # Decoding and hashing run on the host. With a copy there, only changed entries go to a GPU.
         self._mirror: dict[str, Tensor] | None = None
         if compute_dtype(device) == torch.bfloat16:
-            self._mirror = {name: torch.empty_like(p, device="cpu") for name, p in self._parameters.items()}
+            # Some models keep a few parameters in FP32, and those hold BF16 values too.
+            self._mirror = {
+                name: torch.empty(p.shape, dtype=torch.bfloat16) for name, p in self._parameters.items()
+            }
         self._copy(weights)
         # Digests and patches work on the very memory that the model computes with.
         self._weights = {name: _bf16_view(parameter) for name, parameter in self._parameters.items()}
@@ -59,18 +70,17 @@ class Engine:
 
         if free_memory:
             per_row = row_bytes(model, 0)
-            room = CACHE_SHARE * free_memory() - self._limits.batch * per_row
-            fitting = max(LEAST_CACHE_TOKENS, int(room / max(1, row_bytes(model, 1) - per_row)))
-            self._limits = replace(self._limits, cache_tokens=min(self._limits.cache_tokens, fitting))
+            per_token = max(1, row_bytes(model, 1) - per_row)
+            self._limits = _fitted(self._limits, CACHE_SHARE * free_memory(), per_row, per_token)
 
         config = model.config.get_text_config()
         self._vocabulary: int = config.vocab_size
-        longest = self._limits.cache_tokens
+        longest = min(self._limits.cache_tokens, Limits.cache_tokens)
         self._context = min(getattr(config, "max_position_embeddings", None) or longest, longest)
         self.last_pause = 0.0
         """Seconds for which the last update kept the model from running."""
         self._one_version = threading.Lock()
-        self._scheduler = Scheduler(lambda: make_decoder(model), HeldVersion(round, digest), self._limits)
+        self._scheduler = Scheduler(partial(Batch, model), HeldVersion(round, digest), self._limits)
 
     @property
     def version(self) -> HeldVersion:
@@ -94,9 +104,13 @@ class Engine:
         version = HeldVersion(round, digest)
         with self._one_version:
             chain = list(map(map_patch, patches))
-            prepared = sync.prepare(self._weights, chain, base_digest=self.digest, mirror=self._mirror)
+            with nullcontext() if self._mirror else self._scheduler.holding_still():
+                prepared = sync.prepare(self._weights, chain, base_digest=self.digest, mirror=self._mirror)
             require_digest(prepared.result, version, "the patched weights")
-            self.last_pause = self._scheduler.update(prepared.apply, version)
+            # Older versions may take a byte a parameter, which is half of another copy.
+            room = min(sum(weight.numel() for weight in self._weights.values()), free_host_memory() // 2)
+            swap = Swap.within(room, self._weights, prepared.changes())
+            self.last_pause = self._scheduler.update(prepared.apply, version, swap, room)
 
     def replace(self, anchor: Path, round: int, digest: bytes) -> None:
         version = HeldVersion(round, digest)
@@ -106,34 +120,38 @@ class Engine:
             self.last_pause = self._scheduler.update(lambda: self._copy(weights), version)
 
     def evaluate(self, task: Task) -> tuple[int, bytes, float]:
-        """The accuracy of greedy answers on the held-out set. Requests go on meanwhile; updates wait."""
+        """The accuracy of greedy answers on the held-out set. Requests and updates go on meanwhile."""
         examples = task.held_out()
-        prompts = [self._tokenizer.encode_example(example) for example in examples]
-        width = max(map(len, prompts)) + task.max_new_tokens
-        # Half a batch at a time leaves the other half to clients.
-        size = max(1, self.batch_size(width) // 2)
-        sampling = Sampling(max_tokens=task.max_new_tokens, temperature=0)
-        with self._one_version:
-            completions = [
-                completion
-                for start in range(0, len(prompts), size)
-                for completion in self._generate(prompts[start : start + size], sampling)
-            ]
-            return self.round, self.digest, task.accuracy(examples, completions)
+        with ExitStack() as stack:
+            with self._one_version:
+                batch = stack.enter_context(self._scheduler.keeping())
+            submit = partial(self.submit, batch=batch)
+            completions = answer(examples, task.max_new_tokens, self._tokenizer, self.batch_size, submit)
+        return *batch.version, task.accuracy(examples, completions)
 
     def batch_size(self, tokens: int) -> int:
         return max(1, min(self._limits.batch, self._limits.cache_tokens // tokens))
 
-    def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text)
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self._refuse_far_too_long(text)
+        return self._tokenizer.encode(text, add_special_tokens)
 
-    def encode_chat(self, messages: Sequence[Message], continue_final_message: bool) -> list[int]:
-        return self._tokenizer.encode_chat(messages, continue_final_message)
+    def encode_chat(
+        self, messages: Sequence[Message], continue_final_message: bool, options: Mapping[str, object]
+    ) -> list[int]:
+        texts = (text for message in messages for text in message.values())
+        self._refuse_far_too_long(" ".join([*texts, *map(str, options.values())]))
+        return self._tokenizer.encode_chat(messages, continue_final_message, options)
 
     def submit(
-        self, prompts: Sequence[Sequence[int]], sampling: Sampling, listener: Listener
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        listener: Listener,
+        batch: Batch | None = None,
     ) -> Callable[[], None]:
         job = self._job(prompts, sampling, listener)
+        job.batch = batch
         self._scheduler.submit(job)
 
         def cancel() -> None:
@@ -151,18 +169,16 @@ class Engine:
         for name, copy in (self._mirror or {}).items():
             copy.copy_(weights[name])
 
-    def _generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-        events: queue.SimpleQueue[Piece | Exception] = queue.SimpleQueue()
-        self._scheduler.submit(self._job(prompts, sampling, events.put), always_queue=True)
-        pieces: list[list[Piece]] = [[] for _ in prompts]
-        unfinished = len(prompts)
-        while unfinished:
-            event = events.get()
-            if isinstance(event, Exception):
-                raise event
-            pieces[event.choice].append(event)
-            unfinished -= event.finish_reason is not None
-        return [Completion("".join(p.text for p in row), [p.token for p in row]) for row in pieces]
+    def _refuse_far_too_long(self, text: str) -> None:
+        """Tokenizing takes hundreds of bytes a character, so a long text is first counted in slices."""
+        if len(text) <= _SLICE_CHARACTERS:
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            count += len(self._tokenizer.encode(text[start : start + _SLICE_CHARACTERS]))
+            if count > 2 * self._context:  # the count is rough, and a template may leave earlier thoughts out
+                message = f"The prompt has far more than the {self._context} tokens that fit. Shorten it."
+                raise RequestError(message, code="context_length_exceeded")
 
     def _job(self, prompts: Sequence[Sequence[int]], sampling: Sampling, listener: Listener) -> Job:
         count = len(prompts) * sampling.n
@@ -170,11 +186,18 @@ class Engine:
             raise RequestError(f"{count} choices were asked for. Ask for at most {self._limits.batch}.", "n")
         if not prompts or not all(prompts):
             raise RequestError("A prompt is empty. Give at least one token.", "prompt")
-        if not all(min(prompt) >= 0 and max(prompt) < self._vocabulary for prompt in prompts):
-            raise RequestError(f"Token ids run from 0 to {self._vocabulary - 1} for this model.", "prompt")
+        for param, ids in [
+            *(("prompt", prompt) for prompt in prompts),
+            ("logit_bias", [*sampling.logit_bias]),
+        ]:
+            if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
+                raise RequestError(f"Token ids run from 0 to {self._vocabulary - 1} for this model.", param)
         longest, room = max(map(len, prompts)), min(self._context, self._limits.cache_tokens // count)
-        limit = sampling.max_tokens or max(1, min(DEFAULT_MAX_TOKENS, room - longest))
-        if longest + limit > room:
+        limit = sampling.max_tokens
+        if limit is None:
+            limit = max(1, min(DEFAULT_MAX_TOKENS, room - longest))
+        # lm-eval scores a prompt that fills the context, and the one token that follows is never read.
+        if longest + limit > room + (sampling.echo and limit == 1):
             raise RequestError(
                 f"The prompt has {longest} tokens and up to {limit} may follow, but a choice of this request "
                 f"has room for {room} in all. Shorten the prompt or lower max_tokens.",
@@ -182,7 +205,14 @@ class Engine:
             )
         rows = [prompt for prompt in prompts for _ in range(sampling.n)]
         choices = [Choice(i, prompt, sampling, limit, self._tokenizer) for i, prompt in enumerate(rows)]
-        return Job(rows, choices, limit, listener)
+        return Job(choices, sampling, limit, listener)
+
+
+def _fitted(limits: Limits, room: float, per_row: int, per_token: int) -> Limits:
+    """The limits, lowered to what so many bytes hold."""
+    batch = min(limits.batch, max(Limits.batch, int(room / 4 / per_row)))
+    tokens = max(LEAST_CACHE_TOKENS, int((room - batch * per_row) / per_token))
+    return replace(limits, batch=batch, cache_tokens=min(limits.cache_tokens, tokens))
 
 
 def _bf16_view(parameter: Tensor) -> Tensor:

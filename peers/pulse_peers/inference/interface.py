@@ -1,12 +1,16 @@
 """All that the swarm and the HTTP API know of an engine. Another engine implements `Generator` and `Holder`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.held_weights import HeldVersion
 from pulse_swarm.tasks.task import Message
+
+PATIENCE_SECONDS = 300.0
+CLOSED = "The server is shutting down. Try again once it is back."
+OUTLIVED = "This reply kept a newer version of the model waiting for too long. Ask again, for fewer tokens."
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,21 @@ class Sampling:
     logprobs: int | None = None
     """How many of the likeliest tokens to list beside each chosen one. None asks for no log-probabilities."""
     ignore_eos: bool = False
+    top_k: int = 0
+    """0 keeps all tokens."""
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    echo: bool = False
 
 
 @dataclass(frozen=True)
 class Logprob:
     token: bytes
-    logprob: float
+    logprob: float | None
+    """None for a prompt's first token."""
     top: Sequence["Logprob"] = ()
 
 
@@ -42,6 +55,8 @@ class Piece:
     token: int = 0
     sampled_logprob: float = 0.0
     """Of `token`, at the request's temperature and before top_p."""
+    echoed: Sequence[Logprob] | None = None
+    """If given, this piece is no generated token but the prompt, and these are its tokens."""
 
 
 Listener = Callable[[Piece | Exception], None]
@@ -71,11 +86,16 @@ class Generator(Protocol):
     def batch_size(self, tokens: int) -> int:
         """The most choices, each of so many tokens with its prompt, that one request may ask for."""
 
-    def encode(self, text: str) -> list[int]: ...
-
-    def encode_chat(self, messages: Sequence[Message], continue_final_message: bool) -> list[int]: ...
-
     def submit(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, listener: Listener
     ) -> Callable[[], None]:
         """Queue a request, all of which one version will answer. Returns a function that cancels it."""
+
+
+class TextGenerator(Generator, Protocol):
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    def encode_chat(
+        self, messages: Sequence[Message], continue_final_message: bool, options: Mapping[str, object]
+    ) -> list[int]:
+        """`options` are variables of the chat template."""

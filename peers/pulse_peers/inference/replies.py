@@ -1,5 +1,6 @@
 """An engine's pieces in the shapes of OpenAI's responses, whole or streamed."""
 
+import json
 import secrets
 import time
 from collections import defaultdict
@@ -16,6 +17,18 @@ def describe(version: HeldVersion) -> Json:
     return {"round": version.round, "digest": version.digest.hex()}
 
 
+def version_keys(version: HeldVersion) -> Json:
+    return {"system_fingerprint": f"round-{version.round}-{version.digest.hex()}", "pulse": describe(version)}
+
+
+def version_headers(version: HeldVersion) -> dict[str, str]:
+    return {"X-Pulse-Round": str(version.round), "X-Pulse-Digest": version.digest.hex()}
+
+
+def stream_event(content: Json) -> str:
+    return f"data: {json.dumps(content)}\n\n"
+
+
 class Reply:
     """One response. Give each piece to `chunk`, or all of them to `whole`."""
 
@@ -30,8 +43,7 @@ class Reply:
             "object": "chat.completion.chunk" if chat else "text_completion",
             "created": int(time.time()),
             "model": model,
-            "system_fingerprint": f"round-{version.round}-{version.digest.hex()}",
-            "pulse": describe(version),
+            **version_keys(version),
         }
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
@@ -56,9 +68,9 @@ class Reply:
     def _choice(self, pieces: Sequence[Piece], message_key: str) -> Json:
         index, text = pieces[0].choice, "".join(piece.text for piece in pieces)
         role = {} if index in self._offsets else {"role": "assistant"}
-        self._completion_tokens += len(pieces)
+        self._completion_tokens += sum(piece.echoed is None for piece in pieces)
         self._offsets.setdefault(index, 0)
-        entries = [piece.logprob for piece in pieces if piece.logprob]
+        entries = [entry for piece in pieces for entry in (*(piece.echoed or ()), piece.logprob) if entry]
         choice: Json = {"index": index, "finish_reason": pieces[-1].finish_reason, "logprobs": None}
         if self._logprobs:
             choice["logprobs"] = (
@@ -75,9 +87,13 @@ class Reply:
         return {
             "tokens": [_spelling(entry) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{_spelling(e): e.logprob for e in (*entry.top, entry)} for entry in entries],
+            "top_logprobs": [None if entry.logprob is None else _alternatives(entry) for entry in entries],
             "text_offset": offsets,
         }
+
+
+def _alternatives(entry: Logprob) -> Json:
+    return {_spelling(other): other.logprob for other in (*entry.top, entry)}
 
 
 def _chat_logprobs(entries: Sequence[Logprob]) -> Json:

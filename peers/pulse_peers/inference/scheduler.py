@@ -1,28 +1,35 @@
-"""The one thread that touches the model: it batches requests, and changes weights between them.
+"""The one thread that touches the model: it batches requests, and changes weights between tokens.
+
+A request ends on the version that it began on. One that outlasts an update is set aside with what the update
+overwrote, and the weights go back to its version in turns, so neither updates nor new requests wait for it.
 
 transformers' own continuous batching has one seed for all requests and gives only the chosen token's
 log-probability, so it can't serve `seed` or `top_logprobs`.
 """
 
-import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
-from pulse_peers.inference.choice import Choice
-from pulse_peers.inference.interface import Listener, Piece, QueueFullError, UnavailableError
-from pulse_swarm.models.loading import is_out_of_memory
+from pulse_peers.inference.batch import Batch, Job, Row
+from pulse_peers.inference.interface import (
+    CLOSED,
+    OUTLIVED,
+    PATIENCE_SECONDS,
+    QueueFullError,
+    UnavailableError,
+)
+from pulse_peers.inference.swap import Swap
 from pulse_swarm.node.held_weights import HeldVersion
-from pulse_swarm.rl.decoder import Decoder
 
-logger = logging.getLogger(__name__)
-
-_CLOSED = "The server is shutting down. Try again once it is back."
+_LEAST_TURN_SECONDS = 0.25
+_TURN_PER_EXCHANGE = 8  # so that moving the weights takes a small share of the time
+_IDLE_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -33,58 +40,37 @@ class Limits:
     """Choices in the batch times the longest that any of them may become."""
     queue: int = 64
     """Requests that wait for a place in the batch."""
-
-
-@dataclass(eq=False)
-class Job:
-    """A request. Its choices start together, which is what keeps them on one version."""
-
-    prompts: Sequence[Sequence[int]]
-    choices: Sequence[Choice]
-    max_tokens: int
-    listener: Listener
-    cancelled: bool = False
-
-    @property
-    def width(self) -> int:
-        return max(map(len, self.prompts)) + self.max_tokens
-
-    def tell(self, event: Piece | Exception) -> None:
-        if self.cancelled:
-            return
-        self.cancelled = isinstance(event, Exception)
-        try:
-            self.listener(event)
-        except RuntimeError:  # The listener's event loop has closed.
-            self.cancelled = True
-
-
-@dataclass
-class _Row:
-    job: Job
-    choice: Choice
-    token: int = 0
-
-    @property
-    def live(self) -> bool:
-        return self.choice.remaining > 0 and not self.job.cancelled
+    drain_seconds: float = 1.0
+    """How long an update lets running requests go on before it sets them aside."""
+    patience_seconds: float = PATIENCE_SECONDS
+    """How long an update waits for requests that it can't set aside, before it ends them."""
 
 
 @dataclass
 class _Update:
     write: Callable[[], object]
     version: HeldVersion
+    swap: Swap | None
+    room: int
     done: Future[float] = field(default_factory=Future)
-    awaited: list[_Row] | None = None
-    """The rows that were running when the scheduler first saw this update."""
+    since: float | None = None
+    awaited: list[Row] | None = None
+    """The rows that were running when this update began to hold requests back."""
+
+    def waited(self) -> float:
+        self.since = self.since or time.monotonic()
+        return time.monotonic() - self.since
 
 
 class Scheduler:
-    def __init__(self, new_decoder: Callable[[], Decoder], version: HeldVersion, limits: Limits) -> None:
-        self.version = version
-        self._new_decoder, self._limits = new_decoder, limits
-        self._decoder = new_decoder()
-        self._rows: list[_Row] = []
+    def __init__(
+        self, new_batch: Callable[[HeldVersion], Batch], version: HeldVersion, limits: Limits
+    ) -> None:
+        self._new_batch, self._limits = new_batch, limits
+        self._newest = new_batch(version)
+        self._past: list[tuple[Batch, Swap]] = []  # oldest first, each with the way to the version after it
+        self._turn, self._next_visit = _LEAST_TURN_SECONDS, 0.0
+        self._moving, self._wanted_still = threading.Lock(), False
         self._changed = threading.Condition()
         self._waiting: list[Job] = []
         self._update: _Update | None = None
@@ -94,24 +80,55 @@ class Scheduler:
         self._thread = threading.Thread(target=self._run, name="pulse-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job, always_queue: bool = False) -> None:
+    @property
+    def version(self) -> HeldVersion:
+        return self._newest.version
+
+    def submit(self, job: Job) -> None:
         with self._changed:
             if self._closed:
-                raise UnavailableError(_CLOSED)
+                raise UnavailableError(CLOSED)
             self._waiting = [other for other in self._waiting if not other.cancelled]
-            if len(self._waiting) >= self._limits.queue and not always_queue:
+            if len(self._waiting) >= self._limits.queue and not job.batch:
                 raise QueueFullError(f"{len(self._waiting)} requests are waiting already. Try again shortly.")
             self._waiting.append(job)
             self._changed.notify()
 
-    def update(self, write: Callable[[], object], version: HeldVersion) -> float:
-        """Call `write` once no request is running, and return the seconds it took. One caller at a time."""
+    def update(
+        self, write: Callable[[], object], version: HeldVersion, swap: Swap | None = None, room: int = 0
+    ) -> float:
+        """Call `write` between tokens, and return the seconds it took. One caller at a time.
+
+        `swap` makes the same change, and lets requests be set aside while all swaps fit in `room` bytes.
+        """
         with self._changed:
             if self._closed:
-                raise UnavailableError(_CLOSED)
-            update = self._update = _Update(write, version)
+                raise UnavailableError(CLOSED)
+            update = self._update = _Update(write, version, swap, room)
             self._changed.notify()
         return update.done.result()
+
+    @contextmanager
+    def keeping(self) -> Iterator[Batch]:
+        """Within the block, jobs may name the present version's batch. Don't enter it during an update."""
+        batch = self._newest
+        with self._changed:
+            batch.keepers += 1
+        try:
+            yield batch
+        finally:
+            with self._changed:
+                batch.keepers -= 1
+
+    @contextmanager
+    def holding_still(self) -> Iterator[None]:
+        """Within the block the weights stay at the newest version, and may be read. One caller at a time."""
+        self._wanted_still = True  # locks are not fair, so the scheduler has to stand back
+        try:
+            with self._moving:
+                yield
+        finally:
+            self._wanted_still = False
 
     def close(self) -> None:
         with self._changed:
@@ -119,103 +136,122 @@ class Scheduler:
             self._changed.notify()
         self._thread.join()
 
+    @property
+    def _batches(self) -> list[Batch]:
+        return [*(batch for batch, _ in self._past), self._newest]
+
+    @property
+    def _rows(self) -> list[Row]:
+        return [row for batch in self._batches for row in batch.rows]
+
     def _run(self) -> None:
         try:
             with torch.inference_mode():
                 while self._wait_for_work():
-                    update = self._update
-                    if update and not self._rows:
-                        self._switch(update)
-                        # Whoever waits now goes before the next update, so updates can't starve traffic.
-                        update = None
-                    self._start(self._admit(update))
-                    self._step()
+                    visited = self._visit_past()
+                    # After a switch whoever waits goes before the next update, so updates can't starve traffic.
+                    longest = self._try_update(self._update) if self._update else None
+                    if not self._advance(self._newest, longest) and not visited:
+                        with self._changed:
+                            self._changed.wait(_IDLE_SECONDS)
         except Exception as error:
             self.failure = error
         finally:
             with self._changed:
                 self._closed = True
             for job in [*self._waiting, *(row.job for row in self._rows)]:
-                job.tell(UnavailableError(_CLOSED))
+                job.tell(UnavailableError(CLOSED))
             if self._update:
-                self._update.done.set_exception(UnavailableError(_CLOSED))
+                self._update.done.set_exception(UnavailableError(CLOSED))
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._rows or self._waiting or self._update)
+            self._changed.wait_for(
+                lambda: self._closed or self._newest.rows or self._past or self._waiting or self._update
+            )
             return not self._closed
 
-    def _switch(self, update: _Update) -> None:
+    def _advance(self, batch: Batch, longest: int | None = None) -> bool:
+        """Start what fits, and add a token to each row. Returns whether there was anything to do."""
+        jobs = self._admit(batch, longest)
+        if not jobs and not batch.rows:
+            return False
+        batch.start(jobs)
+        batch.step()
+        return True
+
+    def _visit_past(self) -> bool:
+        """Give older versions' requests their turn, if it is due."""
+        while self._past and not self._past[0][0].in_use:
+            del self._past[0]
+        busy = sum(bool(b.rows) or any(job.batch is b for job in self._waiting) for b, _ in self._past)
+        due = not self._newest.rows or time.monotonic() >= self._next_visit
+        if not (busy and due and not self._wanted_still and self._moving.acquire(blocking=False)):
+            return False
+        try:
+            for batch, swap in reversed(self._past):
+                swap.exchange()
+                until = time.monotonic() + self._turn / busy
+                while self._advance(batch) and time.monotonic() < until and not self._closed:
+                    pass
+            started = time.monotonic()
+            for _, swap in self._past:
+                swap.exchange()
+        finally:
+            self._moving.release()
+        self._turn = max(_LEAST_TURN_SECONDS, _TURN_PER_EXCHANGE * (time.monotonic() - started))
+        self._next_visit = time.monotonic() + self._turn
+        return True
+
+    def _try_update(self, update: _Update) -> int | None:
+        """Switch if the time has come. Returns the most tokens that a job starting now may ask for, if limited."""
+        newest, waited = self._newest, update.waited()
+        spare = update.room - sum(swap.nbytes for _, swap in self._past)
+        swap = update.swap if update.swap and update.swap.nbytes <= spare else None
+        if not self._past and not newest.in_use:
+            self._switch(update, None)
+            return None
+        if swap and (not newest.rows or waited >= self._limits.drain_seconds):
+            self._switch(update, swap)
+            return None
+        if not swap and waited >= self._limits.patience_seconds and not any(b.keepers for b in self._batches):
+            update.since = None
+            for row in self._batches[0].rows:
+                row.job.tell(UnavailableError(OUTLIVED))
+        if not swap and (self._past or newest.keepers):
+            return None  # holding new requests back would not make those end sooner
+        # Only a job that must end before the awaited rows could may start. So traffic can't starve an
+        # update, and one long request does not hold up all short ones.
+        update.awaited = list(newest.rows) if update.awaited is None else update.awaited
+        return max((row.choice.remaining for row in update.awaited if row.live), default=0)
+
+    def _switch(self, update: _Update, swap: Swap | None) -> None:
         # If a write fails the weights are of no version, and the exception closes the engine for good.
         started = time.perf_counter()
+        if swap:
+            swap.exchange()
+            self._past.append((self._newest, swap))
         update.write()
-        self._decoder = self._new_decoder()
-        self.version, self._update = update.version, None
+        self._newest, self._update = self._new_batch(update.version), None
         update.done.set_result(time.perf_counter() - started)
 
-    def _admit(self, update: _Update | None) -> list[Job]:
-        """The waiting jobs that start now, in order of arrival."""
-        allowed = None
-        if update:
-            # Only a job that must end before the awaited rows could may start. So traffic can't starve an
-            # update, and one long request does not hold up all short ones.
-            update.awaited = list(self._rows) if update.awaited is None else update.awaited
-            allowed = max((row.choice.remaining for row in update.awaited if row.live), default=0)
-        count, width = len(self._rows), max((row.job.width for row in self._rows), default=0)
-        admitted = []
+    def _admit(self, batch: Batch, longest: int | None) -> list[Job]:
+        """The batch's waiting jobs that start now, in order of arrival."""
+        others = [other for other in self._batches if other is not batch]
+        free_rows = self._limits.batch - sum(len(other.rows) for other in others)
+        free_tokens = self._limits.cache_tokens - sum(len(other.rows) * other.width for other in others)
+        count, width, admitted = len(batch.rows), batch.width, []
         with self._changed:
             for job in self._waiting:
-                if job.cancelled or (allowed is not None and job.max_tokens > allowed):
+                if job.cancelled or (longest is not None and job.max_tokens > longest and not job.batch):
+                    continue
+                if (job.batch or self._newest) is not batch:  # it came first, so its room is kept
+                    free_rows -= len(job.choices)
+                    free_tokens -= len(job.choices) * job.width
                     continue
                 count, width = count + len(job.choices), max(width, job.width)
-                if count > self._limits.batch or count * width > self._limits.cache_tokens:
+                if count > free_rows or count * width > free_tokens:
                     break
                 admitted.append(job)
             self._waiting = [job for job in self._waiting if not job.cancelled and job not in admitted]
         return admitted
-
-    def _start(self, jobs: list[Job]) -> None:
-        if not jobs:
-            return
-        try:
-            logits = self._decoder.add([prompt for job in jobs for prompt in job.prompts])
-        except Exception as error:
-            self._fail(jobs, error)
-            return
-        rows = [_Row(job, choice) for job in jobs for choice in job.choices]
-        self._rows += rows
-        self._advance(rows, logits)
-
-    def _step(self) -> None:
-        try:
-            if self._drop_finished():
-                self._advance(self._rows, self._decoder.step([row.token for row in self._rows]))
-                self._drop_finished()
-        except Exception as error:
-            self._fail([row.job for row in self._rows], error)
-            self._rows, self._decoder = [], self._new_decoder()
-
-    def _advance(self, rows: list[_Row], logits: Tensor) -> None:
-        for row, row_logits in zip(rows, logits.cpu(), strict=True):
-            try:
-                row.token, piece = row.choice.advance(row_logits, self.version)
-            except Exception as error:
-                self._fail([row.job], error)
-            else:
-                row.job.tell(piece)
-
-    def _drop_finished(self) -> bool:
-        live = [i for i, row in enumerate(self._rows) if row.live]
-        self._decoder.keep(live)
-        self._rows = [self._rows[i] for i in live]
-        return bool(live)
-
-    def _fail(self, jobs: list[Job], error: Exception) -> None:
-        if is_out_of_memory(error):
-            error = UnavailableError("The server ran out of memory. Try again with a shorter request.")
-        else:
-            logger.error("Generation failed", exc_info=error)
-        for job in jobs:
-            job.tell(error)
-        if isinstance(error, torch.AcceleratorError):
-            raise error  # the GPU's context is lost for good, and every later request would fail too

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SYNC_SECONDS = 5.0
+GRACE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ async def serve(
                 return memory.Room.here(device, swarm.home.path).device
 
             app = create_app(lambda: serving, wanted, model.name, endpoint.api_key)
-            server = HttpServer(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
+            server = HttpServer(uvicorn.Config(app, log_level="warning"))
             http = asyncio.create_task(server.serve([listener]))
             url = f"{url_of(listener)}/v1"
             config.metrics.write("listening", url=url)
@@ -127,10 +129,19 @@ async def serve(
                     await asyncio.sleep(0.5)
                 raise PulseError(f"the engine has stopped ({engine.failure!r:.200}); start `serve` again")
             finally:
-                server.should_exit = True
-                await http
-                if engine:
-                    await asyncio.to_thread(engine.close)
+                await shut_down(server, http, engine.close if engine else None)
+
+
+async def shut_down(server: HttpServer, http: asyncio.Task[None], close: Callable[[], None] | None) -> None:
+    """Replies get a moment to finish, and then an error. uvicorn's own time limit ends them with tracebacks."""
+    server.should_exit = True
+    await asyncio.wait([http], timeout=GRACE_SECONDS)
+    if close:
+        await asyncio.to_thread(close)
+    await asyncio.wait([http], timeout=1)
+    for connection in list(server.server_state.connections):  # of clients that neither read nor leave
+        connection.transport.abort()
+    await http
 
 
 async def _evaluate(task: Task, engine: "Engine", every: int, metrics: Metrics) -> None:
