@@ -7,6 +7,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from jinja2 import Environment
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -46,10 +47,16 @@ class ChatTokenizer:
 
     def require_known_options(self) -> None:
         """A template ignores a variable that it does not read, so a misspelt one would pass unseen."""
-        self._variables({})
-        for name in self.options:
-            if not re.search(rf"\b{re.escape(name)}\b", self._template):
-                raise PulseError(f"The model's chat template has no option {name!r}. Correct or remove it.")
+        if not self.options:
+            return
+        self._render(
+            _ANY_QUESTION, self._template or " ", self._variables({})
+        )  # a broken template fails here
+        read = {word for _, kind, word in Environment().lex(self._template) if kind == "name"}
+        if unknown := self.options.keys() - read:
+            raise PulseError(
+                f"The model's chat template has no option {min(unknown)!r}. Correct or remove it."
+            )
 
     @property
     def thinks(self) -> bool:

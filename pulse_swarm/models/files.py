@@ -1,13 +1,17 @@
 """Which files make up a model folder, and copies of them that can't make a loader run code."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -22,7 +26,9 @@ PROCESSOR_FILES = (
     "processor_config.json",
     "video_preprocessor_config.json",
 )
-TEMPLATE_OPTIONS = "chat_template_kwargs.json"  # our own: the run's variables for the chat template
+# What a run adds to its model's folder.
+TEMPLATE_OPTIONS = "chat_template_kwargs.json"
+CHECKPOINT_MAP = "pulse_checkpoint_map.json"
 
 # Keys with which a folder names code to import, a kernel to fetch, or another file to open.
 _UNSAFE_KEY = re.compile(
@@ -56,6 +62,19 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
+def map_tensors(files: list[Path]) -> dict[str, "Tensor"]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    tensors: dict[str, Tensor] = {}
+    for path in files:
+        try:
+            tensors.update(load_file(path))
+        except (SafetensorError, OSError) as error:
+            raise PulseError(f"Can't read {path} ({error}). Delete it and fetch the model again.") from None
+    return tensors
+
+
 def model_files(folder: Path) -> list[Path]:
     """The config, tokenizer and weight files of a model folder, sorted. A loader sees no other file."""
     if not (folder / CONFIG).is_file():
@@ -70,6 +89,13 @@ def model_files(folder: Path) -> list[Path]:
         raise PulseError(f"{folder} has no tokenizer. Write one there with tokenizer.save_pretrained.")
     index = [] if weights == [folder / WEIGHTS] else [folder / INDEX]
     return sorted([*weights, *index, *(folder / name for name in SUPPORT_FILES if (folder / name).is_file())])
+
+
+def bare_file(path: Path) -> Path | None:
+    """The weights, if the path names a safetensors file, or a folder that holds nothing else of a model."""
+    if os.path.isfile(path / WEIGHTS) and not any((path / name).exists() for name in SUPPORT_FILES):
+        return path / WEIGHTS
+    return path if os.path.isfile(path) else None
 
 
 def processor_files(folder: Path) -> list[Path]:
@@ -105,7 +131,11 @@ def write_support_files(
         write(out / name, content)
 
 
-def write_processor_files(folder: Path, out: Path) -> None:
+def write_export_files(folder: Path, out: Path) -> None:
+    """All that goes beside the weights in a folder for other programs."""
+    write_support_files(folder, out)
+    if (folder / TEMPLATE_OPTIONS).is_file():
+        write_atomically(out / TEMPLATE_OPTIONS, (folder / TEMPLATE_OPTIONS).read_bytes())
     for path in processor_files(folder):
         stored = read_json(path)
         settings = _without_unsafe_keys(stored)

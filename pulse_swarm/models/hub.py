@@ -3,22 +3,22 @@
 Peers that never compute with the model use this module, so it imports torch and transformers only on need.
 """
 
+import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import secrets
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from blake3 import blake3
-from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
 
-from pulse_swarm.disk import atomic_file
+from pulse_swarm.disk import TEMPORARY_SUFFIX, sync_folder
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models.downloads import download, resolve_revision
 from pulse_swarm.models.files import (
+    CHECKPOINT_MAP,
     CONFIG,
-    INDEX,
-    SUPPORT_FILES,
-    WEIGHTS,
+    map_tensors,
     model_files,
     safe_settings,
     weight_files,
@@ -27,8 +27,11 @@ from pulse_swarm.models.files import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["base_weights", "download", "model_files", "resolve_revision"]
+    from pulse_swarm.models.checkpoint_map import CheckpointMap
 
+__all__ = ["base_weights", "checkpoint_map", "download", "map_to_share", "model_files", "resolve_revision"]
+
+HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # These families save each parameter under its own name, which spares a bootstrap the seconds and the
 # memory that importing transformers takes.
 _PLAIN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -38,140 +41,108 @@ _PLAIN_NAME = re.compile(
 )
 
 
-def resolve_revision(name: str) -> str:
-    """The commit that the model's main branch is at; with the hub out of reach, the one last downloaded."""
-    try:
-        with _explained(name):
-            return str(HfApi().model_info(name, timeout=20).sha)
-    except _UnreachableError:
-        cached = try_to_load_from_cache(name, CONFIG)
-        if not isinstance(cached, str):
-            raise
-        return Path(cached).parent.name
-
-
-def download(name: str, revision: str) -> Path:
-    """The folder in the Hugging Face cache that holds the model's weights, config and tokenizer."""
-
-    def fetch(local_files_only: bool) -> Path:
-        def get(files: list[str]) -> Path:
-            return Path(
-                snapshot_download(
-                    name, revision=revision, allow_patterns=files, local_files_only=local_files_only
-                )
-            )
-
-        # The index comes first because repositories often hold the same weights twice, under other names.
-        folder = get([*SUPPORT_FILES, WEIGHTS, INDEX])
-        get([path.name for path in weight_files(folder)])
-        model_files(folder)
-        return folder
-
-    with _explained(name):
-        try:
-            return fetch(local_files_only=True)
-        except (errors.LocalEntryNotFoundError, PulseError):
-            return fetch(local_files_only=False)
-
-
 def base_weights(folder: Path, cache: Path) -> Mapping[str, "Tensor"]:
     """The model's parameters in BF16, tied ones once, sorted by name and mapped from disk copy-on-write.
 
-    A checkpoint with other names or another dtype is converted into `cache` on the first call.
+    What the checkpoint holds in another form or dtype is converted into `cache` on the first call.
     """
-    converted = cache / f"base-{_fingerprint(model_files(folder))}.safetensors"
-    if not converted.is_file():
-        stored = map_tensors(weight_files(folder))
-        names = _fitting_names(folder, stored)
-        if names is not None:
-            return {name: stored[name] for name in sorted(names)}
-        del stored
-        _convert(folder, converted)
-    return dict(sorted(map_tensors([converted]).items()))
+    files, stored = model_files(folder), map_tensors(weight_files(folder))
+    if (folder / CHECKPOINT_MAP).is_file():
+        return _assembled(folder, stored, _converted(cache, [*files, folder / CHECKPOINT_MAP]))
+    converted = _converted(cache, files)
+    if not converted.is_file() and (names := _fitting_names(folder, stored)) is not None:
+        return {name: stored[name] for name in sorted(names)}
+    return dict(sorted(_cached(converted, lambda: _loaded(folder)).items()))
 
 
-def map_tensors(files: list[Path]) -> dict[str, "Tensor"]:
-    from pulse_swarm.sync.checkpoint import read_checkpoint
+def checkpoint_map(folder: Path, base: Mapping[str, "Tensor"]) -> "CheckpointMap":
+    """The map that the run was founded with, or else one traced from its base weights."""
+    from pulse_swarm.models.checkpoint_map import CheckpointMap
 
-    tensors: dict[str, Tensor] = {}
-    for path in files:
-        try:
-            tensors.update(read_checkpoint(path))
-        except (PulseError, OSError) as error:
-            raise PulseError(f"Can't read {path} ({error}). Delete it and fetch the model again.") from None
-    return tensors
+    stored = map_tensors(weight_files(folder))
+    if (folder / CHECKPOINT_MAP).is_file():
+        return CheckpointMap.read(folder / CHECKPOINT_MAP, stored)
+    return CheckpointMap.trace(stored, base)
+
+
+def map_to_share(folder: Path, base: Mapping[str, "Tensor"]) -> bytes | None:
+    """The map as a file for a new run, if its peers need one. Refuses a model that could not be exported."""
+    from pulse_swarm.models.checkpoint_map import UnmappableError, same_bits
+
+    stored = map_tensors(weight_files(folder))
+    if _is_plain(folder, stored) and base.keys() <= stored.keys():
+        return None
+    traced = checkpoint_map(folder, base)
+    for name, tensor in base.items():
+        if not same_bits(traced.parameter(name, stored), tensor):
+            raise UnmappableError.at(name)
+    return traced.model_dump_json().encode()
+
+
+def _assembled(folder: Path, stored: Mapping[str, "Tensor"], converted: Path) -> dict[str, "Tensor"]:
+    shared = checkpoint_map(folder, {})
+    whole = {name for name in shared.parameters if shared.is_stored_whole(name, stored)}
+    weights = {name: shared.parameter(name, stored) for name in whole}
+    if others := shared.parameters.keys() - whole:
+        weights |= _cached(converted, lambda: {name: shared.parameter(name, stored) for name in others})
+    return dict(sorted(weights.items()))
+
+
+def _is_plain(folder: Path, stored: Mapping[str, "Tensor"]) -> bool:
+    kind = safe_settings(folder / CONFIG).get("model_type")
+    return kind in _PLAIN_FAMILIES and all(map(_PLAIN_NAME.fullmatch, stored))
 
 
 def _fitting_names(folder: Path, stored: Mapping[str, "Tensor"]) -> set[str] | None:
     """The parameters' names, if the checkpoint holds each under that name in BF16."""
     import torch
 
-    config = safe_settings(folder / CONFIG)
-    if config.get("model_type") in _PLAIN_FAMILIES and all(map(_PLAIN_NAME.fullmatch, stored)):
-        names = {*stored, "model.embed_tokens.weight", "lm_head.weight"}
-        if config.get("tie_word_embeddings"):
-            names.remove("lm_head.weight")
+    if _is_plain(folder, stored):
+        names = {*stored, _EMBEDDING, HEAD}
+        tied = {HEAD: _EMBEDDING} if safe_settings(folder / CONFIG).get("tie_word_embeddings") else {}
     else:
         from pulse_swarm.models.loading import parameter_shapes
 
-        shapes = parameter_shapes(folder)
+        shapes, tied = parameter_shapes(folder)
         names = set(shapes)
         if any(name in stored and stored[name].shape != shape for name, shape in shapes.items()):
             return None
+    for name, source in tied.items():
+        # Whatever the config says, transformers ties two stored tensors only if they are equal.
+        if name not in stored or source not in stored or torch.equal(stored[name], stored[source]):
+            names.remove(name)
     return names if all(name in stored and stored[name].dtype == torch.bfloat16 for name in names) else None
 
 
-def _convert(folder: Path, converted: Path) -> None:
+def _loaded(folder: Path) -> dict[str, "Tensor"]:
     import torch
 
     from pulse_swarm.models.loading import load_model
-    from pulse_swarm.sync.checkpoint import write_safetensors
 
     model = load_model(folder, torch.device("cpu"), torch.bfloat16)
-    weights = {name: p.detach().bfloat16().contiguous() for name, p in model.named_parameters()}
-    try:
-        converted.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(converted) as file:
-            write_safetensors(file, weights)
-    except OSError as error:
-        raise PulseError(f"Can't write {converted} ({error}). Make room there.") from None
+    return {name: p.detach().bfloat16().contiguous() for name, p in model.named_parameters()}
 
 
-def _fingerprint(files: list[Path]) -> str:
+def _cached(path: Path, make: Callable[[], dict[str, "Tensor"]]) -> dict[str, "Tensor"]:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    if not path.is_file():
+        weights, temporary = make(), path.with_name(f".{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save_file(weights, temporary)
+            with temporary.open("rb") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
+            sync_folder(path.parent)
+        except (OSError, SafetensorError) as error:
+            raise PulseError(f"Can't write {path} ({error}). Make room there.") from None
+        finally:
+            temporary.unlink(missing_ok=True)
+    return map_tensors([path])
+
+
+def _converted(cache: Path, files: list[Path]) -> Path:
     stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    return blake3(repr(stamps).encode()).hexdigest(8)
-
-
-class _UnreachableError(PulseError):
-    pass
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.HFValidationError:
-        raise PulseError(
-            f"{name!r} is neither a folder nor a model name. Give a path or OWNER/MODEL."
-        ) from None
-    except errors.GatedRepoError:
-        raise PulseError(
-            f"{name} is gated. Accept its terms on Hugging Face, then run `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise PulseError(
-            f"{name} no longer has the run's revision. Ask the run's owner for the model."
-        ) from None
-    except PulseError:
-        raise
-    except Exception as error:
-        # The hub's client raises its HTTP library's errors, and that library differs between versions.
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if getattr(response, "status_code", None) in (401, 403, 404):
-            raise PulseError(
-                f"Hugging Face has no model {name} that you may read. Check the name, or run `hf auth login`."
-            ) from None
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise _UnreachableError(
-            f"Can't fetch {name} ({cause}). Check the network and free disk space."
-        ) from None
+    return cache / f"base-{blake3(repr(stamps).encode()).hexdigest(8)}.safetensors"

@@ -11,7 +11,17 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models.files import CONFIG, SUPPORT_FILES, model_files, read_json, write_support_files
+from pulse_swarm.models.checkpoint_map import CheckpointMap
+from pulse_swarm.models.files import (
+    CHECKPOINT_MAP,
+    CONFIG,
+    SUPPORT_FILES,
+    map_tensors,
+    model_files,
+    read_json,
+    weight_files,
+    write_support_files,
+)
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -59,11 +69,14 @@ def safe_view(folder: Path) -> Iterator[Path]:
             raise PulseError(f"Can't load the model in {folder} ({cause}). Check its files.") from error
 
 
-def parameter_shapes(folder: Path) -> dict[str, torch.Size]:
-    """The canonical names and their shapes, from the config alone."""
+def parameter_shapes(folder: Path) -> tuple[dict[str, torch.Size], dict[str, str]]:
+    """From the config alone: each parameter's shape, and for those that are tied, the first name they have."""
     with safe_view(folder) as view, torch.device("meta"):
         model = AutoModelForCausalLM.from_config(_config(view, folder), trust_remote_code=False)
-    return {name: parameter.shape for name, parameter in model.named_parameters()}
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    named = dict(model.named_parameters(remove_duplicate=False))
+    tied = {name: first[parameter] for name, parameter in named.items() if first[parameter] != name}
+    return {name: parameter.shape for name, parameter in named.items()}, tied
 
 
 def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
@@ -82,11 +95,35 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> PreTra
             local_files_only=True,
             output_loading_info=True,
         )
+        # transformers fills a missing tensor at random, so no two peers would agree on it.
+        if missing := sorted(loaded[1]["missing_keys"]):
+            raise PulseError(
+                f"The checkpoint in {folder} lacks {missing[0]}. Use a whole causal language model."
+            )
+        if (folder / CHECKPOINT_MAP).is_file():
+            _use_run_names(loaded[0], folder)
         model: PreTrainedModel = loaded[0].to(device)
-    # transformers fills a missing tensor at random, so no two peers would agree on it.
-    if missing := sorted(loaded[1]["missing_keys"]):
-        raise PulseError(f"The checkpoint in {folder} lacks {missing[0]}. Use a whole causal language model.")
     return model
+
+
+def _use_run_names(model: Any, folder: Path) -> None:
+    """Where the founder's transformers named parameters otherwise, have `named_parameters` give those names."""
+    stored, own = map_tensors(weight_files(folder)), dict(model.named_parameters())
+    run = CheckpointMap.read(folder / CHECKPOINT_MAP, stored).parameters
+    if own.keys() == run.keys():
+        return
+    made_of = {(source.shape, *source.parts): name for name, source in run.items()}
+    traced = CheckpointMap.trace(stored, own).parameters
+    names = {name: made_of.get((source.shape, *source.parts)) for name, source in traced.items()}
+    if set(names.values()) != run.keys():
+        raise PulseError(
+            f"transformers {transformers.__version__} builds this model from other parameters than the run has. "
+            "Install the version that the run's owner founded it with."
+        )
+    listed = model.named_parameters
+    model.named_parameters = lambda *args, **kwargs: (
+        (names.get(name, name), parameter) for name, parameter in listed(*args, **kwargs)
+    )
 
 
 def _config(view: Path, folder: Path) -> Any:

@@ -1,14 +1,16 @@
 """Getting the run's base model, from the hub or from other peers, and checking that it is the right one."""
 
+import json
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models import hub
-from pulse_swarm.models.files import WEIGHTS
+from pulse_swarm.models.files import TEMPLATE_OPTIONS, WEIGHTS, model_files, processor_files
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import Model
 from pulse_swarm.storage.home import Home
@@ -27,33 +29,50 @@ class BaseModel:
     folder: Path
     cache: Path
     bare: bool = False
+    without_head: bool = False
 
     def weights(self) -> Weights:
         """Mapped afresh each time, so that the pages go when the caller is done with them."""
         if self.bare:
             return read_checkpoint(self.folder / WEIGHTS)
-        return hub.base_weights(self.folder, self.cache)
+        weights = hub.base_weights(self.folder, self.cache)
+        return {name: t for name, t in weights.items() if not (self.without_head and name == hub.HEAD)}
 
 
 def open_base_model(model: Model, home: Home, store: Store) -> BaseModel:
-    if model.revision:
-        folder = hub.download(model.name, model.revision)
-    else:
+    folder = origin = hub.download(model.name, model.revision) if model.revision else home.path / "model"
+    if model.files or model.chat_template_kwargs:
         folder = home.path / "model"
-        folder.mkdir(exist_ok=True)
+        links = (
+            {path.name: path for path in model_files(origin) + processor_files(origin)}
+            if model.revision
+            else {}
+        )
         for file in model.files:
             if not store.holds(file.payload):
                 raise PulseError(
                     f"{home.path} lacks the model's {file.name}; join the run once with this home"
                 )
-            (folder / file.name).unlink(missing_ok=True)
-            (folder / file.name).symlink_to(os.path.relpath(store.path(file.payload), folder))
+            links[file.name] = Path(os.path.relpath(store.path(file.payload), folder))
+        _link(folder, links)
+    if model.chat_template_kwargs:
+        write_atomically(folder / TEMPLATE_OPTIONS, json.dumps(dict(model.chat_template_kwargs)).encode())
     base = BaseModel(folder, home.path / "converted", model.is_bare)
+    # The first release left a head out of the run if the config called it tied, even where it was not.
+    base = replace(base, without_head=len(base.weights()) == model.tensors + 1)
     if digest(base.weights()) != model.digest:
         raise PulseError(
-            f"the weights in {folder} are not the run's base model; delete that folder to fetch them again"
+            f"the weights in {origin} are not the run's base model; delete that folder to fetch them again"
         )
     return base
+
+
+def _link(folder: Path, targets: dict[str, Path]) -> None:
+    folder.mkdir(exist_ok=True)
+    for name, target in targets.items():
+        if not (folder / name).is_symlink() or (folder / name).readlink() != target:
+            (folder / name).unlink(missing_ok=True)
+            (folder / name).symlink_to(target)
 
 
 async def fetch_base_model(swarm: "Swarm") -> BaseModel:

@@ -15,6 +15,7 @@ from pulse_swarm.protocol.wire import (
     NewerFormat,
     PeerId,
     Signature,
+    Since,
     Text,
     pack,
     unknown_places,
@@ -49,8 +50,14 @@ class ModelFile(Message):
     payload: Ref
 
 
+TemplateOptions = Annotated[tuple[tuple[Text, bool | int | Text], ...], Field(max_length=32)]
+
+
 class Model(Message):
-    """A hub model at a revision, or a folder or a weights file whose files travel through the swarm."""
+    """A hub model at a revision, or a folder or a weights file whose files travel through the swarm.
+
+    A hub model's `files` are those that the run adds to it.
+    """
 
     name: Text
     revision: Text | None
@@ -58,6 +65,7 @@ class Model(Message):
     digest: Hash
     parameters: Count
     tensors: Count
+    chat_template_kwargs: Annotated[TemplateOptions, Since(2)] = ()
 
     @property
     def is_bare(self) -> bool:

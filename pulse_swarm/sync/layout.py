@@ -118,6 +118,17 @@ class Source(Protocol):
         """The block's bytes, which the caller must not change."""
 
 
+def _resaving_advice(olds: set[str], news: set[str]) -> str | None:
+    """For a hub file against its own fine-tune, which transformers has saved in another form."""
+    advice = "load the base model with transformers, save it once with save_pretrained, and use that copy"
+    for side, longer, shorter in (("new", news, olds), ("old", olds, news)):
+        for name in sorted(longer - shorter):
+            prefix, _, rest = name.partition(".")
+            if rest in shorter and rest not in longer:
+                return f"the {side} names have the prefix '{prefix}.'; {advice}"
+    return f"transformers drops tensors that it does not use, so {advice}" if news < olds else None
+
+
 def require_same_layout(old: Layout, new: Layout) -> None:
     if old.specs == new.specs:
         return
@@ -126,7 +137,9 @@ def require_same_layout(old: Layout, new: Layout) -> None:
     if strays := sorted(olds.keys() ^ news.keys()):
         side = "old" if strays[0] in olds else "new"
         more = f" ({len(strays)} names are on one side only)" if len(strays) > 1 else ""
-        remedy = old.wrapper_advice() or new.wrapper_advice() or remedy
+        remedy = (
+            old.wrapper_advice() or new.wrapper_advice() or _resaving_advice(set(olds), set(news)) or remedy
+        )
         raise PatchError(f"tensor {strays[0]!r} is only in the {side} weights{more}; {remedy}")
     before, after = next(pair for pair in zip(old.specs, new.specs, strict=True) if pair[0] != pair[1])
     raise PatchError(

@@ -170,5 +170,7 @@ def test_export_passes_on_no_code_and_no_incomplete_model(out, random_model, rou
     assert not (out / "code.py").exists()
 
     save_file(rounds[0].weights | {"model.router.correction": torch.zeros(2)}, source / "model.safetensors")
-    with pytest.raises(PulseError, match="not a parameter"):
-        write_export(tmp_path / "other", source, rounds[0].weights, [], "run-1", "tiny", 0, rounds[0].digest)
+    write_export(tmp_path / "other", source, rounds[0].weights, [], "run-1", "tiny", 0, rounds[0].digest)
+    assert load_file(tmp_path / "other" / "model.safetensors").keys() - rounds[0].weights.keys() == {
+        "model.router.correction"
+    }

@@ -1,11 +1,8 @@
 import json
 import shutil
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from threading import Thread
 
 import pytest
 import torch
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -14,19 +11,15 @@ from pulse_swarm.models import hub
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.devices import pick_device
 from pulse_swarm.models.loading import load_model
+from tests.models.families import edit
 from tests.rl.architectures import save_architecture
 
 CPU = torch.device("cpu")
-COMMIT = "a" * 40
 
 
 @pytest.fixture
 def folder(tmp_path):
     return save_architecture("llama", tmp_path / "model")
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_canonical(folder, cache):
@@ -126,50 +119,6 @@ def test_a_bad_folder_gets_one_line(folder, tmp_path, damage, message):
         hub.base_weights(folder, tmp_path / "cache")
         load_model(folder, CPU, torch.float32)
     assert "\n" not in str(error.value)
-
-
-@pytest.fixture
-def failing_hub(monkeypatch, tmp_path):
-    """A hub on loopback that answers every request with `status`, and an empty cache."""
-
-    class Handler(BaseHTTPRequestHandler):
-        status, requests = 404, 0
-
-        def do_GET(self):
-            Handler.requests += 1
-            self.send_error(Handler.status)
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        Thread(target=server.serve_forever, args=(0.01,)).start()
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield Handler
-        server.shutdown()
-
-
-def test_bad_names_get_one_line(failing_hub):
-    for call in (hub.resolve_revision, lambda name: hub.download(name, COMMIT)):
-        with pytest.raises(PulseError, match=r"no model someone/absent .* Check the name"):
-            call("someone/absent")
-        with pytest.raises(PulseError, match="neither a folder nor a model name"):
-            call("./no/such/folder")
-    failing_hub.status = 418
-    with pytest.raises(PulseError, match="Check the network"):
-        hub.resolve_revision("someone/absent")
-
-
-def test_a_complete_cache_needs_no_hub(failing_hub, folder, tmp_path):
-    repository = tmp_path / "hub" / "models--someone--tiny"
-    snapshot = shutil.copytree(folder, repository / "snapshots" / COMMIT)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(COMMIT)
-    assert hub.download("someone/tiny", COMMIT) == snapshot
-    assert failing_hub.requests == 0
-    failing_hub.status = 418
-    assert hub.resolve_revision("someone/tiny") == COMMIT
 
 
 @pytest.mark.parametrize("name", ["gpu", "meta", "cuda:99"])

@@ -1,7 +1,8 @@
 """A run's weights as a Hugging Face folder: written once by `export`, or kept current by `follow`.
 
 All weights are in one file, whose header names the round and digest. A single rename therefore switches
-version, and a reader that has the old file open keeps a whole old version.
+version, and a reader that has the old file open keeps a whole old version. Its tensors are the base
+checkpoint's. Where those are not the run's, patches go to a hidden second file, from which it is written.
 """
 
 import json
@@ -18,18 +19,20 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from pulse_peers.inference import weights_file
+from pulse_peers.inference.folder_form import FolderForm
 from pulse_swarm import sync
 from pulse_swarm.disk import TEMPORARY_SUFFIX, atomic_path, write_atomically
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models.files import CONFIG, WEIGHTS, read_json, weight_files, write_support_files
-from pulse_swarm.models.hub import map_tensors
+from pulse_swarm.models.files import CONFIG, read_json
 from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
+from pulse_swarm.sync.checkpoint import read_checkpoint
 
 logger = logging.getLogger(__name__)
 
 _MARKER = ".pulse-follow.json"
 _MARKER_VERSION = 1
 _LOCK = ".pulse-follow.lock"
+_RUN_WEIGHTS = ".pulse-follow.weights"  # servers load every file that ends in .safetensors
 _COMMAND_SECONDS = 600
 
 
@@ -47,20 +50,26 @@ class FollowedFolder:
     ) -> None:
         self._out, self._run_id, self._model_name = out.absolute(), run_id, model_name
         self._on_update = on_update
-        self._weights = self._out / WEIGHTS
+        self._form = FolderForm(model_folder, base)
+        self._shown = self._out / self._form.weights_name
+        self._weights = self._shown if self._form.is_run_form else self._out / _RUN_WEIGHTS
         self._like = {name: torch.empty_like(tensor, device="meta") for name, tensor in base.items()}
         self._switching = threading.Lock()
         self._lock = FileLock(self._out / _LOCK, thread_local=False)
-        _require_no_buffers(model_folder, base)
         try:
             with _writing(out):
                 reported = self._claim()
-                write_support_files(model_folder, self._out)
+                self._form.write_files(self._out)
                 held = weights_file.verified_version(self._weights)
+                kept = held is not None
+                if held is not None:
+                    self._show(self._weights, held)
+                elif self._weights != self._shown and (held := weights_file.verified_version(self._shown)):
+                    self._write(read_checkpoint(self._shown), held)  # the first release wrote the run's names
                 self._version = held or HeldVersion(0, sync.digest(base))
                 if held is None:
-                    weights_file.write(self._weights, base, self._version)
-                self._finish_switch(run_command=held is None or reported != held.round)
+                    self._write(base, self._version)
+                self._finish_switch(run_command=not kept or reported != self.round)
         except BaseException:
             self.close()
             raise
@@ -74,22 +83,31 @@ class FollowedFolder:
         return self._version.digest
 
     def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
+        version = HeldVersion(round, digest)
         with self._switching, _writing(self._out):
-            weights_file.patch(self._weights, patches, HeldVersion(round, digest))
-            self._version = HeldVersion(round, digest)
+            weights_file.patch(self._weights, patches, version, lambda result: self._show(result, version))
+            self._version = version
             self._finish_switch()
 
     def replace(self, anchor: Path, round: int, digest: bytes) -> None:
         version = HeldVersion(round, digest)
         with self._switching, _writing(self._out):
             require_digest(weights_file.digest_of(anchor), version, f"the weights in {anchor}")
-            weights_file.write(self._weights, read_anchor(anchor, self._like), version)
+            self._write(read_anchor(anchor, self._like), version)
             self._version = version
             self._finish_switch()
 
     def close(self) -> None:
         """Let another follower have the folder. The end of the process does so too."""
         self._lock.release()
+
+    def _write(self, weights: Mapping[str, Tensor], version: HeldVersion) -> None:
+        weights_file.write(self._weights, weights, version)
+        self._show(self._weights, version)
+
+    def _show(self, run_weights: Path, version: HeldVersion) -> None:
+        if not self._form.is_run_form:
+            weights_file.write(self._shown, self._form.tensors(read_checkpoint(run_weights)), version)
 
     def _claim(self) -> object:
         """Make sure that the folder is ours alone. Returns the round that the command last succeeded for."""
@@ -155,21 +173,28 @@ def write_export(
     model_name: str,
     round: int,
     digest: bytes,
+    base: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """Write `weights` with `patches` applied. `out` appears only once it is whole and has `digest`."""
+    """Write `weights` with `patches` applied. `out` appears only once it is whole and has `digest`.
+
+    `base` is the run's round 0, where `weights` are another round's.
+    """
     version, target = HeldVersion(round, digest), out.resolve()
-    _require_no_buffers(model_folder, weights)
+    form = FolderForm(model_folder, base or weights)
     with _writing(out):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise PulseError(f"{out} exists and is not an empty folder. Remove it, or choose another name.")
         with atomic_path(target) as staging:
             staging.mkdir(parents=True)
-            weights_file.write(staging / WEIGHTS, weights, version)
+            path = staging / form.weights_name
+            weights_file.write(path, weights, version)
             if patches:
-                weights_file.patch(staging / WEIGHTS, patches, version)
+                weights_file.patch(path, patches, version)
             else:
-                require_digest(weights_file.digest_of(staging / WEIGHTS), version, "the weights to export")
-            write_support_files(model_folder, staging)
+                require_digest(weights_file.digest_of(path), version, "the weights to export")
+            if not form.is_run_form:
+                weights_file.write(path, form.tensors(read_checkpoint(path)), version)
+            form.write_files(staging)
             _write_card(staging, run_id, model_name, version)
 
 
@@ -193,17 +218,6 @@ Post-trained from {model_name} by a pulse-swarm run. The base model's licence ap
 - Round: {version.round}
 - Digest of the BF16 weights: `{version.digest.hex()}`
 """.encode()
-
-
-def _require_no_buffers(model_folder: Path, weights: Mapping[str, Tensor]) -> None:
-    """A run carries parameters only, and a folder without the model's other state would load wrongly."""
-    # Parameters may be renamed on loading, but keep their last word. Old checkpoints also hold constants.
-    known = {name.rpartition(".")[2] for name in weights} | {"bias", "masked_bias", "inv_freq"}
-    for name in map_tensors(weight_files(model_folder)):
-        if name.rpartition(".")[2] not in known:
-            raise PulseError(
-                f"{name} is not a parameter, so a folder would lack it. Use `serve` for this model."
-            )
 
 
 @contextmanager

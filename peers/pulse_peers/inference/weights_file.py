@@ -1,6 +1,6 @@
 """A safetensors file whose header says which round it holds. Each change replaces it atomically."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -19,8 +19,13 @@ def write(path: Path, weights: Mapping[str, Tensor], version: HeldVersion) -> No
         write_safetensors(file, weights, {"format": "pt", **_stamp(version)})
 
 
-def patch(path: Path, patches: Sequence[Path], version: HeldVersion) -> None:
-    """Raises PatchError, and leaves the file as it is, unless the patches lead to `version`."""
+def patch(
+    path: Path, patches: Sequence[Path], version: HeldVersion, first: Callable[[Path], None] | None = None
+) -> None:
+    """Raises PatchError, and leaves the file as it is, unless the patches lead to `version`.
+
+    `first` is given the verified result before that takes the file's place.
+    """
     with atomic_path(path) as staged:
         require_digest(apply_to_checkpoint(path, patches, staged), version, "the patched weights")
         with staged.open("r+b") as file:
@@ -31,6 +36,8 @@ def patch(path: Path, patches: Sequence[Path], version: HeldVersion) -> None:
                     raise PatchError(f"another program has replaced {path}; start again to restore it")
                 file.seek(8 + header.index(opening) + len(opening))
                 file.write(value.encode())
+        if first:
+            first(staged)
 
 
 def digest_of(path: Path) -> bytes:

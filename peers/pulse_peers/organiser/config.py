@@ -4,7 +4,7 @@ import difflib
 import os
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import tomlkit
 from pydantic import BaseModel, Field, ValidationError
@@ -12,8 +12,10 @@ from pydantic_core import ErrorDetails
 from tomlkit.items import AoT, Table
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models.files import bare_file
 from pulse_swarm.protocol.identity import parse_peer
 from pulse_swarm.protocol.spec import EXTERNAL, Reward, Settings
+from pulse_swarm.protocol.wire import Text
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.task import SmallerNumber
 from pulse_swarm.text import decode_text
@@ -29,6 +31,7 @@ _SYNONYMS = {
     "beta": "kl_coefficient",
     "epsilon": "clip_low",
     "epsilon_high": "clip_high",
+    "enable_thinking": "chat_template_kwargs",
     "dataset": "task",
     "filter": "keep",
     "label_map": "labels",
@@ -47,6 +50,11 @@ class Config(Settings):
     )
     verifiers: list[str] = Field(
         [], max_length=16, description="Peer ids whose word seals a version, in place of the trainers'."
+    )
+    chat_template_kwargs: dict[Text, bool | Annotated[int, Field(ge=0, lt=2**62)] | Text] = Field(
+        {},
+        max_length=32,
+        description="Options of the model's chat template, such as enable_thinking = false.",
     )
     max_new_tokens: int = Field(256, ge=1, le=65536, description="The longest completion in your own task.")
     data: DataSettings = Field(DataSettings(), description="How to read your own task.")
@@ -90,6 +98,7 @@ def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
         # A misspelt key also makes the right one go missing, and says more.
         detail = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
         keys = [key for key in detail["loc"] if isinstance(key, str)]
+        keys = keys[:1] if keys[0] == "chat_template_kwargs" else keys  # the rest names the types tried
         flag = f"--{keys[0].replace('_', '-').replace('rewards', 'reward')}"
         where = flag if keys[0] in given else f"{path}: {'.'.join(keys)}"
         raise PulseError(f"{where} {_complaint(keys, detail)}") from None
@@ -98,6 +107,10 @@ def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
 def _complaint(keys: list[str], detail: ErrorDetails) -> str:
     if keys == ["rewards"] and detail["type"] in ("list_type", "model_type"):
         return 'must be tables; write [[rewards]] above each, then name = "..."'
+    if keys[0] == "chat_template_kwargs":
+        return (
+            "must be a table of true, false, whole numbers or short texts, as in { enable_thinking = false }"
+        )
     if detail["type"] == "missing":
         return "is missing; add it"
     if detail["type"] != "extra_forbidden":
@@ -121,7 +134,7 @@ def _complaint(keys: list[str], detail: ErrorDetails) -> str:
 def _completed(config: Config) -> Config:
     """With what follows from the other settings filled in."""
     given = config.model_fields_set
-    bare = os.path.isfile(os.path.expanduser(config.model))
+    bare = bare_file(Path(os.path.expanduser(config.model)))
     if bare or config.exchange == "publish":
         if "task" in given and config.task != EXTERNAL:
             cause = "a bare weights file" if bare else 'exchange = "publish"'
@@ -129,6 +142,8 @@ def _completed(config: Config) -> Config:
                 f"{cause} is for your own loop, which brings its own task; remove {config.task!r}"
             )
         config = config.model_copy(update={"task": EXTERNAL})
+    if bare and config.chat_template_kwargs:
+        raise PulseError("a bare weights file has no chat template; remove chat_template_kwargs")
     if config.task == EXTERNAL and "bound_factor" not in given:
         config = config.model_copy(update={"bound_factor": 0.0})  # the bound holds for AdamW at `lr` only
     unused = config.model_dump(include={"max_new_tokens", "data", "rewards"}, exclude_defaults=True)

@@ -19,9 +19,10 @@ from pulse_swarm.sync.checkpoint import read_checkpoint
 def _write(
     out: Path, run: Run, base: BaseModel, store: Store, plan: CatchUpPlan, round: int, digest: bytes
 ) -> str:
-    weights = read_checkpoint(store.path(plan.anchor.anchor)) if plan.anchor else base.weights()
+    first = base.weights()
+    weights = read_checkpoint(store.path(plan.anchor.anchor)) if plan.anchor else first
     patches = [store.path(version.patch) for version in plan.versions]
-    write_export(out, base.folder, weights, patches, run.id.hex(), run.spec.model.name, round, digest)
+    write_export(out, base.folder, weights, patches, run.id.hex(), run.spec.model.name, round, digest, first)
     return f"wrote round {round} (digest {digest.hex()}) to {out}"
 
 

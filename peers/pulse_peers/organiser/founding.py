@@ -3,23 +3,19 @@
 import secrets
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
 
 from pulse_peers.organiser.config import Config, parse_verifiers, parse_voters, render
+from pulse_peers.organiser.model import pin_model
 from pulse_peers.organiser.task import pin_task
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models.files import WEIGHTS
 from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.invites import Invite
-from pulse_swarm.protocol.spec import Model, ModelFile, Run, RunSpec, SignedSpec
+from pulse_swarm.protocol.spec import Run, RunSpec, SignedSpec
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home, create_key
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.tasks.data.sources import kind_of
-
-if TYPE_CHECKING:
-    from pulse_swarm.sync import Weights
 
 PATCH_BYTES_PER_PARAMETER = 2.02  # of one that stores every block raw
 
@@ -54,16 +50,12 @@ def _found(home: Home, config: Config) -> Run:
     voters = parse_voters(config.voters, home.identity().id)
     verifiers = parse_verifiers(config.verifiers)
     store = Store(home.payloads)
-    local = Path(config.model).expanduser()
     task, settings = None, config.settings()
-    if local.is_file():
-        model = _pin_weights(local, store)
-    else:
-        model, folder = _pin_model(config.model, home, store)
-        if config.has_data:
-            task, name = pin_task(config, folder, store)
-            settings = settings.model_copy(update={"task": name})
-            config = config.model_copy(update={"rewards": list(task.rewards)})
+    model, folder = pin_model(config, home, store)
+    if config.has_data:
+        task, name = pin_task(config, folder, store)
+        settings = settings.model_copy(update={"task": name})
+        config = config.model_copy(update={"rewards": list(task.rewards)})
     if config.exchange == "publish":
         largest = model.max_size(PATCH_BYTES_PER_PARAMETER)
     else:
@@ -86,51 +78,6 @@ def _found(home: Home, config: Config) -> Run:
         write_atomically(record, render(config).encode())
     home.save("spec", run.signed)
     return run
-
-
-def _pin_weights(path: Path, store: Store) -> Model:
-    from pulse_swarm.models.bare import bare_weights
-    from pulse_swarm.sync.checkpoint import write_safetensors
-
-    weights = bare_weights(path)
-    payload, _ = store.add(lambda file: write_safetensors(file, weights))
-    return _describe(path.stem, None, (ModelFile(name=WEIGHTS, payload=payload),), weights)
-
-
-def _pin_model(name: str, home: Home, store: Store) -> tuple[Model, Path]:
-    from pulse_swarm.models import hub
-
-    local = Path(name).expanduser()
-    if local.suffix == ".safetensors" and not local.exists():
-        raise PulseError(f"there is no file {name}; check the path")
-    revision = None if local.is_dir() else hub.resolve_revision(name)
-    folder = hub.download(name, revision) if revision else local
-    weights = hub.base_weights(folder, home.path / "converted")
-    files = () if revision else tuple(_share(path, store) for path in hub.model_files(folder))
-    model = _describe(name if revision else local.resolve().name, revision, files, weights)
-    shutil.rmtree(home.path / "converted", ignore_errors=True)
-    return model, folder
-
-
-def _describe(name: str, revision: str | None, files: tuple[ModelFile, ...], weights: "Weights") -> Model:
-    from pulse_swarm.sync import digest
-
-    return Model(
-        name=name,
-        revision=revision,
-        files=files,
-        digest=digest(weights),
-        parameters=sum(tensor.numel() for tensor in weights.values()),
-        tensors=len(weights),
-    )
-
-
-def _share(path: Path, store: Store) -> ModelFile:
-    def copy(file: BinaryIO) -> None:
-        with path.open("rb") as source:
-            shutil.copyfileobj(source, file)
-
-    return ModelFile(name=path.name, payload=store.add(copy)[0])
 
 
 def disk_needed(run: Run) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_peers.organiser.config import Config
+from pulse_peers.organiser.model import tokenizer_for
 from pulse_peers.progress import Progress
 from pulse_peers.terminal import quoted
 from pulse_swarm.errors import PulseError
@@ -33,15 +34,19 @@ def pin_task(config: Config, model_folder: Path, store: Store) -> tuple[TaskSpec
 
 def read_task(config: Config, model_folder: Path) -> tuple[BuiltTask, str]:
     """The task as this model can take it, and what to tell the organiser of it."""
-    from pulse_swarm.models.chat import ChatTokenizer
-
-    longest = _longest_prompt(config, model_folder)
-    fits = _Fits(ChatTokenizer(model_folder), longest)
+    longest, tokenizer = _longest_prompt(config, model_folder), tokenizer_for(config, model_folder)
+    fits = _Fits(tokenizer, longest)
     try:
         built = build_task(config.task, config.data, config.rewards, config.max_new_tokens, fits)
     except MemoryError:
         raise PulseError(f"there is too little memory to read {config.task}; use a part of it") from None
-    return built, "\n".join(describe(built, longest))
+    lines = list(describe(built, longest))
+    if tokenizer.thinks and (first := built.task.held_out()[0]).chat and not first.prefill:
+        lines.append(
+            f"The model thinks before it replies, and a thought that outlasts {config.max_new_tokens:,} tokens earns "
+            "nothing. Raise max_new_tokens, or set chat_template_kwargs = { enable_thinking = false }."
+        )
+    return built, "\n".join(lines)
 
 
 def _longest_prompt(config: Config, model_folder: Path) -> int:

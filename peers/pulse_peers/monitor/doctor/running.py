@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 from pulse_peers.monitor.doctor import machine, room
 from pulse_peers.monitor.doctor.findings import Finding
+from pulse_peers.monitor.doctor.model import check_model_access
 from pulse_peers.terminal import plain_console
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
@@ -54,6 +55,8 @@ class Doctor:
                 self._show(await compute(machine.check_kernels, device))
             else:
                 device = None
+        if run and run.spec.model.revision and patient.role != "bootstrap":
+            self._show(await compute(check_model_access, run.spec.model.name, run.spec.model.revision))
         if run and patient.home:
             parameters, mapped = run.spec.model.parameters, 0
             if device is not None:  # a bootstrap holds no model

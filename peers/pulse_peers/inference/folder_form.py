@@ -1,0 +1,54 @@
+"""What a model's folder holds for a version of a run: the base checkpoint, with the trained values."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from pulse_swarm.disk import write_atomically
+from pulse_swarm.errors import PulseError
+from pulse_swarm.models import hub
+from pulse_swarm.models.checkpoint_map import UnmappableError
+from pulse_swarm.models.files import CONFIG, WEIGHTS, map_tensors, read_json, weight_files, write_export_files
+
+log = logging.getLogger(__name__)
+
+
+class FolderForm:
+    def __init__(self, model_folder: Path, base: Mapping[str, Tensor]) -> None:
+        self._folder, self._has_own_head = model_folder, hub.HEAD in base
+        self.weights_name = WEIGHTS
+        stored = map_tensors(weight_files(model_folder))
+        try:
+            self._map = hub.checkpoint_map(model_folder, base)
+            self.is_run_form = self._map.is_identity(stored)
+        except UnmappableError:
+            # `init` refuses such a model, but the first release's did not.
+            _require_no_buffers(stored, base)
+            log.warning("warning: this model's folder gets transformers' own names, which only it may load")
+            self.is_run_form = True
+
+    def tensors(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """For where the run's weights are not in the folder's form already."""
+        return self._map.checkpoint(weights, map_tensors(weight_files(self._folder)))
+
+    def write_files(self, out: Path) -> None:
+        write_export_files(self._folder, out)
+        config = read_json(out / CONFIG) if (out / CONFIG).is_file() else {}
+        if self._has_own_head and config.get("tie_word_embeddings"):
+            # Other engines believe the config, and would skip the head that was trained.
+            untied = json.dumps(config | {"tie_word_embeddings": False}, indent=2)
+            write_atomically(out / CONFIG, untied.encode() + b"\n")
+
+
+def _require_no_buffers(stored: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+    """A run carries parameters only, and a folder without the model's other state would load wrongly."""
+    # Parameters may be renamed on loading, but keep their last word. Old checkpoints also hold constants.
+    known = {name.rpartition(".")[2] for name in weights} | {"bias", "masked_bias", "inv_freq"}
+    for name in stored:
+        if name.rpartition(".")[2] not in known:
+            raise PulseError(
+                f"{name} is not a parameter, so a folder would lack it. Use `serve` for this model."
+            )
