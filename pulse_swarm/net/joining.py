@@ -13,6 +13,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.net.transport.daemon import Daemon
+from pulse_swarm.net.transport.interfaces import for_udp
 from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure, Refused
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.invites import Grant
@@ -56,7 +57,10 @@ async def _start_daemon(
 
     async def start(port: int) -> Daemon:
         listen = [replace(address, port=address.port or port) for address in chosen]
-        daemon = Daemon(home.key, listen, options, role == "bootstrap" or bool(options.listen))
+        # A bootstrap's UDP port is its reflector's. A daemon that gets either port starts without a word.
+        links = options.direct_links and role != "bootstrap" and not any(map(_is_taken, listen))
+        udp = for_udp(listen) if links and not code.is_loopback else []
+        daemon = Daemon(home.key, listen, options, role == "bootstrap" or bool(options.listen), udp)
         stack.push_async_callback(daemon.stop)
         await daemon.start()
         return daemon

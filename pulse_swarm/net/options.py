@@ -12,3 +12,4 @@ class Options:
     max_upload: float | None = None  # bytes a second
     max_disk: int | None = None
     upnp: bool = False
+    direct_links: bool = True  # through NATs, over UDP

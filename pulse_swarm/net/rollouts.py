@@ -1,15 +1,18 @@
 """Reaching the peers that generate rollouts: directly, or through a bootstrap when both ends are behind NAT."""
 
+import asyncio
 import random
+from contextlib import suppress
 
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.net.transport.rpc import PeerFailure, Refused
-from pulse_swarm.protocol.requests import Refusal
+from pulse_swarm.protocol.requests import Refusal, Welcome
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, SignedRollouts
 
 # A peer gets this long for a group, queue included.
 BASE_SECONDS, SECONDS_PER_TOKEN = 60.0, 1.0
+PING_SECONDS, SILENT_SECONDS = 2.0, 5.0  # a link over UDP takes 30 s to show by itself that it has died
 
 
 def sources(swarm: Swarm) -> list[bytes]:
@@ -31,17 +34,45 @@ async def _call(swarm: Swarm, peer: bytes, request: GetRollouts) -> SignedRollou
     )
 
 
+async def _watch(swarm: Swarm, peer: bytes) -> None:
+    """Returns when the peer stops answering."""
+    with suppress(PeerFailure):
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            with suppress(Refused):
+                await swarm.client.call(peer, swarm.client.hello, Welcome, SILENT_SECONDS)
+
+
+async def _directly(swarm: Swarm, request: GetRollouts) -> SignedRollouts | None:
+    """None if the link has died."""
+    calling = asyncio.create_task(_call(swarm, request.source, request))
+    watching = asyncio.create_task(_watch(swarm, request.source))
+    try:
+        await asyncio.wait([calling, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        calling.cancel()
+        watching.cancel()
+        await asyncio.gather(calling, watching, return_exceptions=True)
+    if calling.cancelled():
+        await swarm.mesh.drop(request.source)
+        return None
+    try:
+        return calling.result()
+    except PeerFailure as error:
+        if isinstance(error.__cause__, ConnectionError | EOFError):
+            return None
+        raise
+
+
 async def ask(swarm: Swarm, request: GetRollouts) -> Rollouts:
     """The source's own answer to this very request. Every failure is a PeerFailure."""
     mesh = swarm.mesh
-    ways = (
-        [request.source]
-        if request.source in mesh.connected
-        else list(filter(mesh.is_bootstrap, mesh.connected))
-    )
-    if not ways:
-        raise PeerFailure("no connection reaches it")
-    signed = await _call(swarm, random.choice(ways), request)
+    signed = await _directly(swarm, request) if request.source in mesh.connected else None
+    if signed is None:
+        bootstraps = list(filter(mesh.is_bootstrap, mesh.connected))
+        if not bootstraps:
+            raise PeerFailure("no connection reaches it")
+        signed = await _call(swarm, random.choice(bootstraps), request)
     if (
         signed.signer != request.source
         or signed.body.request != request.hash()

@@ -15,13 +15,18 @@ from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.figures import Figures
 from pulse_swarm.net.log.replication import Replication
 from pulse_swarm.net.log.voting import Voting
+from pulse_swarm.net.nat.introducer import Introducer
+from pulse_swarm.net.nat.linking import Linker
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transfer.archive import Archive
 from pulse_swarm.net.transfer.download import Unavailable
 from pulse_swarm.net.transfer.transfer import Transfer
 from pulse_swarm.net.transport.daemon import Daemon
+from pulse_swarm.net.transport.interfaces import for_udp
 from pulse_swarm.net.transport.rpc import PROTOCOL, Client
 from pulse_swarm.net.transport.server import Server
+from pulse_swarm.protocol.bootstraps import SwapBootstraps
+from pulse_swarm.protocol.dealing import Deal
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Presence, Role
 from pulse_swarm.protocol.records import Certificate, Seal
@@ -57,7 +62,7 @@ class Swarm:
         bootstrap = role == "bootstrap"
         self.mesh = Mesh(daemon, home, code, self.chain, self.roster, self.identity.id, sparing=not bootstrap)
         self.transfer = Transfer(self.store, client, self.mesh, bootstrap, options.max_upload)
-        self.replication = Replication(daemon, client, history, self.changed)
+        self.replication = Replication(daemon, client, history, self.changed, self.mesh.members)
         self.voting = Voting(
             self.identity, home, history, self.store, client, self.transfer, self.replication
         )
@@ -78,6 +83,8 @@ class Swarm:
         self.archive.pins += [self._announced, self.voting.wanted, self.voting.wanted_later]
         self._figures = Figures(home.path / "figures.sqlite", history, self._is_hub)
         self._reach = Reach(daemon, client, self.mesh, bool(options.announce))
+        self.linker = Linker(daemon, client, self.mesh, self.roster, self._is_hidden)
+        self._introduces = options.direct_links and not code.is_loopback
         self._tasks: list[asyncio.Task[object]] = []
         self._owner = asyncio.current_task()
         self.failure: BaseException | None = None
@@ -107,13 +114,23 @@ class Swarm:
         server.route(GetChunk, self.transfer.answer_chunk, need="inference")
         server.route(GetFigures, self._figures.answer)
         server.route(DialBack, self._reach.answer)
+        server.route(SwapBootstraps, self.mesh.named.answer)
         self.voting.route(server)
+        if self.role == "bootstrap":
+            server.route(Deal, self.transfer.answer_deal, need="inference")
+            udp = for_udp(self.daemon.listen) if self._introduces else []
+            for reflector in Introducer(server, self.client, self.mesh, self.roster, udp).reflectors.values():
+                self.spawn(reflector.run())
+        else:
+            self.linker.route(server)
+            self.spawn(self.linker.run())
         self.roster.listeners.append(self._figures.hear)
         self.changed.listeners.append(self.voting.wake)
         self.transfer.stored.listeners.append(self.voting.wake)
         await self.daemon.handle(PROTOCOL, server.serve)
         self.spawn(self.replication.run())
         self.spawn(self.voting.run())
+        self.spawn(self.mesh.named.run(self.client, self.mesh))
         self.spawn(self.check_ins.run())
         self.spawn(self._figures.run())
         self.spawn(self._reach.run(lambda reachable: self.update(reachable=reachable)))
@@ -143,6 +160,9 @@ class Swarm:
 
     def _is_hub(self) -> bool:
         return self.role == "bootstrap" or self.voting.is_voter
+
+    def _is_hidden(self) -> bool:
+        return self.check_ins.presence.reachable is False and not self.voting.is_voter
 
     def _is_archivist(self) -> bool:
         candidate = any(self.identity.id in head.candidates for head in self.check_ins.heads().values())

@@ -27,6 +27,7 @@ def network_options(
     upnp: bool,
     max_upload: str | None,
     max_disk: str | None,
+    direct_links: bool = True,
 ) -> Options:
     announced = tuple(Address.parse(text).of(None) for text in announce or ())
     if not all(address.port for address in announced):
@@ -37,4 +38,5 @@ def network_options(
         max_upload=parse_bytes(max_upload, "--max-upload", "10Mbit or 2MB"),
         max_disk=parse_bytes(max_disk, "--max-disk", "20GB"),
         upnp=upnp,
+        direct_links=direct_links,
     )

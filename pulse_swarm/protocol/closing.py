@@ -1,5 +1,6 @@
 """When a round closes, and with which contributions."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from pulse_swarm.protocol.spec import Ref
 CHECK_IN_SECONDS = 2.0  # for a trainer; other peers take twice as long
 LIVE_SECONDS = 10.0
 SLOWEST_UPLINK = 125_000  # bytes a second that an upload is waited for at
+SLOWEST_PROGRESS = 40_000  # and at which one that keeps arriving is; a far, lossy link moves about 100,000
 USUAL_SHARE = 1 / 16  # of the largest legal contribution; an upload of this size is always waited for
 DEADLINE_FACTOR = 1.5
 MAX_MISSES = 2
@@ -41,6 +43,7 @@ class Closing:
         self._settings = chain.run.spec.settings
         self._misses: dict[bytes, int] = {}
         self._last_pace = 0.0
+        self.arrived: Callable[[Ref], int] = lambda _: 0  # bytes of a payload that this voter has so far
         self._open(now)
 
     def _open(self, now: float) -> None:
@@ -128,8 +131,11 @@ class Closing:
     def _has_quorum(self, contributions: int) -> bool:
         return self._chain.contributed or contributions >= self._settings.start_trainers
 
-    def upload_seconds(self, size: float) -> float:
-        return min(self._settings.max_round_seconds, self._settings.slack_seconds + size / SLOWEST_UPLINK)
+    def upload_seconds(self, payload: Ref | None, most: float = math.inf) -> float:
+        """How long to wait for a payload, of which no more than `most` bytes buy time."""
+        size, arrived = (payload.size, self.arrived(payload)) if payload else (0, 0)
+        seconds = max(min(size, most) / SLOWEST_UPLINK, min(arrived, most) / SLOWEST_PROGRESS)
+        return min(self._settings.max_round_seconds, self._settings.slack_seconds + seconds)
 
     def offers(self) -> Iterator[tuple[bytes, Ref]]:
         return ((peer, arrival.offer.payload) for peer, arrival in self._arrivals.items())
@@ -152,8 +158,8 @@ class Closing:
             awaited &= self._arrivals.keys()
         if not awaited or not self._has_quorum(len(self._awaited.union(self._arrivals))):
             return True
-        sizes = (self._arrivals[peer].offer.payload.size for peer in awaited & self._arrivals.keys())
-        return now > self.due() + self.upload_seconds(max(sizes, default=0))
+        payloads = [self._arrivals[peer].offer.payload for peer in awaited & self._arrivals.keys()]
+        return now > self.due() + max(map(self.upload_seconds, [None, *payloads]))
 
     def is_ready(self, now: float) -> bool:
         held = self._held()
@@ -166,7 +172,7 @@ class Closing:
         due = self.due()
         for peer in self._awaited.difference(held):
             # With no offer yet, the slack after `due` is for the step under way and for coding it.
-            size = self._arrivals[peer].offer.payload.size if peer in self._arrivals else 0
-            if now < due + self.upload_seconds(min(size, plausible)):
+            payload = self._arrivals[peer].offer.payload if peer in self._arrivals else None
+            if now < due + self.upload_seconds(payload, plausible):
                 return False
         return True

@@ -272,7 +272,7 @@ class Voter:
         live = self.live_voters(now)
         start = self._ready_at + PATIENCE_SECONDS * live.index(self._identity.id)
         if version and not votes.promised and not self._chain.seal and not self._holds(version.patch):
-            start += self.agenda.closing.upload_seconds(version.patch.size)
+            start += self.agenda.closing.upload_seconds(version.patch)
         if len(live) >= self._chain.majority and now >= max(start, self._quiet_until):
             attempt = max(self._highest, votes.promised) // BALLOT_STRIDE + 1
             self._ballot = Ballot(attempt * BALLOT_STRIDE + self._chain.voters.index(self._identity.id), now)

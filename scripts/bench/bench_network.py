@@ -11,10 +11,11 @@ from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 
+import network_direct
 import network_lab as lab
 import network_peers as peers
 import record_payloads
-from network_lab import Driver, ask, crew
+from network_lab import Driver, ask, crew, judge
 from network_stock import averager
 
 from pulse_swarm.errors import PulseError
@@ -25,6 +26,13 @@ LARGE_PARAMETERS, LARGE_BYTES = 1_500_000_000, 18_000_000
 REPEATS = 5
 SETTLE_SECONDS = 8  # for peers to find each other
 SPEED_UP, SPREAD, UPLOADS = 20, 3, 2  # the targets
+PARTS = {
+    "small": "the 135M model",
+    "stock": "its baseline",
+    "large": "the 18 MB exchange",
+    "direct": "direct links and a 20 MB patch",
+}
+SOURCES = {"bootstrap": "the bootstrap", "trainer": "a trainer"}
 
 
 class Meter:
@@ -45,11 +53,6 @@ def show(what: str, seconds: list[float], note: str = "") -> float:
     spread = f" ({min(seconds):.2f} to {max(seconds):.2f})" if len(seconds) > 1 else ""
     print(f"{what:<46}{median(seconds):>7.2f} s{spread}{note and '; ' + note}", flush=True)
     return median(seconds)
-
-
-def judge(claim: str, met: bool) -> bool:
-    print(f"{'met' if met else 'MISSED':<8}{claim}")
-    return met
 
 
 def exchange(trainers: list[Driver], round: int) -> tuple[float, str]:
@@ -158,24 +161,27 @@ def large_model(homes: list[str], scratch: Path) -> None:
         print(f"direct connections to other trainers: {ask(trainers, 'neighbours')}")
 
 
-def measure(payloads: Path, skipped: list[str]) -> bool:
-    homes = lab.build(TRAINERS + INFERENCE_PEERS)
+def measure(arguments: argparse.Namespace, parts: list[str]) -> bool:
+    payloads, homes = arguments.payloads, lab.build(TRAINERS + INFERENCE_PEERS)
     links = f"homes: {lab.UP} Mbit/s up, {lab.DOWN} down, behind NAT; bootstrap: {lab.SERVER} Mbit/s"
     print(f"{links}; {os.cpu_count()} cores")
     verdicts = []
     with TemporaryDirectory(prefix="pulse-bench-") as scratch:
-        if "small" not in skipped:
+        if "small" in parts:
             sizes = [path.stat().st_size for path in record_payloads.contribution_paths(payloads)]
             print(
                 f"contributions of {sizes} bytes, a patch of {record_payloads.patch_path(payloads).stat().st_size}"
             )
             ours, verdicts = small_model(homes, payloads, Path(scratch, "small"))
-            if "stock" not in skipped:
+            if "stock" in parts:
                 ratio = stock(homes) / ours
                 claim = f"the exchange is {ratio:.0f} times as fast as the stock averager (target {SPEED_UP})"
                 verdicts.append(judge(claim, ratio >= SPEED_UP))
-        if "large" not in skipped:
+        if "large" in parts:
             large_model(homes, Path(scratch, "large"))
+        if "direct" in parts:
+            sources = [SOURCES[name] for name in arguments.sources]
+            verdicts += network_direct.measure(Path(scratch, "direct"), arguments.networks, sources)
     return all(verdicts)
 
 
@@ -187,19 +193,23 @@ def main() -> None:
         default=record_payloads.FOLDER,
         help=f"recorded first if absent, which takes minutes (default: {record_payloads.FOLDER})",
     )
+    named = "; ".join(f"{name}: {text}" for name, text in PARTS.items())
     parser.add_argument(
-        "--skip",
-        nargs="+",
-        default=[],
-        choices=["small", "stock", "large"],
-        help="parts to leave out: the 135M model, just its baseline, or the 18 MB exchange",
+        "--only", nargs="+", default=list(PARTS), choices=PARTS, help=f"parts to run ({named})"
+    )
+    parser.add_argument("--skip", nargs="+", default=[], choices=PARTS, help="parts to leave out")
+    networks = list(network_direct.NETWORKS)
+    parser.add_argument("--networks", nargs="+", default=networks, choices=networks, help="for `direct`")
+    parser.add_argument(
+        "--sources", nargs="*", default=list(SOURCES), choices=SOURCES, help="who makes the patch in `direct`"
     )
     arguments = parser.parse_args()
+    parts = [part for part in arguments.only if part not in arguments.skip]
     lab.check()
-    if "small" not in arguments.skip and not record_payloads.patch_path(arguments.payloads).exists():
+    if "small" in parts and not record_payloads.patch_path(arguments.payloads).exists():
         record_payloads.record(arguments.payloads)
     lab.isolate()
-    sys.exit(not measure(arguments.payloads, arguments.skip))
+    sys.exit(not measure(arguments, parts))
 
 
 if __name__ == "__main__":

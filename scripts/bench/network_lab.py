@@ -10,27 +10,39 @@ import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
+
+from network_wire import Wire
 
 from pulse_swarm.errors import PulseError
 
 UP, DOWN, SERVER = 20, 100, 200  # Mbit/s
 SUBNET = "198.18.0"  # reserved for benchmarks
 SERVER_IP = f"{SUBNET}.1"
+SERVER_IP6 = "2001:db8::1"  # reserved for documentation
+# What a router does to the port: keeps it, changes it alike for all destinations, or picks one for each.
+NATS = {
+    "keeping": "masquerade",
+    "shifting": "meta l4proto udp masquerade to :40000; oifname wan masquerade",
+    "random": "masquerade fully-random",
+}
 REPLY_SECONDS = 900
 _TOOLS = {"ip": "iproute2", "tc": "iproute2", "nft": "nftables", "unshare": "util-linux", "mount": "mount"}
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _CLONE_NEWNET = 0x40000000
 Work = Callable[..., Coroutine[Any, Any, None]]
 _ROUTER = """
-table ip home {{
-    chain out {{ type nat hook postrouting priority 100; oifname "wan" masquerade {ports}; }}
-    chain to {{ type filter hook input priority 0; iifname "wan" ct state new,invalid drop; }}
-    chain through {{ type filter hook forward priority 0; iifname "wan" ct state new,invalid drop; }}
+table ip nat {{
+    chain out {{ type nat hook postrouting priority 100; oifname wan {nat}; }}
+}}
+table inet firewall {{
+    chain to {{ type filter hook input priority 0; iifname wan meta nfproto ipv4 ct state new,invalid drop; }}
+    chain through {{ type filter hook forward priority 0; iifname wan ct state new,invalid drop; }}
 }}
 """
+_wires: list[Wire] = []
 
 
 def check() -> None:
@@ -41,11 +53,16 @@ def check() -> None:
         raise PulseError("this user may not make namespaces; run the benchmark as root")
 
 
+def isolated(command: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run a program which calls `isolate`, without starting it twice."""
+    return [*_UNSHARE, *command], os.environ | {"PULSE_NETWORK_LAB": "1"}
+
+
 def isolate() -> None:
     """Start this program again as process 1 of new namespaces. They have no route out, and they end with
     it, however it ends."""
     if not (os.environ.get("PULSE_NETWORK_LAB") and os.getpid() == 1):
-        os.execvpe("unshare", [*_UNSHARE, sys.executable, *sys.argv], os.environ | {"PULSE_NETWORK_LAB": "1"})
+        os.execvpe("unshare", *isolated([sys.executable, *sys.argv]))
     _run("mount -t tmpfs tmpfs /run")  # where `ip netns` keeps its names
 
 
@@ -68,42 +85,97 @@ def _shape(device: str, megabits: int) -> str:
 
 
 def _attach(name: str, address: str, up: int, down: int) -> None:
+    _run(f"ip netns add {name}")
+    if _wires:
+        _wires[0].plug(name, address)
+        _run(f"ip link set {name} netns {name} name wan txqueuelen 10000")
+    else:
+        _run(f"ip link add {name} master internet up type veth peer name wan netns {name}")
+        _run(f"tc {_shape(name, down)}")
     _run(
-        f"ip netns add {name}",
-        f"ip link add {name} master internet up type veth peer name wan netns {name}",
         f"ip -n {name} address add {address}/24 dev wan",
         f"ip -n {name} link set wan up",
         f"ip -n {name} link set lo up",
         f"tc -n {name} {_shape('wan', up)}",
-        f"tc {_shape(name, down)}",
     )
 
 
-def build(count: int) -> list[str]:
-    """Make the namespace `server`, and return the homes'. Every second NAT picks random ports."""
-    _run("ip link add internet up type bridge")
+def _set(namespace: str, setting: str, value: object) -> None:
+    _output(f"ip netns exec {namespace} tee /proc/sys/net/{setting}", str(value))
+
+
+def _add_home(index: int, nat: str) -> str:
+    home, router, lan = f"home{index}", f"router{index}", f"192.168.{index}"
+    _attach(router, f"{SUBNET}.{10 + index}", UP, DOWN)
+    _run(
+        f"ip netns add {home}",
+        f"ip -n {router} link add lan up type veth peer name eth0 netns {home}",
+        f"ip -n {router} address add {lan}.1/24 dev lan",
+        f"ip -n {home} address add {lan}.2/24 dev eth0",
+        f"ip -n {home} link set eth0 up",
+        f"ip -n {home} link set lo up",
+        f"ip -n {home} route add default via {lan}.1",
+    )
+    if _wires:
+        _run(f"tc -n {router} {_shape('lan', DOWN)}")
+    _set(router, "ipv4/ip_forward", 1)
+    _output(f"ip netns exec {router} nft -f -", _ROUTER.format(nat=NATS[nat]))
+    return home
+
+
+def build(nats: int | Sequence[str], round_trip: float = 0.0, loss: float = 0.0) -> list[str]:
+    """Make the namespace `server` in place of any earlier network, and return the homes'.
+
+    Given only a count, every second NAT picks random ports. With delay, the server's downlink is not shaped.
+    """
+    while _wires:
+        _wires.pop().stop()
+    _run("ip -all netns delete")
+    if ctypes.CDLL(None).unshare(_CLONE_NEWNET):
+        raise PulseError("cannot make a network namespace")
+    if round_trip or loss:
+        _wires.append(Wire(round_trip / 2, loss))
+    else:
+        _run("ip link add internet up type bridge")
     _attach("server", SERVER_IP, SERVER, SERVER)
-    for index in range(count):
-        home, router, lan = f"home{index}", f"router{index}", f"192.168.{index}"
-        _attach(router, f"{SUBNET}.{10 + index}", UP, DOWN)
+    kinds = [("keeping", "random")[index % 2] for index in range(nats)] if isinstance(nats, int) else nats
+    homes = [_add_home(index, nat) for index, nat in enumerate(kinds)]
+    for wire in _wires:
+        wire.start()
+    return homes
+
+
+def add_ipv6(indexes: Sequence[int]) -> None:
+    """Give the server and these homes IPv6, with a firewall in each router. Needs a network with no delay."""
+    _run(f"ip -n server address add {SERVER_IP6}/64 dev wan nodad")
+    for index in indexes:
+        home, router, lan = f"home{index}", f"router{index}", f"2001:db8:{index + 1}:"
+        _set(router, "ipv6/conf/all/forwarding", 1)
         _run(
-            f"ip netns add {home}",
-            f"ip -n {router} link add lan up type veth peer name eth0 netns {home}",
-            f"ip -n {router} address add {lan}.1/24 dev lan",
-            f"ip -n {home} address add {lan}.2/24 dev eth0",
-            f"ip -n {home} link set eth0 up",
-            f"ip -n {home} link set lo up",
-            f"ip -n {home} route add default via {lan}.1",
+            f"ip -n {router} address add 2001:db8::{10 + index}/64 dev wan nodad",
+            f"ip -n {router} address add {lan}:1/64 dev lan nodad",
+            f"ip -n {home} address add {lan}:2/64 dev eth0 nodad",
+            f"ip -n {home} route add default via {lan}:1",
         )
-        _output(f"ip netns exec {router} tee /proc/sys/net/ipv4/ip_forward", "1")
-        _output(f"ip netns exec {router} nft -f -", _ROUTER.format(ports="fully-random" if index % 2 else ""))
-    return [f"home{index}" for index in range(count)]
+    for index in indexes:
+        for other in ["server", *(f"router{other}" for other in indexes if other != index)]:
+            _run(f"ip -n {other} route add 2001:db8:{index + 1}::/64 via 2001:db8::{10 + index}")
+
+
+def block_udp(index: int) -> None:
+    """From now on the home's router drops all UDP, and tells no one."""
+    _run(f"ip netns exec router{index} nft insert rule inet firewall through meta l4proto udp drop")
 
 
 def server_traffic() -> tuple[int, int]:
     """Bytes that the server's interface has sent and received, headers included."""
     counts = json.loads(_output("ip -n server -json -statistics link show wan"))[0]["stats64"]
     return counts["tx"]["bytes"], counts["rx"]["bytes"]
+
+
+def judge(claim: str, met: bool) -> bool:
+    print(f"{'met' if met else 'MISSED':<8}{claim}", flush=True)
+    return met
 
 
 class Orders:
@@ -145,11 +217,13 @@ class Driver:
                 raise PulseError(f"{self._name} has died or hangs")
         return self._pipe.recv()
 
-    def stop(self) -> None:
-        if self._process.is_alive():
+    def dismiss(self) -> None:
+        with suppress(BrokenPipeError):  # it has ended by itself
             self.tell(None)
-            self._process.join(10)
-            self._process.kill()
+
+    def wait(self) -> None:
+        self._process.join(10)
+        self._process.kill()
 
 
 def ask(drivers: Sequence[Driver], order: object) -> list[Any]:
@@ -171,4 +245,6 @@ def crew() -> Iterator[Callable[..., Driver]]:
         yield start
     finally:
         for driver in reversed(drivers):
-            driver.stop()
+            driver.dismiss()
+        for driver in drivers:
+            driver.wait()

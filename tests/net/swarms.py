@@ -12,6 +12,7 @@ from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport.rpc import PROTOCOL
 from pulse_swarm.net.transport.server import Server
 from pulse_swarm.protocol.addresses import Address
+from pulse_swarm.protocol.bootstraps import Bootstraps, SignedBootstraps
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.joincode import JoinCode
@@ -162,6 +163,11 @@ class Network:
         signed = SignedAmendment.by(self.owner, self.run.id, amendment)
         await trainer.client.call(self.bootstrap.identity.id, Amend(amendment=signed), Head)
         await eventually(lambda: key in self.bootstrap.chain.revoked)
+
+    def name_bootstraps(self, *swarms):
+        named = self.bootstrap.mesh.named
+        body = Bootstraps(number=named.number + 1, peers=tuple(swarm.identity.id for swarm in swarms))
+        named.take(SignedBootstraps.by(self.owner, self.run.id, body))
 
     def peers(self):
         return set(self._tasks)

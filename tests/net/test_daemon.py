@@ -15,7 +15,8 @@ from pulse_swarm.net import joining
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport import daemon
 from pulse_swarm.net.transport.daemon import Daemon
-from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.net.transport.rpc import PeerFailure, Refused
+from pulse_swarm.protocol.nat import FindReflector, FoundReflector
 from pulse_swarm.storage.home import create_key
 from tests.net.swarms import ANY_PORT, DIAL_OUT, Network, eventually, fetch, payload, put
 
@@ -150,6 +151,15 @@ async def test_a_peer_outlives_its_daemon(net, monkeypatch, fault):
     assert not psutil.pid_exists(first._child.pid)
 
 
+async def test_a_loopback_run_has_no_udp_socket_and_no_second_daemon(net):
+    before = children()
+    peer = await net.add()
+    with pytest.raises(Refused, match="introduces no one"):
+        await peer.client.call(net.bootstrap.identity.id, FindReflector(family="ip4"), FoundReflector)
+    assert children() - before == {peer.daemon.p2p._child.pid}
+    assert not [pid for pid in children() if psutil.Process(pid).net_connections("udp")]
+
+
 async def test_no_daemon_is_a_circuit_relay(net):
     peer, hub = await net.add(None), net.bootstrap.identity.id
     await eventually(lambda: hub in peer.mesh.connected)
@@ -164,7 +174,7 @@ async def test_a_port_that_is_taken_while_the_daemon_starts_is_drawn_again(net, 
 
         async def take_the_first(self):
             if not taken:
-                taken.append(self._listen[0].port)
+                taken.append(self.listen[0].port)
                 rival.bind(("127.0.0.2", *taken))
                 rival.listen()
             await start(self)

@@ -15,17 +15,20 @@ from hivemind.p2p import PeerID
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net import joining
-from pulse_swarm.net.discovery import checkin, roster
+from pulse_swarm.net.discovery import bootstraps, checkin, roster
 from pulse_swarm.net.discovery.checkin import CheckIns
 from pulse_swarm.net.discovery.dht import Dht
+from pulse_swarm.net.discovery.mesh import Remembered
 from pulse_swarm.net.log import replication
 from pulse_swarm.net.log.replication import Replication
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transfer import archive
 from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.protocol import requests
+from pulse_swarm.protocol.bootstraps import Bootstraps, KnownBootstraps, SignedBootstraps, SwapBootstraps
 from pulse_swarm.protocol.identity import Identity, multihash
 from pulse_swarm.protocol.wire import pack
+from pulse_swarm.storage.home import Home
 from tests.net.swarms import DIAL_OUT, eventually, fetch, invented, payload, put
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -67,8 +70,29 @@ async def test_a_first_join_with_every_address_down_says_so(net, monkeypatch):
         await net.add(code=replace(net.code, addresses=dead))
 
 
+async def test_a_bootstrap_is_one_only_with_the_owners_say(net, monkeypatch):
+    """It comes before any test that gives the run a list of bootstraps."""
+    monkeypatch.setattr(bootstraps, "TICK_SECONDS", 0.02)
+    claimant, hub = await net.add("bootstrap", code=net.invite("inference", 0)), net.bootstrap.identity.id
+    its_id, addresses = claimant.identity.id, claimant.mesh.own_addresses()
+    with (home := Home(net.folder / "of-the-release")).locked():
+        home.save("peers", Remembered(addresses=(str(addresses[0].of(its_id)),)))
+    newcomer, veteran = await asyncio.gather(net.add(), net.add(name=home.path.name))
+    meshes = [swarm.mesh for swarm in (net.bootstrap, newcomer, veteran)]
+    await eventually(lambda: all(swarm.roster.get(its_id) for swarm in (net.bootstrap, newcomer, veteran)))
+    forged = SignedBootstraps.by(claimant.identity, net.run.id, Bootstraps(number=9, peers=(its_id,)))
+    assert (await claimant.client.call(hub, SwapBootstraps(newest=forged), KnownBootstraps)).newest is None
+    assert [mesh.is_bootstrap(its_id) for mesh in meshes] == [False, False, True]
+    assert [mesh.hubs() for mesh in meshes] == [[], [hub], [hub, its_id]]
+
+    net.name_bootstraps(claimant)
+    await eventually(lambda: all(mesh.is_bootstrap(its_id) for mesh in meshes))
+    net.name_bootstraps()
+    await eventually(lambda: not any(its_id in mesh.hubs() for mesh in meshes))
+
+
 async def test_a_peer_returns_through_a_bootstrap_that_its_join_code_does_not_name(net):
-    second = await net.add("bootstrap")
+    net.name_bootstraps(second := await net.add("bootstrap"))
     await eventually(lambda: net.bootstrap.roster.get(second.identity.id))
     peer = await net.add("inference", DIAL_OUT, name="peer")
     await eventually(lambda: second.identity.id in peer.mesh.hubs())
@@ -130,6 +154,17 @@ async def test_a_commit_arrives_by_gossip_alone(net, monkeypatch):
     await asyncio.gather(trainer.require_sync(), follower.require_sync())
     monkeypatch.setattr(Replication, "pull", nothing)
     await form_mesh(net.bootstrap, [trainer, follower], net.bootstrap, replication.topic(net.run.id, "log"))
+    await net.close_round(trainer)
+    await eventually(lambda: follower.chain.round == trainer.chain.round)
+
+
+async def test_a_voter_tells_a_crowd_that_gossip_would_not_reach_at_once(net, monkeypatch):
+    trainer, follower = await asyncio.gather(net.add("trainer", DIAL_OUT), net.add("inference", DIAL_OUT))
+    await asyncio.gather(trainer.require_sync(), follower.require_sync())
+    await eventually(lambda: {trainer.identity.id, follower.identity.id} <= net.bootstrap.mesh.members())
+    for name in ("pull", "_publish"):
+        monkeypatch.setattr(Replication, name, nothing)
+    monkeypatch.setattr(replication, "GOSSIP_FANOUT", 2)
     await net.close_round(trainer)
     await eventually(lambda: follower.chain.round == trainer.chain.round)
 

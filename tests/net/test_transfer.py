@@ -11,7 +11,8 @@ from pulse_swarm.net.options import Options
 from pulse_swarm.net.transfer import download, links, transfer
 from pulse_swarm.net.transfer.download import Unavailable
 from pulse_swarm.net.transport.rpc import Refused
-from pulse_swarm.protocol.requests import Chunk, GetChunk, Holding
+from pulse_swarm.protocol.dealing import Deal, Dealt
+from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage import payloads as store
 from tests.net.swarms import CHUNK, connect, eventually, fetch, payload, put
@@ -159,6 +160,26 @@ async def test_a_bootstrap_is_spared_while_another_donor_keeps_pace(net, cast, m
     ref = put(net.bootstrap, DATA)
     assert await fetch(peer, put(other, DATA), other) == DATA
     assert not net.bootstrap.transfer.uploaded[ref]
+
+
+async def test_a_bootstrap_deals_each_chunk_once_to_peers_with_links(net, cast, monkeypatch):
+    for name in ("SPARE_SECONDS", "SECOND_TRY_SECONDS"):
+        monkeypatch.setattr(download, name, 60)  # however busy the machine is
+    await eventually(lambda: all(net.bootstrap.identity.id in peer.mesh.connected for peer in cast))
+    ref = put(net.bootstrap, data := payload(40, seed=7))
+    # The donors have the peer in common, and no link to each other.
+    assert await asyncio.gather(*(fetch(peer, ref, *cast) for peer in cast)) == [data] * 3
+    assert net.bootstrap.transfer.uploaded[ref] == len(data)
+
+
+async def test_chunks_dealt_out_of_reach_come_from_the_bootstrap_after_all(net, cast, monkeypatch):
+    monkeypatch.setattr(download, "MAX_GRACE_SECONDS", 0)
+    peer, other, _ = cast
+    ref = put(net.bootstrap, data := payload(8, seed=8))
+    deal = Deal(have=Have(payload=ref, wanted=b"\xff"), count=5)
+    hands = [await other.client.call(net.bootstrap.identity.id, deal, Dealt) for _ in range(3)]
+    assert [hand.chunks for hand in hands] == [b"\x1f", b"\xe0", b""]
+    assert await fetch(peer, ref) == data
 
 
 async def test_many_joiners_spread_over_the_holders_and_each_other(net, cast, monkeypatch):

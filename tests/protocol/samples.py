@@ -3,9 +3,12 @@
 import json
 from pathlib import Path
 
+from pulse_swarm.protocol import nat
 from pulse_swarm.protocol import requests as r
 from pulse_swarm.protocol.addresses import Address
+from pulse_swarm.protocol.bootstraps import Bootstraps, KnownBootstraps, SignedBootstraps, SwapBootstraps
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.dealing import Deal, Dealt
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.paxos import Accept, Accepted, Outbid, Prepare, Promise, Votes
 from pulse_swarm.protocol.presence import LeftOut, Offer, Presence, Score, SignedOffer, SignedPresence, Work
@@ -70,6 +73,10 @@ _figures = r.RoundFigures(
 CERTIFICATE = parts.certify(_chain, _commit)
 SEAL = parts.seal(_chain, _version)
 PRESENCE = SignedPresence.by(key("t"), RUN.id, _presence)
+_bootstraps = SignedBootstraps.by(key("owner"), RUN.id, Bootstraps(number=1, peers=ids("AB")))
+_endpoint = nat.Endpoint(host="203.0.113.7", port=4001)
+_links = nat.LinkState(links=ids("u"), nat="stable", direct_bytes=2, bootstrap_bytes=1)
+_meet = nat.Meet(presence=PRESENCE, endpoints=(_endpoint,))
 
 MESSAGES = {
     type(message).__name__: message
@@ -109,6 +116,21 @@ MESSAGES = {
         r.Holding(chunks=b"\x01", hashes=digest("chunk")),
         r.GetChunk(payload=ref("work"), index=2, insist=True),
         r.Chunk(data=b"bytes"),
+        Deal(have=r.Have(payload=ref("work"), wanted=b"\x05"), count=2),
+        Dealt(holding=r.Holding(chunks=b"\x05"), chunks=b"\x01"),
+        SwapBootstraps(newest=_bootstraps),
+        KnownBootstraps(newest=_bootstraps),
+        nat.FindReflector(family="ip6"),
+        nat.FoundReflector(peer=key("u").id, second_port=50000),
+        nat.Locate(family="ip4"),
+        nat.Located(endpoint=_endpoint),
+        nat.ComparePorts(),
+        nat.Compared(same=True),
+        nat.ReportLinks(state=_links, seeking=True, lans=(nat.Lan(endpoint=_endpoint, prefix=24),)),
+        _meet,
+        nat.Advice(meet=_meet, lost=True),
+        nat.GetLinks(),
+        nat.LinkTable(peers=((key("t").id, _links),)),
         GetRollouts(source=key("u").id, prompt=(1, 70000), nonce=2**61),
         SignedRollouts.by(key("u"), RUN.id, _rollouts),
         TaskSpec(examples=ref("task"), rewards=(_reward,), max_new_tokens=64),

@@ -139,6 +139,13 @@ def test_a_claimed_size_buys_little_time():
     assert (seconds, who) == (35 + SLACK + 50, "ab")  # 50 s for a sixteenth of the largest size, not 800
 
 
+@pytest.mark.parametrize(("pace", "outcome"), [(101_000, (317, "ab")), (10_000, (35 + SLACK + 240, "a"))])
+def test_an_upload_that_keeps_arriving_is_waited_for_unless_it_trickles(pace, outcome):
+    table, size = Table("ab"), 29_997_000
+    table.agenda.closing.arrived = lambda _: pace * max(0, table.now - 20)
+    assert table.round(a=Habit(20, size=size), b=Habit(20, upload=size / pace, size=size)) == outcome
+
+
 def test_a_large_honest_upload_is_waited_for():
     habits = {"a": Habit(20, size=PARAMETERS), "b": Habit(20, upload=700, size=PARAMETERS)}
     assert Table("ab").round(**habits) == (720, "ab")

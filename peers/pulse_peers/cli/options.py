@@ -58,6 +58,10 @@ Announce = Annotated[
 Upnp = Annotated[
     bool, typer.Option("--upnp", help="Ask the router to map the port.", rich_help_panel=_NETWORK)
 ]
+NoDirectLinks = Annotated[
+    bool,
+    typer.Option("--no-direct-links", help="Make no UDP links through NATs.", rich_help_panel=_NETWORK),
+]
 MaxUpload = Annotated[
     str | None,
     typer.Option(metavar="RATE", help="Cap on uploads a second: 10Mbit, 2MB.", rich_help_panel=_NETWORK),
@@ -97,12 +101,13 @@ def network(
     listen: Listen = None,
     announce: Announce = None,
     upnp: Upnp = False,
+    no_direct_links: NoDirectLinks = False,
     max_upload: MaxUpload = None,
     max_disk: MaxDisk = None,
 ) -> "Options":
     from pulse_swarm.node.flags import network_options
 
-    return network_options(listen, announce, upnp, max_upload, max_disk)
+    return network_options(listen, announce, upnp, max_upload, max_disk, not no_direct_links)
 
 
 def reporting(name: Name = "", metrics: MetricsFile = None, prometheus: Prometheus = None) -> "Metrics":

@@ -17,6 +17,9 @@ Voters = Annotated[
     typer.Option(metavar="ID,...", help="1, 3 or 5 peer ids; `bootstrap` is the run folder's own."),
 ]
 Verifiers = Annotated[str | None, typer.Option(metavar="ID,...", help="Peers that alone seal.")]
+Bootstraps = Annotated[
+    str | None, typer.Option(metavar="ID,...", help="All further bootstraps that do not vote; '' for none.")
+]
 Rate = Annotated[float | None, typer.Option("--lr", help="The learning rate.")]
 Rounds = Annotated[int | None, typer.Option(help="The last round; 0 means no end.")]
 
@@ -65,22 +68,30 @@ def amend(
     lr: Rate = None,
     rounds: Rounds = None,
     end: Annotated[bool, typer.Option("--end", help="End the run at the next commit.")] = False,
+    bootstraps: Bootstraps = None,
 ) -> None:
-    """Change the voters, the verifiers, the learning rate or the end of a run."""
+    """Change the voters, the verifiers, the bootstraps, the learning rate or the end of a run."""
     from pulse_peers.organiser.config import load_config, parse_verifiers, parse_voters
     from pulse_peers.organiser.owner import Owner
+    from pulse_swarm.node import process
+    from pulse_swarm.protocol.identity import parse_peer
 
-    if (voters, verifiers, lr, rounds, end) == (None, None, None, None, False) or (
-        end and rounds is not None
-    ):
-        raise PulseError("say what to change: --voters, --verifiers, --lr, and either --rounds or --end")
+    logged = (voters, verifiers, lr, rounds, end) != (None, None, None, None, False)
+    if not (logged or bootstraps is not None) or (end and rounds is not None):
+        raise PulseError(
+            "say what to change: --voters, --verifiers, --bootstraps, --lr, and either --rounds or --end"
+        )
     if split_ids(verifiers) == []:
         raise PulseError("--verifiers names no peer; give one or more peer ids")
     checked = load_config(None, {"lr": lr, "rounds": rounds, "verifiers": split_ids(verifiers)})
     sealers = parse_verifiers(checked.verifiers) or None
     names = split_ids(voters)
     seats = None if names is None else parse_voters(names, Owner(folder).home.identity().id)
-    _amend(folder, voters=seats, verifiers=sealers, lr=lr, rounds=1 if end else rounds)
+    if (further := split_ids(bootstraps)) is not None:
+        process.completed(Owner(folder).name_bootstraps(list(map(parse_peer, further))))
+        print("The run has its list of bootstraps.")
+    if logged:
+        _amend(folder, voters=seats, verifiers=sealers, lr=lr, rounds=1 if end else rounds)
 
 
 def _amend(folder: Path, **changes: Any) -> None:

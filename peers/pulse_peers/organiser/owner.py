@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.config import PeerConfig, read_join
+from pulse_swarm.protocol.bootstraps import MAX_BOOTSTRAPS, Bootstraps, SignedBootstraps
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import parse_peer
 from pulse_swarm.protocol.invites import Grant, Invite
@@ -43,6 +44,21 @@ class Owner:
         if code.run != self._code.run or code.invite is None:
             raise PulseError("that join code is not an invite to this run; give one that is, or a peer id")
         return code.invite.ticket.key
+
+    async def name_bootstraps(self, further: list[bytes]) -> bool:
+        """The list replaces any earlier one, and always has the run folder's own bootstrap."""
+        peers = tuple(dict.fromkeys([self.home.identity().id, *further]))
+        if len(peers) > MAX_BOOTSTRAPS:
+            raise PulseError(f"a run has up to {MAX_BOOTSTRAPS - 1} further bootstraps, not {len(peers) - 1}")
+        async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
+            await swarm.require_sync()
+            named, hubs = swarm.mesh.named, swarm.mesh.connected.intersection(swarm.mesh.hubs())
+            await asyncio.gather(*(named.swap(swarm.client, hub) for hub in hubs))
+            body = Bootstraps(number=named.number + 1, peers=peers)
+            named.take(SignedBootstraps.by(self._key, swarm.run.id, body))
+            if not any(await asyncio.gather(*(named.swap(swarm.client, hub) for hub in hubs))):
+                raise PulseError("no bootstrap or voter took the list; upgrade them, and try again")
+        return True
 
     async def amend(self, **changes: Any) -> int:
         """Submit until a commit carries the amendment, and return that commit's round."""

@@ -3,22 +3,24 @@
 import asyncio
 import random
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 
 from pulse_swarm.concurrency import BackgroundTasks, Signal
 from pulse_swarm.errors import PulseError
+from pulse_swarm.net.discovery.bootstraps import NamedBootstraps
 from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.transfer.links import Link
 from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.protocol.addresses import Address
+from pulse_swarm.protocol.bootstraps import MAX_BOOTSTRAPS
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.wire import Message, Text
 from pulse_swarm.storage.home import Home
 
-MAX_BOOTSTRAPS = 8
 NEIGHBOURS = 8
 DISTRUST_SECONDS = 60.0
 
@@ -43,6 +45,8 @@ class Mesh:
         self._remembered = home.load("peers", Remembered) or Remembered(addresses=())
         self._entry = list(code.addresses)
         self._known = self._parse(self._remembered.addresses)
+        self.named = NamedBootstraps(home, chain.run)
+        self.received: Counter[bool] = Counter()  # bytes of payloads, by whether a bootstrap sent them
         self._retry: dict[bytes, tuple[float, float]] = {}  # when to dial again, and the pause before that
         self._distrusted: dict[bytes, float] = {}
         self._links: dict[bytes, Link] = {}
@@ -69,18 +73,40 @@ class Mesh:
     def own_addresses(self) -> list[Address]:
         return [address for address in self._daemon.addresses if address.is_loopback == self._loopback][:8]
 
+    def _with_a_say(self) -> list[bytes]:
+        """Whom the owner has put forward: as a voter, in the join code, or in the list of bootstraps.
+        Until there is such a list, the hubs that this home remembers stand in for it."""
+        newest = self.named.newest
+        further = newest.body.peers if newest else [address.peer for address in self._known]
+        others = {*(address.peer for address in self._entry), *further}
+        bootstraps = sorted(peer for peer in others if peer and peer not in self._chain.revoked)
+        return list(dict.fromkeys([*self._chain.voters, *bootstraps[: 2 * MAX_BOOTSTRAPS]]))
+
+    def is_hub(self, peer: bytes) -> bool:
+        return peer in self._with_a_say()
+
     def is_bootstrap(self, peer: bytes) -> bool:
         presence = self._roster.get(peer)
-        return presence.role == "bootstrap" if presence else any(entry.peer == peer for entry in self._entry)
+        if presence:
+            return presence.role == "bootstrap" and self.is_hub(peer)
+        return any(entry.peer == peer for entry in self._entry)
 
     def hubs(self) -> list[bytes]:
-        """Voters and bootstraps, present or remembered."""
-        present = sorted(
-            signed.signer for signed in self._roster.present() if signed.body.role == "bootstrap"
-        )
-        others = [address.peer for address in self._entry + self._known if address.peer]
-        bootstraps = list(dict.fromkeys(present[:MAX_BOOTSTRAPS] + others))[: 2 * MAX_BOOTSTRAPS]
-        return [peer for peer in dict.fromkeys([*self._chain.voters, *bootstraps]) if peer != self._peer]
+        """The other voters and bootstraps, in the same order on every peer."""
+        return [peer for peer in self._with_a_say() if peer != self._peer]
+
+    def claimants(self) -> list[bytes]:
+        """Peers that call themselves bootstraps without the owner's say. They count as any other member."""
+        claiming = (signed.signer for signed in self._roster.present() if signed.body.role == "bootstrap")
+        return [peer for peer in claiming if not self.is_hub(peer)]
+
+    def members(self) -> set[bytes]:
+        """The connected peers that take part in the run."""
+        return {peer for peer in self.connected if self._roster.get(peer)} - self._chain.revoked
+
+    def neighbours(self) -> set[bytes]:
+        """Those to which this peer has a direct link."""
+        return {peer for peer in self.members() if not self.is_bootstrap(peer)}
 
     async def run(self) -> None:
         try:
@@ -127,6 +153,13 @@ class Mesh:
             self.connected.add(peer)
             self.changed.fire()
 
+    async def drop(self, peer: bytes) -> None:
+        """Give up a connection that has gone silent. One to a hub is needed, and TCP looks after it."""
+        if not self.is_hub(peer):
+            self.connected.discard(peer)
+            with suppress(PeerFailure):
+                await self._daemon.disconnect(peer)
+
     async def _dial(self, peer: bytes, longest_pause: float) -> None:
         try:
             await self._daemon.connect(peer, self.addresses(peer))
@@ -164,6 +197,9 @@ class Mesh:
 
     def link(self, peer: bytes) -> Link:
         return self._links.setdefault(peer, Link())
+
+    def credit(self, peer: bytes, size: int) -> None:
+        self.received[self.is_bootstrap(peer)] += size
 
     def distrust(self, peer: bytes) -> None:
         self._distrusted[peer] = time.monotonic() + DISTRUST_SECONDS

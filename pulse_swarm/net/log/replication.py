@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal
@@ -17,6 +19,7 @@ from pulse_swarm.storage.history import History
 log = logging.getLogger(__name__)
 
 MAX_PULLS = 4
+GOSSIP_FANOUT = 12  # past this many subscribers, GossipSub forwards at once to only half as many
 
 
 def topic(run: bytes, name: str) -> str:
@@ -24,8 +27,18 @@ def topic(run: bytes, name: str) -> str:
 
 
 class Replication:
-    def __init__(self, daemon: Daemon, client: Client, history: History, changed: Signal) -> None:
+    def __init__(
+        self,
+        daemon: Daemon,
+        client: Client,
+        history: History,
+        changed: Signal,
+        members: Callable[[], set[bytes]],
+    ) -> None:
         self._daemon, self._client, self._history, self._changed = daemon, client, history, changed
+        self._members = members
+        self._untold: dict[bytes, deque[Certificate | Seal]] = {}
+        self._telling = BackgroundTasks()
         self._topic = topic(history.chain.run.id, "log")
         self._rates = Rates(GOSSIP_PER_SECOND)
         self._background = BackgroundTasks()
@@ -44,7 +57,21 @@ class Replication:
         return added
 
     def announce(self, record: Certificate | Seal) -> None:
+        """Every peer has a connection to every voter, so the one that decides can tell them all."""
         self._background.start(record.hash(), self._publish, record)
+        members = self._members()
+        if len(members) >= GOSSIP_FANOUT:
+            for peer in members.difference(self._history.chain.voters):
+                self._untold.setdefault(peer, deque(maxlen=2)).append(record)
+                self._telling.start(peer, self._tell, peer)
+
+    async def _tell(self, peer: bytes) -> None:
+        """One record at a time, so that a frozen peer holds one stream."""
+        try:
+            while self._untold[peer]:
+                await self._client.attempt(peer, self._untold[peer].popleft(), Done)
+        finally:
+            del self._untold[peer]
 
     async def _publish(self, record: Certificate | Seal) -> None:
         with suppress(PeerFailure):
@@ -55,6 +82,7 @@ class Replication:
 
     async def close(self) -> None:
         await self._background.close()
+        await self._telling.close()
 
     async def _overhear(self, origin: bytes, data: bytes) -> None:
         if len(data) <= MAX_REQUEST_BYTES and self._rates.allow(origin):

@@ -53,7 +53,9 @@ class Voting:
 
     def _new_voter(self) -> Voter:
         now = time.monotonic()
-        return Voter(self._identity, self._chain, self._votes, self._store.holds, random.SystemRandom(), now)
+        voter = Voter(self._identity, self._chain, self._votes, self._store.holds, random.SystemRandom(), now)
+        voter.agenda.closing.arrived = self._transfer.received
+        return voter
 
     @property
     def is_voter(self) -> bool:

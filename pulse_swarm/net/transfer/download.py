@@ -7,15 +7,16 @@ import os
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from pulse_swarm.concurrency import Signal
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import Bucket
+from pulse_swarm.net.transfer.donor import Donor, on_offer
 from pulse_swarm.net.transfer.links import Link
 from pulse_swarm.net.transport.rpc import Client, PeerFailure, Refused
+from pulse_swarm.protocol.dealing import MAX_DEAL, Deal, Dealt
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding
 from pulse_swarm.protocol.spec import Ref
@@ -31,7 +32,7 @@ from pulse_swarm.storage.payloads import (
 
 log = logging.getLogger(__name__)
 
-MAX_DONORS = 8
+MAX_DONORS = 14  # all direct links, and two bootstraps
 FIRST_SHARE = 2
 CHUNK_SECONDS = 30.0  # and a second more for each SLOWEST bytes
 SLOWEST = 50_000
@@ -39,6 +40,9 @@ SECOND_TRY_SECONDS = 1.0  # a chunk in flight for this long may also be asked of
 INSIST_SECONDS = 1.0
 HEAD_START_SECONDS = 0.05  # for other donors to say what they hold before a bootstrap is used
 SPARE_SECONDS = 0.5  # for them to show their pace before a bootstrap makes up for it
+# A chunk that is dealt to another peer takes some hops to come, so larger payloads wait longer for it.
+GRACE_SECONDS_PER_CHUNK, MAX_GRACE_SECONDS = 0.1, 2.5
+MIN_DEALT_CHUNKS = 4  # a smaller payload is not worth the hops
 IDLE_SECONDS = 2.0  # after which a donor with nothing to offer gives way to another
 REST_SECONDS = 0.5
 TICK_SECONDS = 0.1
@@ -53,6 +57,7 @@ class Donors(Protocol):
     def donors(self, hints: frozenset[bytes]) -> list[bytes]: ...
     def is_spared(self, peer: bytes) -> bool: ...
     def link(self, peer: bytes) -> Link: ...
+    def credit(self, peer: bytes, size: int) -> None: ...
     def distrust(self, peer: bytes) -> None: ...
 
 
@@ -60,21 +65,9 @@ def bitmap(chunks: int) -> bytes:
     return chunks.to_bytes((chunks.bit_length() + 7) // 8, "little")
 
 
-@dataclass
-class _Donor:
-    peer: bytes
-    link: Link
-    task: asyncio.Task[None] = field(init=False)
-    offered: int = 0  # sets of chunks are integers, a bit for each
-    asking: int = 0
-    delivered: int = 0
-    queued: bool = False
-    useful_at: float = field(default_factory=time.monotonic)
-
-
 class Download:
-    """`shortfall` fills at the pace that a peer should get in all; a bootstrap is asked only for that much
-    of what others offer too."""
+    """`shortfall` fills at the pace that a peer should get in all. While other donors deliver, a bootstrap
+    is asked only for the chunks that it deals to us, and for what they fall short of that pace."""
 
     def __init__(
         self,
@@ -94,14 +87,15 @@ class Download:
         self._shortfall, self._gained = shortfall, gained
         self._chunk, self._count = chunk_size(ref.size), chunk_count(ref.size)
         self._all = (1 << self._count) - 1
-        self._donors: dict[bytes, _Donor] = {}
+        self._donors: dict[bytes, Donor] = {}
         self._rested: dict[bytes, float] = {}
         self._asked_at: dict[int, float] = {}
         self._insisting = False
         self._changed = Signal()
         self._found = b""  # chunk hashes of what an earlier attempt left
         self._file = -1
-        self._started = 0.0
+        self._started = self._fed_at = 0.0  # fed by a donor that is no bootstrap
+        self._grace = SPARE_SECONDS + min(MAX_GRACE_SECONDS, GRACE_SECONDS_PER_CHUNK * self._count)
         self._progressed: float | None = None
 
     def read(self, index: int) -> bytes:
@@ -132,7 +126,7 @@ class Download:
         return self.hashes is not None and self.have == self._all
 
     async def _gather(self) -> None:
-        self._started = self._progressed = time.monotonic()
+        self._started = self._fed_at = self._progressed = time.monotonic()
         try:
             while not self._is_whole():
                 self._recruit()
@@ -170,19 +164,26 @@ class Download:
         waiting.sort(key=lambda peer: self._rested.get(peer, 0))
         for peer in waiting:
             if len(self._donors) >= MAX_DONORS:
-                idle = [
-                    donor
-                    for donor in self._donors.values()
-                    if not donor.offered & ~self.have and not self._peers.is_spared(donor.peer)
-                ]
+                idle = [donor for donor in self._others() if not donor.offered & ~self.have]
                 oldest = min(idle, key=lambda donor: donor.useful_at, default=None)
                 if oldest and now - oldest.useful_at > IDLE_SECONDS:
                     oldest.task.cancel()
                 break
-            donor = self._donors[peer] = _Donor(peer, self._peers.link(peer))
+            donor = self._donors[peer] = Donor(peer, self._peers.link(peer), self._peers.is_spared(peer))
             donor.task = asyncio.create_task(self._use(donor))
 
-    async def _use(self, donor: _Donor) -> None:
+    def _others(self) -> list[Donor]:
+        return [donor for donor in self._donors.values() if not donor.spared]
+
+    def _deals(self, donor: Donor) -> bool:
+        return donor.spared and donor.link.deals and self._count >= MIN_DEALT_CHUNKS and bool(self._others())
+
+    def _is_starved(self) -> bool:
+        """Whether other donors have gone quiet: their links have died, or they do not fetch this payload."""
+        waits = [donor.link.delivered_at for donor in self._others() if donor.queued]
+        return time.monotonic() - max([self._fed_at, *waits]) > self._grace
+
+    async def _use(self, donor: Donor) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._survey(donor))
@@ -194,25 +195,55 @@ class Download:
         finally:
             donor.offered = 0
 
-    async def _survey(self, donor: _Donor) -> None:
+    async def _survey(self, donor: Donor) -> None:
         while True:
-            wanted = self._all & ~self.have & ~donor.offered
-            if not wanted:
+            lacking, stock = self._all & ~self.have, donor.offered & ~self.have & ~donor.asking
+            if self._deals(donor) and not stock & donor.dealt and lacking & ~donor.settled:
+                await self._ask_deal(donor, lacking & ~donor.settled)
+            elif lacking & ~donor.offered and not self._is_stocked(donor, stock):
+                request, limit = self._have(lacking & ~donor.offered), FRAMING + (HASH + 1) * self._count
+                holding = await self._client.call(donor.peer, request, Holding, _seconds(limit), limit)
+                self._note(donor, request, holding)
+            else:
                 await self._changed.wait()
                 continue
-            request = Have(
-                payload=self.ref, wanted=bitmap(wanted), hashes=not self.hashes, insist=self._insisting
-            )
-            limit = FRAMING + (HASH + 1) * self._count
-            holding = await self._client.call(donor.peer, request, Holding, _seconds(limit), limit)
-            if holding.hashes and not self.hashes:
-                self._learn(donor, holding.hashes)
-            if self.hashes and (chunks := int.from_bytes(holding.chunks, "little") & wanted):
-                donor.offered |= chunks
-                self._changed.fire()
             await asyncio.sleep(0.02)
 
-    def _learn(self, donor: _Donor, hashes: bytes) -> None:
+    def _is_stocked(self, donor: Donor, stock: int) -> bool:
+        """Asking after each chunk that a donor gains would take more requests than the chunks do."""
+        plenty = not donor.spared and stock.bit_count() > donor.link.window
+        return plenty and any(map(self._deals, self._donors.values()))
+
+    def _have(self, wanted: int) -> Have:
+        return Have(payload=self.ref, wanted=bitmap(wanted), hashes=not self.hashes, insist=self._insisting)
+
+    def _note(self, donor: Donor, request: Have, holding: Holding) -> int:
+        if holding.hashes and not self.hashes:
+            self._learn(donor, holding.hashes)
+        chunks = int.from_bytes(holding.chunks, "little") & int.from_bytes(request.wanted, "little")
+        if not (self.hashes and chunks):
+            return 0
+        donor.offered |= chunks
+        self._changed.fire()
+        return chunks
+
+    async def _ask_deal(self, donor: Donor, wanted: int) -> None:
+        """Hands start small, or the first peer to ask would become the only source of the others."""
+        count, limit = min(MAX_DEAL, FIRST_SHARE + donor.delivered // 2), FRAMING + (HASH + 1) * self._count
+        request = Deal(have=self._have(wanted), count=count)
+        try:
+            reply = await self._client.call(donor.peer, request, Dealt, _seconds(limit), limit)
+        except Refused as refusal:
+            if refusal.code != "malformed":
+                raise
+            donor.link.deals = False
+            return
+        offered = self._note(donor, request.have, reply.holding)
+        hand = int.from_bytes(reply.chunks, "little") & offered
+        donor.dealt |= hand
+        donor.settled |= hand if hand.bit_count() == count else offered
+
+    def _learn(self, donor: Donor, hashes: bytes) -> None:
         if len(hashes) != HASH * self._count or name_payload(self.ref.size, hashes) != self.ref:
             raise self._liar(donor)
         self.hashes, self._progressed = hashes, time.monotonic()
@@ -221,12 +252,12 @@ class Download:
             self.have |= (self._found[span] == hashes[span]) << index
         self._changed.fire()
 
-    def _liar(self, donor: _Donor) -> PeerFailure:
+    def _liar(self, donor: Donor) -> PeerFailure:
         log.warning("peer %s sent wrong bytes; using other donors", short_name(donor.peer))
         self._peers.distrust(donor.peer)
         return PeerFailure("wrong bytes")
 
-    def _choose(self, donor: _Donor, take: bool) -> int | None:
+    def _choose(self, donor: Donor, take: bool) -> int | None:
         now = time.monotonic()
         chunks = fresh = donor.offered & ~self.have & ~donor.asking
         # The first donor to answer must not be given all of a small payload before the others have spoken.
@@ -236,32 +267,37 @@ class Download:
             return None
         for other in self._donors.values():
             fresh &= ~other.asking
-        if fresh and self._peers.is_spared(donor.peer):
-            fresh = self._spare(fresh, now - self._started, take)
+        if fresh and donor.spared:
+            fresh = self._spare(donor, fresh, now - self._started, take)
         if fresh:
             # A random start spreads different chunks to different peers, who then serve each other.
             offset = random.randrange(fresh.bit_length())
             rest = fresh >> offset
             return offset + (rest & -rest).bit_length() - 1
         before = now - max(SECOND_TRY_SECONDS, 2 * donor.link.seconds)
+        if self._deals(donor) and not self._is_starved():
+            before -= self._grace
         overdue = (index for index, at in self._asked_at.items() if at < before)
         return next((index for index in overdue if chunks >> index & 1), None)
 
-    def _spare(self, chunks: int, age: float, take: bool) -> int:
+    def _spare(self, donor: Donor, chunks: int, age: float, take: bool) -> int:
         """Those of a bootstrap's chunks that it may be asked for now."""
-        others = [donor for donor in self._donors.values() if not self._peers.is_spared(donor.peer)]
+        others = self._others()
         if others and age < HEAD_START_SECONDS:
             return 0
-        unique = chunks
-        for other in others:
-            unique &= ~other.offered
-        if unique or age < SPARE_SECONDS or self._shortfall.backlog():
-            return unique
+        unique = free = chunks & ~on_offer(others)
+        if deals := self._deals(donor):
+            if self._is_starved():
+                return unique or chunks
+            free = unique & donor.dealt
+            donor.dealt &= unique | ~chunks  # one that a link offers is on its way round already
+        if free or age < (self._grace if deals else SPARE_SECONDS) or self._shortfall.backlog():
+            return free
         if take:
             self._shortfall.spend(self._chunk)
-        return chunks
+        return unique or chunks
 
-    async def _pull(self, donor: _Donor, group: asyncio.TaskGroup) -> None:
+    async def _pull(self, donor: Donor, group: asyncio.TaskGroup) -> None:
         while True:
             if self._choose(donor, take=False) is None:
                 await self._changed.wait()
@@ -276,7 +312,7 @@ class Download:
             self._asked_at[index] = time.monotonic()
             group.create_task(self._fetch(donor, index)).add_done_callback(self._settler(donor, index))
 
-    def _settler(self, donor: _Donor, index: int) -> Callable[[object], None]:
+    def _settler(self, donor: Donor, index: int) -> Callable[[object], None]:
         def settle(_: object) -> None:  # a callback, since a task can be cancelled before it starts
             donor.link.release()
             donor.asking &= ~(1 << index)
@@ -286,7 +322,7 @@ class Download:
 
         return settle
 
-    async def _fetch(self, donor: _Donor, index: int) -> None:
+    async def _fetch(self, donor: Donor, index: int) -> None:
         request = GetChunk(payload=self.ref, index=index, insist=self._insisting)
         asked, limit = time.monotonic(), self._chunk + FRAMING
         try:
@@ -306,8 +342,11 @@ class Download:
         donor.delivered += 1
         self._progressed = donor.useful_at = time.monotonic()
         donor.link.record(self._progressed - asked, full=len(data) == self._chunk)
-        if not self._peers.is_spared(donor.peer) and self._shortfall.backlog() < 1:
-            self._shortfall.spend(len(data))
+        self._peers.credit(donor.peer, len(data))
+        if not donor.spared:
+            self._fed_at = self._progressed
+            if self._shortfall.backlog() < MAX_GRACE_SECONDS:
+                self._shortfall.spend(len(data))
         self._gained(self.ref)
 
 

@@ -18,6 +18,7 @@ class Link:
         self.window = FIRST_WINDOW
         self.seconds = 0.0  # that the latest chunk took
         self.delivered_at = 0.0
+        self.deals = True  # until it refuses to, as a bootstrap of the first release does
         self._quickest = math.inf
         self._in_flight = 0
         self._queues: tuple[deque[asyncio.Future[None]], ...] = (deque(), deque())

@@ -14,6 +14,7 @@ from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal
 from pulse_swarm.net.limits import MAX_UPLOAD_BACKLOG_SECONDS, Bucket
 from pulse_swarm.net.transfer.download import Donors, Download, Unavailable, bitmap
 from pulse_swarm.net.transport.rpc import Client
+from pulse_swarm.protocol.dealing import Deal, Dealt
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding, Refusal
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.payloads import PASSING_ERRORS, Store, chunk_count, chunk_size, is_chunk
@@ -38,7 +39,7 @@ class _Served(NamedTuple):
 
 class Transfer:
     """A volunteer offers each chunk twice and then leaves it to those who got it, unless asked to insist.
-    A bootstrap (`generous`) offers everything always, and is asked last."""
+    A bootstrap (`generous`) offers everything always, deals each chunk to one peer, and is asked last."""
 
     def __init__(
         self, store: Store, client: Client, peers: Donors, generous: bool, max_upload: float | None
@@ -51,6 +52,7 @@ class Transfer:
         self._room = asyncio.Semaphore(MAX_DOWNLOADS)
         self._arrivals: WeakValueDictionary[Ref, Signal] = WeakValueDictionary()
         self._served: dict[Ref, _Served] = {}
+        self._dealt: dict[Ref, tuple[int, float]] = {}  # the chunks, and when the last was asked for
         self._background = BackgroundTasks()
         self.uploaded: Counter[Ref] = Counter()
         self.stored = Signal()
@@ -139,14 +141,14 @@ class Transfer:
                 task.cancel()
             await asyncio.gather(*tasks, progress, return_exceptions=True)
 
-    def _received(self, ref: Ref) -> int:
+    def received(self, ref: Ref) -> int:
         return min(ref.size, self._offered(ref, insist=True).bit_count() * chunk_size(ref.size))
 
     async def _report(self, refs: set[Ref], what: str) -> None:
-        total, done = sum(ref.size for ref in refs), sum(map(self._received, refs))
+        total, done = sum(ref.size for ref in refs), sum(map(self.received, refs))
         while True:
             await asyncio.sleep(PROGRESS_SECONDS)
-            before, done = done, sum(map(self._received, refs))
+            before, done = done, sum(map(self.received, refs))
             rate = (done - before) / PROGRESS_SECONDS
             left = f"{(total - done) / rate:.0f} s left" if rate > 0 else "looking for a donor"
             log.info("fetching %s: %.1f of %.1f MB, %s", what, done / 1e6, total / 1e6, left)
@@ -217,6 +219,20 @@ class Transfer:
                 return _CAPPED
             await self._pace(len(hashes))
         return Holding(chunks=bitmap(self._offered(ref, request.insist) & wanted), hashes=hashes)
+
+    async def answer_deal(self, peer: bytes, request: Deal) -> Dealt | Refusal:
+        holding = await self.answer_have(peer, request.have)
+        if isinstance(holding, Refusal):
+            return holding
+        ref, now = request.have.payload, time.monotonic()
+        self._dealt = {ref: dealt for ref, dealt in self._dealt.items() if now - dealt[1] < SPREAD_SECONDS}
+        dealt, hand = self._dealt.get(ref, (0, now))[0], 0
+        left = int.from_bytes(holding.chunks, "little") & ~dealt
+        while left and hand.bit_count() < request.count:
+            hand, left = hand | left & -left, left & left - 1
+        if holding.chunks:
+            self._dealt[ref] = (dealt | hand, now)
+        return Dealt(holding=holding, chunks=bitmap(hand))
 
     async def answer_chunk(self, _: bytes, request: GetChunk) -> Chunk | Refusal:
         ref, index = request.payload, request.index

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import socket
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -17,7 +18,9 @@ from hivemind.utils.multiaddr import Multiaddr
 
 from pulse_swarm.concurrency import keeping_cancellation
 from pulse_swarm.errors import PulseError
+from pulse_swarm.net.limits import MAX_REQUEST_BYTES, MAX_STREAMS
 from pulse_swarm.net.options import Options
+from pulse_swarm.net.transport.interfaces import spelled_out
 from pulse_swarm.net.transport.rpc import PeerFailure, StreamHandler, Streams, release
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.identity import from_multihash, multihash
@@ -30,6 +33,8 @@ START_ATTEMPTS = 3
 DIAL_SECONDS = 8
 ANSWER_SECONDS = DIAL_SECONDS + 2
 CHECK_SECONDS = 5
+LINGER_SECONDS = 2
+_REMOTE = re.compile(r"/(ip[46])/([^/]+)/(?:tcp|udp)/(\d+)")
 # Only this file turns the circuit relay off. With -relay=0 and -relayService=0 it still relays for anyone.
 _CONFIG = Path(__file__).with_name("p2pd.json")
 
@@ -51,7 +56,8 @@ class _GossipingP2P(P2P):  # type: ignore[misc]
 
     @staticmethod
     def _make_process_args(*args: object, **kwargs: object) -> list[str]:
-        flags = P2P._make_process_args(*args, **kwargs, f=_CONFIG, pubsub=True, connLo=1536, connHi=2048)
+        pubsub = _launching.get().gossips
+        flags = P2P._make_process_args(*args, **kwargs, f=_CONFIG, pubsub=pubsub, connLo=1536, connHi=2048)
         return [sys.executable, "-I", "-S", "-c", _LAUNCHER, *flags]
 
 
@@ -65,12 +71,34 @@ async def _probe(address: Address) -> Address | None:
     return None
 
 
+def _over_udp(address: Address) -> str:
+    return f"/{address.family}/{address.host}/udp/{address.port}/quic-v1"
+
+
+async def _linger(reader: asyncio.StreamReader) -> None:
+    """Over QUIC the daemon drops a reply whose stream is closed right after it, so the caller closes first."""
+    with suppress(OSError, EOFError):
+        async with asyncio.timeout(LINGER_SECONDS):
+            await reader.readexactly(MAX_REQUEST_BYTES)
+
+
 class Daemon:
     """One daemon for DHT, gossip and streams, started again whenever it dies or hangs."""
 
-    def __init__(self, key: Path, listen: Sequence[Address], options: Options, server: bool) -> None:
-        self._key, self._listen, self._options = key, listen, options
-        self.server = server
+    def __init__(
+        self,
+        key: Path,
+        listen: Sequence[Address],
+        options: Options,
+        server: bool,
+        udp: Sequence[Address] = (),
+        gossips: bool = True,
+    ) -> None:
+        self._key, self.listen, self._options = key, listen, options
+        self.server, self.udp, self.gossips = server, udp, gossips
+        # Left to itself it would announce UDP too, and others' redials would move from TCP to that.
+        # Only the daemon knows the address that UPnP gives it.
+        self._lists_interfaces = bool(udp and listen and not options.announce and not options.upnp)
         self.p2p: Any = None
         self.addresses: list[Address] = []
         self._handlers: dict[str, StreamHandler] = {}
@@ -95,7 +123,7 @@ class Daemon:
         if "seconds" in error:
             return f"the libp2p daemon did not start in {START_SECONDS} s, {START_ATTEMPTS} times over; free a core"
         if "failed to listen" in error or "bind:" in error:
-            where = ", ".join(map(str, self._listen))
+            where = ", ".join(map(str, self.listen) if self.listen else map(_over_udp, self.udp))
             return (
                 f"cannot listen on {where}: it is in use or not this machine's; choose another with --listen"
             )
@@ -106,12 +134,13 @@ class Daemon:
         # empty one it would dial the public IPFS network. The identity check is off because it starts a
         # second daemon with UPnP on; the home's lock does its job.
         _launching.set(self)
+        announced = spelled_out(self.listen) if self._lists_interfaces else self._options.announce
         await _GossipingP2P.create(
             identity_path=str(self._key),
             check_if_identity_free=False,
-            host_maddrs=[str(address) for address in self._listen],
-            no_listen=not self._listen,
-            announce_maddrs=[str(address) for address in self._options.announce],
+            host_maddrs=[*map(str, self.listen), *map(_over_udp, self.udp)],
+            no_listen=not (self.listen or self.udp),
+            announce_maddrs=[str(address) for address in announced],
             dht_mode="server" if self.server else "client",
             nat_port_map=self._options.upnp,
             auto_nat=False,
@@ -142,8 +171,9 @@ class Daemon:
             response = await self._ask(pb.Request(type=pb.Request.IDENTIFY))
         except PeerFailure:
             return False
-        self.addresses = []  # they change when a laptop moves to another network
-        for address in response.identify.addrs:
+        # They change when a laptop moves to another network.
+        self.addresses = spelled_out(self.listen) if self._lists_interfaces else []
+        for address in () if self._lists_interfaces else response.identify.addrs:
             with suppress(PulseError, ValueError):
                 self.addresses.append(Address.parse(str(Multiaddr(address))))
         return True
@@ -203,32 +233,47 @@ class Daemon:
         try:
             for probe in asyncio.as_completed(probes):
                 if address := await probe:
-                    encoded = Multiaddr(str(address.of(None))).to_bytes()
-                    request = pb.ConnectRequest(peer=multihash(peer), addrs=[encoded], timeout=DIAL_SECONDS)
                     try:
-                        await self._ask(pb.Request(type=pb.Request.CONNECT, connect=request))
+                        return await self._dial(peer, [str(address.of(None))], DIAL_SECONDS)
                     except PeerFailure as error:
                         failure = error
-                    else:
-                        return self._linked.add(peer)
         finally:
             for task in probes:
                 task.cancel()
             await asyncio.gather(*probes, return_exceptions=True)
         raise failure
 
+    async def dial_udp(self, peer: bytes, addresses: Sequence[Address], seconds: int = DIAL_SECONDS) -> None:
+        """From the port that it listens on. It does nothing while there is any connection to the peer."""
+        await self._dial(peer, list(map(_over_udp, addresses)), seconds)
+
+    async def _dial(self, peer: bytes, addresses: list[str], seconds: int) -> None:
+        encoded = [Multiaddr(address).to_bytes() for address in addresses]
+        request = pb.ConnectRequest(peer=multihash(peer), addrs=encoded, timeout=seconds)
+        await self._ask(pb.Request(type=pb.Request.CONNECT, connect=request))
+        self._linked.add(peer)
+
+    async def disconnect(self, peer: bytes) -> None:
+        self._linked.discard(peer)
+        request = pb.DisconnectRequest(peer=multihash(peer))
+        await self._ask(pb.Request(type=pb.Request.DISCONNECT, disconnect=request))
+
     async def connected(self) -> set[bytes]:
         response = await self._ask(pb.Request(type=pb.Request.LIST_PEERS))
         self._linked = {peer for info in response.peers if (peer := from_multihash(info.id))}
         return set(self._linked)
 
+    async def seen(self, peer: bytes) -> list[Address]:
+        """Where each connection with the peer has its other end, oldest first."""
+        response = await self._ask(pb.Request(type=pb.Request.LIST_PEERS))
+        ends = [end for info in response.peers if info.id == multihash(peer) for end in info.addrs]
+        matches = filter(None, (_REMOTE.match(str(Multiaddr(end))) for end in ends))
+        return [Address(match[1], match[2], int(match[3])) for match in matches]
+
     async def dial_back(self, peer: bytes, port: int) -> tuple[str, bool]:
         """The IP address that a peer's connection comes from, and whether the port takes connections there."""
-        for info in (await self._ask(pb.Request(type=pb.Request.LIST_PEERS))).peers:
-            if from_multihash(info.id) == peer:
-                with suppress(PulseError, ValueError, IndexError):
-                    seen = Address.parse(str(Multiaddr(info.addrs[0])))
-                    return seen.host, await _probe(Address(seen.family, seen.host, port)) is not None
+        for seen in await self.seen(peer):
+            return seen.host, await _probe(Address(seen.family, seen.host, port)) is not None
         raise PeerFailure("not connected")
 
     async def open_stream(self, peer: bytes, protocol: str) -> Streams:
@@ -247,6 +292,8 @@ class Daemon:
                 if self._running and (peer := from_multihash(info.peer_id.to_bytes())):
                     with suppress(asyncio.CancelledError):  # asyncio would log it at shutdown
                         await handler(peer, (reader, writer))
+                        if len(self._serving) < MAX_STREAMS and "/udp/" in str(info.addr):
+                            await _linger(reader)
             finally:
                 self._serving.discard(task)
                 release(writer)

@@ -1,4 +1,4 @@
-"""Checks of the way to a run: each bootstrap, the invite, the clock, and whether others can dial us."""
+"""Checks of the way to a run: each bootstrap, the invite, the clock, whether others can dial us, and the NAT."""
 
 import asyncio
 import errno
@@ -13,6 +13,7 @@ from pulse_peers.monitor.doctor.findings import Finding
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.discovery.clock import MAX_SKEW_SECONDS
 from pulse_swarm.net.discovery.reach import ask_to_dial
+from pulse_swarm.net.nat.locating import locate
 from pulse_swarm.net.transport.daemon import DIAL_SECONDS, Daemon
 from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure, Refused, printable
 from pulse_swarm.protocol.addresses import Address
@@ -153,5 +154,22 @@ async def check_inbound(visit: Visit, client: Client, port: int | None, needed: 
     )
     if needed:
         return Finding("FAIL", "inbound", f"the bootstrap cannot reach port {tried} at {seen}", remedy)
-    text = f"others cannot dial {f'port {port} at ' if port else ''}{seen}, so payloads go by way of the bootstrap"
+    text = f"others cannot dial {f'port {port} at ' if port else ''}{seen} over TCP"
     return Finding("warn", "inbound", text, f"none is needed; to take load off the bootstrap, {remedy}")
+
+
+async def check_nat(visit: Visit, code: JoinCode, daemon: Daemon, client: Client) -> Finding:
+    hub = visit.address.peer
+    assert hub
+    try:
+        location = await locate(daemon, client, hub, [entry for entry in code.addresses if entry.peer == hub])
+    except PeerFailure as error:
+        older = isinstance(error, Refused) and error.code == "malformed"
+        reason = "the bootstrap runs an older pulse-swarm" if older else error
+        return Finding("skip", "NAT", f"no direct links: {reason}")
+    if location.allows_links:
+        return Finding("ok", "NAT", location.describe())
+    remedy = "IPv6 or an open TCP port would take load off the bootstrap"
+    if location.nat == "blocked":
+        remedy = f"the organiser can open UDP port {visit.address.port}, and your network must let it out"
+    return Finding("warn", "NAT", location.describe(), f"none is needed; {remedy}")

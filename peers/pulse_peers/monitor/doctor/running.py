@@ -13,6 +13,7 @@ from pulse_peers.monitor.doctor.model import check_model_access
 from pulse_peers.terminal import plain_console
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
+from pulse_swarm.net.transport.interfaces import for_udp, spare_udp_port
 from pulse_swarm.net.transport.rpc import Client
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.invites import Grant
@@ -105,7 +106,8 @@ class Doctor:
             try:
                 from pulse_swarm.net.transport.daemon import Daemon
 
-                daemon = Daemon(home.key, [], Options(), server=False)
+                udp = for_udp([spare_udp_port()]) if code and not code.is_loopback else []
+                daemon = Daemon(home.key, [], Options(), server=False, udp=udp)
                 stack.push_async_callback(daemon.stop)
                 await daemon.start()
             except Exception as error:  # a broken install can raise anything
@@ -136,4 +138,6 @@ class Doctor:
             )
             needed = role == "bootstrap" or home.identity().id in good.run.spec.voters
             self._show(await network.check_inbound(good, client, self._patient.port, needed))
+            if daemon.udp:
+                self._show(await network.check_nat(good, code, daemon, client))
             return good.run
