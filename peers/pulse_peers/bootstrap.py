@@ -1,4 +1,4 @@
-"""The bootstrap: entry point, gossip hub and chunk store. It holds no model in memory."""
+"""The bootstrap: entry point, gossip hub and chunk store. By default it also votes and verifies."""
 
 import logging
 from contextlib import nullcontext, suppress

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ import platformdirs
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
 from pulse_swarm.node.metrics import Metrics
+from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Role
 from pulse_swarm.storage.home import Home
@@ -66,7 +68,18 @@ class PeerConfig:
             home = self.home or Path(stack.enter_context(TemporaryDirectory(prefix="pulse-swarm-")))
             async with join(self.code, Home(home), role, self.options) as swarm:
                 self.metrics.attach(swarm)
+                if role not in (None, "verifier") and swarm.run.spec.is_dithered:
+                    swarm.spawn(_verify_once_named(swarm, self.metrics))
                 yield swarm
+
+
+async def _verify_once_named(swarm: "Swarm", metrics: Metrics) -> None:
+    """A dithered run may name a peer of any role as a verifier, at its start or later."""
+    await swarm.changed.until(lambda: swarm.identity.id in swarm.chain.verifiers)
+    await compute(import_module, "pulse_swarm.node.verifier")
+    from pulse_swarm.node.verifier import verify_beside
+
+    await verify_beside(swarm, metrics)
 
 
 def peer_config(join: str, home: Path | None, name: str, options: Options, metrics: Metrics) -> PeerConfig:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 # Two snapshots of 10 while one replaces the other, a log of up to 16 between them, and 2 of older patches.
 # While snapshots fail, the log grows past that.
 DISK_BYTES_PER_PARAMETER = 38
+VERIFIER_BYTES_PER_PARAMETER = 14  # mapped files: the outer state, two BF16 versions and a round's sum
 PARKED_BYTES_PER_PARAMETER = 22  # the outer state, the sealed weights, the error buffer and AdamW
 
 

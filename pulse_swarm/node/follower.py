@@ -10,6 +10,7 @@ from pathlib import Path
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node.anchors import store_anchor
 from pulse_swarm.node.base_model import BaseModel
 from pulse_swarm.node.held_weights import Holder
 from pulse_swarm.node.metrics import Metrics
@@ -17,7 +18,7 @@ from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at, local_plan, plans, require_plans
 from pulse_swarm.sync import PatchError
-from pulse_swarm.sync.checkpoint import apply_to_checkpoint, write_safetensors
+from pulse_swarm.sync.checkpoint import apply_to_checkpoint, read_checkpoint, write_safetensors
 
 log = logging.getLogger(__name__)
 
@@ -64,21 +65,32 @@ class Follower:
         self._swarm.update(state="ready", round=holder.round, digest=holder.digest)
         return holder.round == round
 
-    async def _move(self, round: int, digest: bytes) -> None:
-        holder = self._holder
-        onward = [] if self._suspect else plans(self._history, self._store, holder.round, round)
+    async def fetch_next(self) -> None:
+        """Wait for a newer version than the holder's, and get what leads to it. `reach` reports any failure."""
+        chain = self._swarm.chain
+        await self._swarm.changed.until(lambda: chain.sealed_round > self._holder.round)
+        with suppress(PulseError, OSError):
+            await self._fetch(chain.sealed_round)
+
+    async def _fetch(self, round: int) -> tuple[CatchUpPlan, bool]:
+        """The plan whose payloads are now at hand, and whether it starts from the holder's weights."""
+        onward = [] if self._suspect else plans(self._history, self._store, self._holder.round, round)
         choices = onward or require_plans(self._history, self._store, round)
         self._trail.update(ref for plan in choices for ref in plan.payloads)
         self._under_way = choices[0].payloads
         plan = await self._swarm.fetch_plan(choices, round)
         self._under_way = plan.payloads
-        if onward and plan.anchor is None and plan.versions:
-            await compute(holder.apply, self._paths(plan), round, digest)
+        return plan, bool(onward and plan.anchor is None and plan.versions)
+
+    async def _move(self, round: int, digest: bytes) -> None:
+        plan, onward = await self._fetch(round)
+        if onward:
+            await compute(self._holder.apply, self._paths(plan), round, digest)
         else:
             await compute(self._replace, plan, round, digest)
 
     def _paths(self, plan: CatchUpPlan) -> list[Path]:
-        return [self._store.path(version.patch) for version in plan.versions]
+        return list(map(self._store.path, plan.patches))
 
     def _replace(self, plan: CatchUpPlan, round: int, digest: bytes) -> None:
         with self._built(plan) as weights:
@@ -91,11 +103,11 @@ class Follower:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         try:
-            path = self._store.path(plan.anchor.anchor) if plan.anchor else scratch / "base.safetensors"
-            if not plan.anchor:
+            path = self._store.path(plan.whole) if plan.whole else scratch / "base.safetensors"
+            if not plan.whole:
                 with path.open("wb") as file:
                     write_safetensors(file, self._base.weights())
-            if plan.versions:
+            if plan.patches:
                 apply_to_checkpoint(path, self._paths(plan), scratch / "result.safetensors")
                 path = scratch / "result.safetensors"
             yield path
@@ -118,4 +130,8 @@ class Follower:
     def _store_anchor(self, plan: CatchUpPlan) -> None:
         if all(map(self._store.verify, plan.payloads)):
             with self._built(plan) as weights:
-                self._store.take(weights)
+                spec = self._swarm.run.spec
+                if spec.is_dithered:
+                    store_anchor(self._store, spec, self._base.weights, read_checkpoint(weights))
+                else:
+                    self._store.take(weights)

@@ -25,7 +25,7 @@ ARCHIVE_LAG = 8  # rounds by which a new voter may trail; it fetches them before
 
 class Agenda:
     def __init__(self, chain: Chain, holds: Holds, now: float) -> None:
-        self._chain, self._holds = chain, holds
+        self._chain, self._holds, self._started = chain, holds, now
         self._heard: dict[bytes, Heard] = {}
         self._attestations = Attestations(chain, self._heard)
         self.closing = Closing(chain, self._heard, holds, now)
@@ -46,6 +46,17 @@ class Agenda:
     def has_archived(self, peer: bytes, round: int) -> bool:
         heard = self._heard.get(peer)
         return heard is not None and heard.presence.archived is not None and heard.presence.archived >= round
+
+    def lack_of_verifiers(self, now: float) -> str | None:
+        """Why the run stands still, if it waits for a seal that too few verifiers are up to give."""
+        named, heard = self._chain.attesters, self._heard
+        up = sum(
+            now - heard[peer].at < LIVE_SECONDS and heard[peer].presence.state != "leaving"
+            for peer in named & heard.keys()
+        )
+        if not self._chain.awaits_seal or 2 * up > len(named) or now - self._started < LIVE_SECONDS:
+            return None
+        return f"{up} of {len(named)} verifiers are up, and a seal needs {len(named) // 2 + 1}"
 
     def propose(self, amendment: SignedAmendment) -> None:
         if self._chain.is_next(amendment):

@@ -10,6 +10,8 @@ from pulse_swarm.protocol.records import Snapshot, Version
 
 T = TypeVar("T")
 
+PATCH_BYTES_PER_PARAMETER = 2.02  # of one that stores every block raw
+
 
 def _agreed(claims: Mapping[bytes, T], attesters: frozenset[bytes]) -> T | None:
     if 2 * len(claims) <= len(attesters):
@@ -41,7 +43,7 @@ class Attestations:
             if (
                 claim
                 and (claim.round, claim.base) == (chain.round, base)
-                and claim.patch.size <= chain.run.spec.max_size(2.02)
+                and claim.patch.size <= chain.run.spec.max_size(PATCH_BYTES_PER_PARAMETER)
             ):
                 self._versions[peer] = claim
         self._version = _agreed(self._versions, chain.attesters)
@@ -61,7 +63,7 @@ class Attestations:
                 claim
                 and (claim.round, claim.digest) == (frozen.round, frozen.digest)
                 and claim.state.size <= spec.max_size(SNAPSHOT_BYTES_PER_PARAMETER)
-                and claim.anchor.size <= spec.max_size(2)
+                and claim.anchor.size <= spec.max_size(PATCH_BYTES_PER_PARAMETER if spec.is_dithered else 2)
             ):
                 self._snapshots.setdefault(peer, claim)
         return _agreed(self._snapshots, freeze.attesters)

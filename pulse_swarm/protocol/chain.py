@@ -21,6 +21,9 @@ from pulse_swarm.protocol.spec import Run
 from pulse_swarm.protocol.wire import BadMessage, Message
 
 SNAPSHOT_BYTES_PER_PARAMETER = 8
+# In a dithered run every joiner needs the patches since the anchor, so they count this many times towards the
+# next snapshot. They then add up to no more than the BF16 weights.
+DITHERED_PATCH_WEIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,11 @@ class Chain:
     @property
     def sealed_round(self) -> int:
         return self.sealed.round if self.sealed else 0
+
+    @property
+    def awaits_seal(self) -> bool:
+        """A dithered contribution is cut against the round before, so none can be made until that is sealed."""
+        return self.run.spec.is_dithered and self.sealed_round < self.round
 
     def is_owed(self, snapshot: Snapshot | None) -> bool:
         """A snapshot of the frozen round is, until a commit names it or a later freeze replaces that one."""
@@ -137,7 +145,8 @@ class Chain:
                 # Each freeze gets twice as long as one that failed, so a snapshot lands however slow it is.
                 self._patience *= 2
                 self.freeze, self._logged = Freeze(commit.sealed, self.attesters), 0
-            self._logged += commit.sealed.patch.size
+            weight = DITHERED_PATCH_WEIGHT if self.run.spec.is_dithered else 1
+            self._logged += weight * commit.sealed.patch.size
         self._logged += sum(entry.payload.size for entry in commit.entries)
         self.round, self.head, self.seal = commit.round, commit.hash(), None
         self.contributed |= bool(commit.entries)

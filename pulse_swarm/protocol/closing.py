@@ -74,7 +74,7 @@ class Closing:
         if not self._ever_awaited and not self._arrivals:
             self._start = now
         self._awaited = set()
-        if chain.ended:
+        if chain.ended or chain.awaits_seal:
             return
         if now - self.opened < LIVE_SECONDS:
             # A voter that has just started must not close the round on the first trainer that it hears.

@@ -119,12 +119,19 @@ class Settings(Message):
     clip_low: float = Field(0.2, gt=0, lt=1, description="The loss clips a probability ratio at 1 - this.")
     clip_high: float = Field(0.28, gt=0, le=1, description="The loss clips it at 1 + this.")
     kl_coefficient: float = Field(0.0, ge=0, le=10, description="Weight of the KL to the base model.")
-    exchange: Literal["pulse", "pulse-fp32", "dense", "publish"] = Field(
+    exchange: Annotated[
+        Literal["pulse", "pulse-fp32", "dense", "publish", "dither"],
+        Since(2, when=lambda name: name == "dither"),
+    ] = Field(
         "pulse",
-        description="pulse: powers of two. pulse-fp32: the paper's. dense: DiLoCo. publish: one trainer's patches.",
+        description="dither, or with the outer step on every trainer: pulse, pulse-fp32 (the paper's) or dense "
+        "(DiLoCo). publish sends one trainer's patches.",
     )
     gate_gain: float = Field(
-        4.0, gt=0, le=1024, description="Higher sends more, and lags DiLoCo less. The paper's is 1."
+        4.0,
+        gt=0,
+        le=1024,
+        description="For pulse: higher sends more, and lags DiLoCo less. The paper's is 1.",
     )
     outer_lr: float = Field(0.7, gt=0, le=10, description="Step size of the outer optimizer.")
     outer_momentum: float = Field(0.9, ge=0, lt=1, description="Its Nesterov momentum.")
@@ -153,8 +160,14 @@ class RunSpec(Message):
         """The payloads that the run starts from."""
         return [file.payload for file in self.model.files] + ([self.task.examples] if self.task else [])
 
+    @property
+    def is_dithered(self) -> bool:
+        return self.settings.exchange == "dither"
+
     @model_validator(mode="after")
-    def _open_needs_verifiers(self) -> Self:
+    def _has_the_verifiers_it_needs(self) -> Self:
+        if self.is_dithered and not self.verifiers:
+            raise ValueError("a dithered run needs verifiers, since no one else takes the outer step")
         if self.settings.open and not self.verifiers:
             raise ValueError("an open run needs verifiers, or strangers could outvote its trainers")
         return self

@@ -54,6 +54,16 @@ class CatchUpPlan:
     start: int
     anchor: Snapshot | None
     versions: tuple[Version, ...]
+    coded: bool = False  # the anchor is a patch from the base model
+
+    @property
+    def whole(self) -> Ref | None:
+        """The safetensors file to which `patches` apply. With none, an anchor starts from the base model."""
+        return self.anchor.anchor if self.anchor and not self.coded else None
+
+    @property
+    def patches(self) -> list[Ref]:
+        return self.payloads[1:] if self.whole else self.payloads
 
     @property
     def payloads(self) -> list[Ref]:
@@ -72,7 +82,9 @@ def plans(history: History, store: Store, start: int, target: int) -> list[Catch
         if round == start:
             found.append(CatchUpPlan(round, None, tuple(reversed(path))))
         if anchor and (anchor.anchor in retained or store.holds(anchor.anchor)):
-            found.append(CatchUpPlan(round, anchor, tuple(reversed(path))))
+            found.append(
+                CatchUpPlan(round, anchor, tuple(reversed(path)), history.chain.run.spec.is_dithered)
+            )
         version = history.version(round) if round != start else None
         if version is None or not (version.patch in retained or store.holds(version.patch)):
             return sorted(found, key=lambda plan: cost(plan.payloads, store))

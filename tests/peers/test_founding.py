@@ -30,10 +30,8 @@ def test_every_shipped_config_parses_and_reads_back(path, tmp_path):
 
 def test_the_demo_config_trains_as_the_demo_does():
     config = load_config(ROOT / "configs/demo.toml", {})
-    assert all(
-        getattr(config, key) == DEMO[key]
-        for key in ("inner_steps", "prompts_per_step", "group_size", "gate_gain")
-    )
+    assert all(getattr(config, key) == DEMO[key] for key in ("inner_steps", "prompts_per_step", "group_size"))
+    assert config.exchange == load_config(None, DEMO).exchange == "dither"
 
 
 @pytest.mark.parametrize(
@@ -109,3 +107,24 @@ def test_a_bare_weights_file_founds_a_run_for_an_own_loop(tmp_path):
     save_file({"a": torch.tensor([1e39], dtype=torch.float64)}, path)
     with pytest.raises(PulseError, match="NaN or infinity"):
         found_run(tmp_path / "other", load_config(None, {"model": str(path)}))
+
+
+@pytest.mark.parametrize(
+    ("given", "exchange", "verifiers"),
+    [
+        ({}, "dither", ["bootstrap"]),
+        ({"voters": ["a", "b", "c"]}, "dither", ["a", "b", "c"]),
+        ({"verifiers": ["a"]}, "dither", ["a"]),
+        ({"gate_gain": 4.0}, "pulse", []),
+        ({"task": "external"}, "pulse", []),
+        ({"task": "external", "exchange": "dither"}, "dither", ["bootstrap"]),
+    ],
+)
+def test_new_runs_are_dithered_unless_their_config_was_written_for_the_gate(given, exchange, verifiers):
+    config = load_config(None, given)
+    assert (config.exchange, config.verifiers) == (exchange, verifiers)
+
+
+def test_a_gate_gain_is_not_ignored_in_silence():
+    with pytest.raises(PulseError, match="gate_gain has no effect"):
+        load_config(None, {"exchange": "dither", "gate_gain": 1.0})

@@ -27,11 +27,13 @@ PRELOAD = [
     "pulse_peers.inference.engine",
     "pulse_peers.inference.serving",
     "pulse_peers.trainer.lifetime",
+    "pulse_peers.verifier",
     "pulse_swarm.net.joining",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
 ]
 SETTINGS = {
+    "exchange": "pulse",
     "lr": 1e-3,
     "inner_steps": 2,
     "prompts_per_step": 4,

@@ -18,6 +18,7 @@ from pulse_swarm.node.trainer import taking_part
 from pulse_swarm.node.trainer.gated import GatedExchange
 from pulse_swarm.node.trainer.outer_state import OuterState
 from pulse_swarm.node.trainer.parts import Step
+from pulse_swarm.node.trainer.stop_record import load_stop_record
 from pulse_swarm.node.trainer.trainer import Trainer
 from pulse_swarm.protocol.records import Commit, Entry
 from pulse_swarm.protocol.spec import CODEC, Model, Run, RunSpec, Settings, SignedSpec
@@ -157,7 +158,8 @@ class Peer:
         self.metrics = RecordedMetrics()
         self.exchange = self._exchange()
         self.trainer = Trainer(self.averager, self.steps, self.exchange, self.metrics)
-        taking_part.resume(self.home, self.store, self.trainer)
+        record = load_stop_record(self.home, self._swarm.chain.run.spec)
+        taking_part.resume(record, self.home, self.store, self.trainer)
         self.task = asyncio.create_task(self.trainer.run())
         self.task.add_done_callback(lambda _: self._swarm.changed.fire())
         return self

@@ -10,7 +10,7 @@ import torch
 from blake3 import blake3
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.loco import RoundSettings
+from pulse_swarm.loco import RoundSettings, UnreadableContribution
 from pulse_swarm.node.trainer import outbox, trainer
 from pulse_swarm.storage import payloads
 from tests.loco import plain
@@ -210,7 +210,9 @@ async def test_work_past_the_age_limit_is_dropped(tmp_path, monkeypatch):
         assert np.abs(unlucky.unaccounted() - old).max() < 1e-8
 
 
-@pytest.mark.parametrize("failure", [OSError(errno.EMFILE, "Too many open files"), PulseError("in mid-step")])
+@pytest.mark.parametrize(
+    "failure", [UnreadableContribution(errno.EMFILE, "Too many open files"), PulseError("in mid-step")]
+)
 async def test_a_trainer_outlives_a_contribution_that_it_cannot_read(tmp_path, monkeypatch, failure):
     async with MemorySwarm(tmp_path, exchange="pulse") as swarm:
         sound, struck = swarm.add("sound"), swarm.add("struck")
@@ -219,7 +221,7 @@ async def test_a_trainer_outlives_a_contribution_that_it_cannot_read(tmp_path, m
 
         def fail_once(*_):
             monkeypatch.undo()
-            if isinstance(failure, PulseError):
+            if not isinstance(failure, OSError):
                 replica.theta["mlp"].add_(1)
             raise failure
 

@@ -64,14 +64,14 @@ def verify(
     network: "Options",
     metrics: "Metrics",
 ) -> None:
-    """Replay and attest each round, as one of the verifiers that the run names."""
+    """Replay each round: as a verifier if the run names this peer, and else to audit its seals."""
     from pulse_swarm.node.config import peer_config
 
     config = peer_config(join, home, "verifier", network, metrics)
-    from pulse_peers.trainer import peer
+    from pulse_peers.verifier import verify
     from pulse_swarm.node import process
 
-    process.run(peer.verify(config, device))
+    process.run(verify(config, device))
 
 
 @app.command("id", rich_help_panel=o.TAKE_PART)

@@ -16,7 +16,10 @@ Voters = Annotated[
     str | None,
     typer.Option(metavar="ID,...", help="1, 3 or 5 peer ids; `bootstrap` is the run folder's own."),
 ]
-Verifiers = Annotated[str | None, typer.Option(metavar="ID,...", help="Peers that alone seal.")]
+Verifiers = Annotated[
+    str | None,
+    typer.Option(metavar="ID,...", help="Peers that alone seal; `bootstrap` is the run folder's own."),
+]
 Bootstraps = Annotated[
     str | None, typer.Option(metavar="ID,...", help="All further bootstraps that do not vote; '' for none.")
 ]
@@ -83,10 +86,10 @@ def amend(
         )
     if split_ids(verifiers) == []:
         raise PulseError("--verifiers names no peer; give one or more peer ids")
-    checked = load_config(None, {"lr": lr, "rounds": rounds, "verifiers": split_ids(verifiers)})
-    sealers = parse_verifiers(checked.verifiers) or None
-    names = split_ids(voters)
-    seats = None if names is None else parse_voters(names, Owner(folder).home.identity().id)
+    load_config(None, {"lr": lr, "rounds": rounds, "verifiers": split_ids(verifiers)})  # for its checks
+    names, own = split_ids(voters), Owner(folder).home.identity().id
+    sealers = parse_verifiers(split_ids(verifiers) or [], own) or None
+    seats = None if names is None else parse_voters(names, own)
     if (further := split_ids(bootstraps)) is not None:
         process.completed(Owner(folder).name_bootstraps(list(map(parse_peer, further))))
         print("The run has its list of bootstraps.")

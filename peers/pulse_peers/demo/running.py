@@ -38,7 +38,6 @@ EVALUATE_EVERY = 5  # rounds; a scoring takes as long as a round
 SETTINGS = {"inner_steps": 4, "start_trainers": TRAINERS, "slack_seconds": 60.0, "min_round_seconds": 1.0}
 # On a CPU a step's cost is its prompts; further samples of one are nearly free.
 SETTINGS |= {"prompts_per_step": 8, "group_size": 16}
-SETTINGS |= {"gate_gain": 1.0}  # the paper's gate, which sends the fewest bytes
 
 say = partial(print, flush=True)
 

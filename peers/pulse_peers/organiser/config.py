@@ -49,7 +49,9 @@ class Config(Settings):
         [OWN_BOOTSTRAP], description='1, 3 or 5 peer ids; "bootstrap" is the run folder\'s own.'
     )
     verifiers: list[str] = Field(
-        [], max_length=16, description="Peer ids whose word seals a version, in place of the trainers'."
+        [],
+        max_length=16,
+        description="Peer ids whose word seals a version. In a dithered run, by default the voters.",
     )
     chat_template_kwargs: dict[Text, bool | Annotated[int, Field(ge=0, lt=2**62)] | Text] = Field(
         {},
@@ -144,6 +146,14 @@ def _completed(config: Config) -> Config:
         config = config.model_copy(update={"task": EXTERNAL})
     if bare and config.chat_template_kwargs:
         raise PulseError("a bare weights file has no chat template; remove chat_template_kwargs")
+    if not {"exchange", "gate_gain"} & given and config.task != EXTERNAL:
+        config = config.model_copy(update={"exchange": "dither"})
+    if config.exchange == "dither":
+        if config.gate_gain != Config.model_fields["gate_gain"].default:
+            raise PulseError(
+                'gate_gain has no effect in a dithered run; remove it, or set exchange = "pulse"'
+            )
+        config = config.model_copy(update={"verifiers": config.verifiers or config.voters})
     if config.task == EXTERNAL and "bound_factor" not in given:
         config = config.model_copy(update={"bound_factor": 0.0})  # the bound holds for AdamW at `lr` only
     unused = config.model_dump(include={"max_new_tokens", "data", "rewards"}, exclude_defaults=True)
@@ -185,12 +195,16 @@ def _add(table: Table | tomlkit.TOMLDocument, settings: BaseModel, key: str) -> 
     table.add(key, value)
 
 
+def _parse_peers(names: list[str], own: bytes) -> tuple[bytes, ...]:
+    return tuple(own if name == OWN_BOOTSTRAP else parse_peer(name) for name in names)
+
+
 def parse_voters(names: list[str], own: bytes) -> tuple[bytes, ...]:
-    voters = tuple(own if name == OWN_BOOTSTRAP else parse_peer(name) for name in names)
+    voters = _parse_peers(names, own)
     if len(voters) not in (1, 3, 5) or len(set(voters)) != len(voters):
         raise PulseError(f"a run has 1, 3 or 5 different voters, not {len(set(voters))}; add or drop one")
     return voters
 
 
-def parse_verifiers(names: list[str]) -> tuple[bytes, ...]:
-    return tuple(dict.fromkeys(map(parse_peer, names)))
+def parse_verifiers(names: list[str], own: bytes) -> tuple[bytes, ...]:
+    return tuple(dict.fromkeys(_parse_peers(names, own)))

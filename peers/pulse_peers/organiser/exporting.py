@@ -20,8 +20,8 @@ def _write(
     out: Path, run: Run, base: BaseModel, store: Store, plan: CatchUpPlan, round: int, digest: bytes
 ) -> str:
     first = base.weights()
-    weights = read_checkpoint(store.path(plan.anchor.anchor)) if plan.anchor else first
-    patches = [store.path(version.patch) for version in plan.versions]
+    weights = read_checkpoint(store.path(plan.whole)) if plan.whole else first
+    patches = list(map(store.path, plan.patches))
     write_export(out, base.folder, weights, patches, run.id.hex(), run.spec.model.name, round, digest, first)
     return f"wrote round {round} (digest {digest.hex()}) to {out}"
 

@@ -9,15 +9,14 @@ from pulse_peers.organiser.model import pin_model
 from pulse_peers.organiser.task import pin_task
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
-from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER
+from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER, VERIFIER_BYTES_PER_PARAMETER
+from pulse_swarm.protocol.attesting import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.spec import Run, RunSpec, SignedSpec
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home, create_key
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.tasks.data.sources import kind_of
-
-PATCH_BYTES_PER_PARAMETER = 2.02  # of one that stores every block raw
 
 
 def found_run(folder: Path, config: Config) -> Run:
@@ -48,7 +47,7 @@ def _found(home: Home, config: Config) -> Run:
     from pulse_swarm.loco import max_contribution_size
 
     voters = parse_voters(config.voters, home.identity().id)
-    verifiers = parse_verifiers(config.verifiers)
+    verifiers = parse_verifiers(config.verifiers, home.identity().id)
     store = Store(home.payloads)
     task, settings = None, config.settings()
     model, folder = pin_model(config, home, store)
@@ -81,4 +80,5 @@ def _found(home: Home, config: Config) -> Run:
 
 
 def disk_needed(run: Run) -> int:
-    return DISK_BYTES_PER_PARAMETER * run.spec.model.parameters + sum(ref.size for ref in run.spec.files)
+    each = DISK_BYTES_PER_PARAMETER + (VERIFIER_BYTES_PER_PARAMETER if run.spec.is_dithered else 0)
+    return each * run.spec.model.parameters + sum(ref.size for ref in run.spec.files)

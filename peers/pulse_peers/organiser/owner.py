@@ -65,6 +65,10 @@ class Owner:
         async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
             await swarm.require_sync()
             chain, start = swarm.chain, swarm.chain.round
+            if changes.get("voters") and chain.run.spec.is_dithered and {*chain.verifiers} == {*chain.voters}:
+                # Or the run would stop when the old voters do.
+                changes["verifiers"] = changes.get("verifiers") or changes["voters"]
+                log.info("the old voters were also the verifiers, so that duty moves too")
             _check(chain, Amendment(number=0, **changes))
             waiting = (
                 " and for most of the new voters to be up and hold the history"

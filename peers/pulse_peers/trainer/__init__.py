@@ -1,1 +1,1 @@
-"""Trainers, and verifiers, which replay commits without training."""
+"""`train`: a trainer whose steps are GRPO's."""

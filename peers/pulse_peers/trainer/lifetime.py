@@ -1,4 +1,4 @@
-"""Setting up a trainer or a verifier that has joined its run."""
+"""Setting up a trainer that has joined its run."""
 
 import logging
 import secrets
@@ -6,18 +6,15 @@ import secrets
 import torch
 
 from pulse_peers.trainer.options import TrainerOptions
-from pulse_swarm.errors import PulseError
-from pulse_swarm.models.devices import pick_device
-from pulse_swarm.net.averager import SparseAverager
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node import memory
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.trainer.building import build_outer_state, build_trainer
+from pulse_swarm.node.trainer.building import build_trainer
 from pulse_swarm.node.trainer.grpo_steps import GrpoSteps
 from pulse_swarm.node.trainer.remote_groups import RemoteGroups
-from pulse_swarm.node.trainer.taking_part import finish, take_part
+from pulse_swarm.node.trainer.taking_part import take_part
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.rl.optimizer import default_optimizer
@@ -45,27 +42,6 @@ async def train(swarm: Swarm, config: PeerConfig, task: Task, choices: TrainerOp
         steps.remote = RemoteGroups(swarm, trainer.exchange, learner, task, seed, remote_only)
     log.info("training on %s as %s; outer state: %s", device, peer_name(swarm.identity.id), place)
     await take_part(swarm, trainer)
-
-
-async def verify(swarm: Swarm, config: PeerConfig, device_name: str | None) -> None:
-    device = pick_device(device_name)
-    name = peer_name(swarm.identity.id)
-    await swarm.sync(5)
-    if swarm.identity.id not in swarm.chain.verifiers:
-        raise PulseError(f"the run does not name {name} as a verifier; give the --home whose id it names")
-    place = _place(swarm, device, 0, memory.REPLICA, None)
-    averager = SparseAverager(swarm)
-    averager.overhear_offers()
-    state = await build_outer_state(
-        swarm, averager, await fetch_base_model(swarm), device, place, config.metrics
-    )
-    while True:
-        averager.attest(await state.advance(averager.announce))
-        averager.announce("ready", state.round, state.replica.digest)
-        if swarm.chain.ended:
-            break
-        await averager.commit(state.round + 1)
-    await finish(swarm, state.replica.digest)
 
 
 def _place(

@@ -1,4 +1,4 @@
-"""Joining as a trainer or a verifier. The run is reached first, since transformers takes long to import."""
+"""Joining as a trainer. The run is reached first, since transformers takes long to import."""
 
 from importlib import import_module
 
@@ -11,7 +11,7 @@ from pulse_swarm.node.trainer.stop_record import parked_payloads
 
 async def train(config: PeerConfig, choices: TrainerOptions) -> None:
     async with config.join("trainer") as swarm:
-        swarm.archive.pins.append(lambda: parked_payloads(swarm.home))
+        swarm.archive.pins.append(lambda: parked_payloads(swarm.home, swarm.run.spec))
         refuse_publishing(swarm.run.spec, "train")
         refuse_external(swarm.run.spec, "join with the organiser's training script")
         task = await fetch_task(swarm)
@@ -19,12 +19,3 @@ async def train(config: PeerConfig, choices: TrainerOptions) -> None:
         from pulse_peers.trainer import lifetime
 
         await lifetime.train(swarm, config, task, choices)
-
-
-async def verify(config: PeerConfig, device: str | None) -> None:
-    async with config.join("verifier") as swarm:
-        refuse_publishing(swarm.run.spec, "verify")
-        await compute(import_module, "pulse_peers.trainer.lifetime")
-        from pulse_peers.trainer import lifetime
-
-        await lifetime.verify(swarm, config, device)

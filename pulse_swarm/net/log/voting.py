@@ -151,7 +151,7 @@ class Voting:
         if not self.is_voter:
             return Head(round=chain.round, sealed=chain.sealed_round)
         live = len(self._voter.live_voters(now))
-        paused = None
+        paused = self._voter.agenda.lack_of_verifiers(now)
         if live < chain.majority and now - self._started > SILENT_SECONDS:
             paused = f"{live} of {len(chain.voters)} voters can vote, and a round needs {chain.majority}"
         notices = (self._disk, self._replication.disk, self._transfer.disk)

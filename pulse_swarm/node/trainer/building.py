@@ -1,17 +1,23 @@
 """Putting together the exchange that a run uses."""
 
+from contextlib import suppress
+
 import torch
 
+from pulse_swarm.loco import DitheredWeights
 from pulse_swarm.net.averager import SparseAverager
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.base_model import BaseModel
+from pulse_swarm.node.follower import Follower
 from pulse_swarm.node.memory import Place
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
+from pulse_swarm.node.trainer.dithered import DitheredExchange
 from pulse_swarm.node.trainer.gated import GatedExchange
-from pulse_swarm.node.trainer.outer_state import OuterState
+from pulse_swarm.node.trainer.outer_state import OuterState, round_settings
 from pulse_swarm.node.trainer.parts import Steps
 from pulse_swarm.node.trainer.trainer import Trainer
+from pulse_swarm.node.trainer.warm_up import warm_up
 
 
 async def build_outer_state(
@@ -31,6 +37,13 @@ async def build_trainer(
     swarm: Swarm, base: BaseModel, steps: Steps, device: torch.device, place: Place, metrics: Metrics
 ) -> Trainer:
     averager = SparseAverager(swarm)
+    if swarm.run.spec.is_dithered:
+        folder = swarm.home.path if place == "disk" else None
+        held = await compute(lambda: DitheredWeights(base.weights(), steps.weights, folder))
+        with suppress(OSError):
+            await compute(warm_up, round_settings(swarm.chain, 1), device)
+        follower = Follower(swarm, base, held, metrics)
+        return Trainer(averager, steps, DitheredExchange(averager, held, follower, steps, metrics), metrics)
     averager.overhear_offers()
     state = await build_outer_state(swarm, averager, base, device, place, metrics)
     return Trainer(averager, steps, await compute(GatedExchange, averager, state, steps), metrics)

@@ -13,6 +13,7 @@ from pulse_swarm import loco, sync
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.transfer.download import Unavailable
+from pulse_swarm.node.anchors import store_anchor
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.trainer.parts import Averager
@@ -23,7 +24,6 @@ from pulse_swarm.protocol.presence import LeftOut, State
 from pulse_swarm.protocol.records import Commit, Snapshot, Version
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import ROUNDS_BEHIND, cost, digest_at
-from pulse_swarm.sync.checkpoint import write_safetensors
 
 log = logging.getLogger(__name__)
 
@@ -33,17 +33,20 @@ PROGRESS_SECONDS = 5.0
 Announce = Callable[[State, int, bytes], None]
 
 
-class Diverged(Exception):
+class Diverged(PulseError):
     """Our state is not the sealed one."""
+
+
+class _Interrupted(Exception):
+    """A step was cut short, so the state is half of one round and half of the next."""
 
 
 def round_settings(chain: Chain, round: int) -> loco.RoundSettings:
     run = chain.run.spec.settings
     assert run.exchange != "publish"  # such a run has no outer step
     bound = run.bound_factor * run.inner_steps * chain.lr(round)
-    return loco.RoundSettings(
-        run.exchange, run.gate_gain, run.outer_lr, run.outer_momentum, run.inner_steps, bound or None
-    )
+    rates = (run.gate_gain, run.outer_lr, run.outer_momentum)
+    return loco.RoundSettings(run.exchange, *rates, run.inner_steps, bound or None, lr=chain.lr(round))
 
 
 class OuterState:
@@ -56,7 +59,9 @@ class OuterState:
         device: torch.device,
         metrics: Metrics,
         folder: Path | None = None,
+        event: str = "commit",
     ) -> None:
+        self._event = event
         self._averager, self._base, self._metrics = averager, base, metrics
         self._history, self._chain, self._store = averager.history, averager.history.chain, averager.store
         self.replica = loco.Replica(base(), device, folder)
@@ -87,10 +92,11 @@ class OuterState:
             return self.sealed
         return None
 
-    async def advance(self, announce: Announce) -> Version | None:
+    async def advance(self, announce: Announce, rebuild: bool = True) -> Version | None:
         """Reach the newest commit, by replay or from the snapshot, whichever costs fewer bytes.
 
-        Returns its version, unless the patch could not be stored.
+        Returns its version, unless the patch could not be stored. Raises Diverged on differing from a
+        seal, unless it may `rebuild` its state.
         """
         replay = True
         while self.round < self._chain.round:
@@ -102,7 +108,9 @@ class OuterState:
                     await self._restore(snapshot)
                 await self._replay(announce)
                 self._stuck.set(None)
-            except Diverged:
+            except (Diverged, _Interrupted) as error:
+                if isinstance(error, Diverged) and not rebuild:
+                    raise
                 await self._resynchronise()
             except (Unavailable, OSError) as error:
                 self._stuck.set(f"cannot get past round {self.round} yet: {error}")
@@ -154,7 +162,7 @@ class OuterState:
             self._averager.report_left_out(left_out)
         self._metrics.screened(commit.round, report)
         self._metrics.write(
-            "commit",
+            self._event,
             round=commit.round,
             digest=self.replica.digest.hex(),
             contributions=len(contributions),
@@ -167,11 +175,11 @@ class OuterState:
             self._mark_sealed()
         try:
             report = self.replica.step(contributions, commit.round, self.settings(commit.round))
-        except (
-            PulseError
-        ) as error:  # the step was cut short, so the state is half of one round and half of the next
+        except loco.UnreadableContribution:  # nothing has moved, and `advance` fetches it again
+            raise
+        except PulseError as error:
             log.warning("%s", error)
-            raise Diverged from error
+            raise _Interrupted from error
         self.round = commit.round
         self._make_patch()
         return report
@@ -196,10 +204,18 @@ class OuterState:
             round=self.round, digest=patch.result, state=state, base=self.sealed_round, patch=ref
         )
 
+    def require(self, sealed: Version) -> None:
+        """Raise Diverged unless this version of the present round is ours."""
+        if sealed.digest != self.replica.digest or (self._version and sealed.state != self._version.state):
+            part = "weights" if sealed.digest != self.replica.digest else "outer state"
+            raise Diverged(
+                f"the seal of round {sealed.round} cannot be reproduced: its contributions give other {part}. "
+                "Either this machine or most of those that sealed it are at fault; tell the organiser"
+            )
+
     async def _pass_seal(self, sealed: Version) -> None:
         """Compare with the sealed version before leaving its round, and freeze it if a snapshot is due."""
-        if sealed.digest != self.replica.digest or (self._version and sealed.state != self._version.state):
-            raise Diverged
+        self.require(sealed)
         freeze, known = self._chain.freeze, self._chain.snapshot
         due = freeze and freeze.version.round == self.round
         if due or (known and known.round == self.round and not self._store.holds(known.state)):
@@ -220,7 +236,7 @@ class OuterState:
         )
 
     def _store_anchor(self) -> Ref:
-        return self._store.add(lambda file: write_safetensors(file, self.replica.visible))[0]
+        return store_anchor(self._store, self._chain.run.spec, self._base, self.replica.visible)
 
     async def _restore(self, snapshot: Snapshot) -> None:
         log.info("starting from the snapshot of round %d", snapshot.round)

@@ -2,7 +2,7 @@
 
 from pulse_swarm.protocol.presence import Offer
 from pulse_swarm.protocol.records import Snapshot
-from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.protocol.spec import Ref, RunSpec
 from pulse_swarm.protocol.wire import Count, Message
 from pulse_swarm.storage.home import Home
 
@@ -29,15 +29,31 @@ class Parked(Message):
         return [self.state, self.sealed, self.error, self.optimizer, *offered]
 
 
-StopRecord = Parked
+class ParkedDithered(Message):
+    round: Count
+    state: Ref  # the base, the live weights, and what is in flight
+    optimizer: Ref
+    carried: Count
+    fresh_steps: Count
+    offer: Offer | None
+
+    @property
+    def snapshot(self) -> None:
+        return None
+
+    def payloads(self) -> list[Ref]:
+        return [self.state, self.optimizer, *([self.offer.payload] if self.offer else [])]
 
 
-def load_stop_record(home: Home) -> StopRecord | None:
-    return home.load(RECORD, Parked)
+StopRecord = Parked | ParkedDithered
 
 
-def parked_payloads(home: Home) -> list[Ref]:
-    record = load_stop_record(home)
+def load_stop_record(home: Home, spec: RunSpec) -> StopRecord | None:
+    return home.load(RECORD, ParkedDithered) if spec.is_dithered else home.load(RECORD, Parked)
+
+
+def parked_payloads(home: Home, spec: RunSpec) -> list[Ref]:
+    record = load_stop_record(home, spec)
     if record is None:
         return []
     return record.payloads() + ([record.snapshot.state, record.snapshot.anchor] if record.snapshot else [])

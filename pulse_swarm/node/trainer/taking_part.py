@@ -8,7 +8,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.disk_needs import PARKED_BYTES_PER_PARAMETER
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.trainer.stop_record import RECORD, load_stop_record
+from pulse_swarm.node.trainer.stop_record import RECORD, StopRecord, load_stop_record
 from pulse_swarm.node.trainer.trainer import Trainer
 from pulse_swarm.protocol.closing import SLOWEST_UPLINK
 from pulse_swarm.storage.home import Home
@@ -22,9 +22,9 @@ GLANCE_SECONDS = 5.0  # that a peer whose word is not needed waits for the last 
 
 async def take_part(swarm: Swarm, trainer: Trainer, at_end: Callable[[], object] = lambda: None) -> None:
     """Returns when the run has ended. If cancelled, it leaves the run and saves the trainer's state."""
-    record = load_stop_record(swarm.home)
+    record = load_stop_record(swarm.home, swarm.run.spec)
     swarm.archive.pins.append(lambda: [offer.payload] if (offer := trainer.outbox.offer) else [])
-    await compute(resume, swarm.home, swarm.store, trainer)
+    await compute(resume, record, swarm.home, swarm.store, trainer)
     if record and record.snapshot and trainer.exchange.round == record.round:
         swarm.update(snapshot=record.snapshot)
     rounds = asyncio.create_task(trainer.run())
@@ -50,8 +50,7 @@ def save(home: Home, trainer: Trainer) -> None:
         log.warning("cannot save the state (%s); the next start rebuilds it from the log", error)
 
 
-def resume(home: Home, store: Store, trainer: Trainer) -> None:
-    record = load_stop_record(home)
+def resume(record: StopRecord | None, home: Home, store: Store, trainer: Trainer) -> None:
     if record and all(map(store.verify, record.payloads())):
         trainer.outbox.resume(record)
         try:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -15,9 +15,18 @@ def warm_up(settings: loco.RoundSettings, device: torch.device) -> None:
     replica, settings = loco.Replica(before, device), replace(settings, step_bound=None)
     trained = replica.theta["w"].clone()
     trained[::50] *= 1.02
-    with NamedTemporaryFile(prefix="pulse-swarm-") as temporary, open(temporary.name, "wb") as file:
-        loco.ErrorBuffer(replica).contribute(file, 1, 1, settings, {"w": trained})
+    with TemporaryDirectory(prefix="pulse-swarm-") as folder:
+        contribution, patch_file = Path(folder, "contribution"), Path(folder, "patch")
+        held = loco.DitheredWeights(before, {"w": trained}) if settings.exchange == "dither" else None
+        with contribution.open("wb") as file:
+            if held:
+                held.contribute(file, 1, 1, settings)
+            else:
+                loco.ErrorBuffer(replica).contribute(file, 1, 1, settings, {"w": trained})
         replica.decoded.clear()  # or the step would not decode
-        replica.step([(b"", Path(temporary.name))], 1, settings)
-    sync.diff(before, replica.visible)
+        replica.step([(b"", contribution)], 1, settings)
+        patch = sync.diff(before, replica.visible)
+        if held:
+            patch_file.write_bytes(patch.data)
+            held.apply([patch_file], 1, patch.result)
     replica.state_digest()

@@ -1,0 +1,72 @@
+"""The default exchange, with real peers."""
+
+import signal
+
+from pulse_swarm import sync
+from tests.swarm import saboteurs
+from tests.swarm.inspection import commits, contributors, folder_digest
+
+
+def held(peer, ref):
+    return (peer.home / "payloads" / ref["id"].hex()).exists()
+
+
+def test_a_swarm_learns_and_trainers_fetch_only_patches(cluster, tmp_path):
+    cluster.init(exchange="dither", start_trainers=2, rounds=12, prompts_per_step=8, slack_seconds=30.0)
+    bootstrap = cluster.bootstrap()
+    server = cluster.add("serve", "server", "--evaluate-every", 12)
+    auditor = cluster.add("verify", "auditor")
+    wrong = cluster.add("verify", "wrong", prepare=[saboteurs.flip_a_bit_in_round_three])
+    wrong.expected = False
+    cluster.until(lambda: server.events("evaluated") and "audits" in auditor.log and "audits" in wrong.log)
+    a, b = (cluster.add("train", name, "--seed", seed) for seed, name in enumerate("ab"))
+    cluster.advance(3, a, b)
+    entries = [entry for commit in commits(bootstrap)[:3] for entry in commit["entries"]]
+    assert len(entries) == 6 and not any(held(a, e["payload"]) and held(b, e["payload"]) for e in entries)
+
+    assert [peer.wait() for peer in (a, b, auditor)] == [0, 0, 0]
+    cluster.until(lambda: len(server.events("evaluated")) == 2)
+    before, after = (event["accuracy"] for event in server.events("evaluated"))
+    assert after >= before + 0.15
+    assert "round 12: the seal is reproduced" in auditor.log
+    assert wrong.wait() == 1 and "cannot be reproduced" in wrong.log
+    digests = cluster.digests(leaving_out=[wrong])
+    assert a.round == b.round == 12 and bootstrap.events("verified")[-1]["digest"] == digests[12]
+    assert not any(event["left_out"] for event in bootstrap.events("verified"))
+    assert bootstrap.stop() == 0
+    cluster.command("export", cluster.run, "--out", tmp_path / "out")
+    assert folder_digest(tmp_path / "out") == digests[12]
+
+
+def test_any_one_of_three_verifiers_may_die_and_newcomers_start_from_an_anchor(cluster, tmp_path):
+    named = ["bootstrap", cluster.identify("both"), cluster.identify("third")]
+    cluster.init(exchange="dither", verifiers=named, min_round_seconds=0.0, inner_steps=1)
+    bootstrap = cluster.bootstrap(prepare=[saboteurs.prune_at_once])
+    both, third = cluster.add("train", "both"), cluster.add("verify", "third")
+    cluster.advance(3, both, third)
+    third.kill()
+    cluster.advance(3, both)
+    first = commits(bootstrap)[1]["sealed"]["patch"]
+    cluster.until(lambda: not held(bootstrap, first))
+
+    # With its only helper gone, the bootstrap seals nothing, and the run says why.
+    assert both.stop(signal.SIGINT) == 0
+    late = cluster.add("train", "late")
+    cluster.until(lambda: "the run is paused: 1 of 3 verifiers are up, and a seal needs 2" in late.log)
+    status = cluster.status()
+    assert "1 of 3 verifiers" in status["paused"] and status["sealed_round"] == status["round"] - 1
+    assert late.round == status["sealed_round"] and late.events("commit")[0]["round"] > 5
+    snapshot = [commit["snapshot"] for commit in commits(bootstrap) if "snapshot" in commit][-1]
+    anchor = sync.inspect((bootstrap.home / "payloads" / snapshot["anchor"]["id"].hex()).read_bytes())
+    assert (anchor.base.hex(), anchor.result) == (folder_digest(cluster.model), snapshot["digest"])
+
+    third.start()
+    cluster.advance(3, late, third)
+    bootstrap.kill()
+    bootstrap.start()
+    both.start()
+    cluster.until(lambda: contributors(commits(bootstrap)[-1]) == {both.id, late.id})
+    cluster.advance(2, both, late, third)
+    assert "resuming after round" in both.log and "the run has resumed" in late.log
+    cluster.command("export", cluster.join, "--out", tmp_path / "out")
+    cluster.until(lambda: folder_digest(tmp_path / "out") in cluster.digests().values())
