@@ -1,6 +1,9 @@
 """Choosing where a model runs, and how much of a GPU it may take."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from pulse_swarm.errors import PulseError
 
@@ -24,6 +27,11 @@ def pick_device(name: str | None) -> torch.device:
         found = torch.cuda.device_count()
         raise PulseError(f"There is no device {name}: torch sees {found} CUDA devices. Use --device cpu.")
     return device
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """Numbers, or a tensor on the host, on `device`. A plain copy would wait for all that a GPU has queued."""
+    return torch.as_tensor(values).to(device, non_blocking=True)
 
 
 def limit_gpu_memory(device: torch.device, size: int | None) -> None:

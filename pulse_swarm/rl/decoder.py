@@ -1,18 +1,34 @@
 """A batch of sequences being generated, which rows may join and leave between any two tokens."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any, Protocol
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import DynamicCache, PreTrainedModel
 
-from pulse_swarm.rl.tree import PrefixTree, logits_at, pack, tree_depth
+from pulse_swarm.models.devices import upload
+from pulse_swarm.models.loading import is_out_of_memory
+from pulse_swarm.rl.row_cache import SPARE_COLUMNS, PromptCache, Reading, RowCache
+from pulse_swarm.rl.tree import PrefixTree, accepts, cache_name, logits_at, pack, short_context, tree_depth
 
 # A tree's mask and attention grow with the square of its size.
 _PREFILL_NODES = 1024
+# The kinds of transformers' cache layers whose whole content a RowCache holds.
+_KNOWN_LAYERS = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "DummyLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
 
 
 class Decoder(Protocol):
@@ -30,18 +46,62 @@ class Decoder(Protocol):
 
 def make_decoder(model: PreTrainedModel) -> Decoder:
     """A decoder for any model and any length, to be called without gradients."""
-    depth = tree_depth(model)
-    return _BatchDecoder(model, depth) if depth else _RowDecoder(model)
+    new = partial(_BatchDecoder if can_batch(model) else _RowDecoder, model)
+    limit = short_context(model)
+    return new() if limit == math.inf else _TwoLanes(new, limit)
+
+
+def can_batch(model: PreTrainedModel) -> bool:
+    return _measured(model) is not None
 
 
 def row_bytes(model: PreTrainedModel, tokens: int) -> int:
     """About the most memory that one row of so many tokens takes while it is sampled."""
     config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", None) or 1
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width *= getattr(config, "num_key_value_heads", None) or heads
-    # Keys and values, and half again for the copies made as they grow; then five vectors over the vocabulary.
-    return int(3 * config.num_hidden_layers * width * model.dtype.itemsize * tokens + 24 * config.vocab_size)
+    size = _measured(model) or _RowSize(
+        2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize, 0
+    )
+    # A layer is copied now and then, and a recurrence works on copies of its state. Then come the logits,
+    # their softmax and its running sum.
+    return int(1.1 * size.token * (tokens + SPARE_COLUMNS) + 1.5 * size.state + 32 * config.vocab_size)
+
+
+class _RowSize(NamedTuple):
+    token: int
+    state: int
+
+
+_sizes: WeakKeyDictionary[PreTrainedModel, _RowSize | None] = WeakKeyDictionary()
+
+
+def _measured(model: PreTrainedModel) -> _RowSize | None:
+    """The bytes that the model caches, or None if they do not suit a RowCache."""
+    if model not in _sizes:
+        try:
+            _sizes[model] = _measure(model)
+        except Exception as error:  # a model may want a cache of its own, and say so in any way
+            if is_out_of_memory(error):
+                raise
+            _sizes[model] = None
+    return _sizes[model]
+
+
+@torch.no_grad()
+def _measure(model: PreTrainedModel) -> _RowSize | None:
+    cache = PromptCache(model)
+    if not {type(layer).__name__ for layer in cache.layers} <= _KNOWN_LAYERS:
+        return None
+    PrefixTree([[1, 2]]).run(model, [1], cache)
+    for index, layer in enumerate(cache.layers):
+        # A layer that has cached nothing keeps its state somewhere else.
+        stored = (index, 0) in cache.parts or any(getattr(layer, "has_previous_state", {}).values())
+        if not stored and type(layer).__name__ != "DummyLayer":
+            return None
+    if cache.parts and not accepts(model, "position_ids"):
+        return None
+    keys = sum(part.nbytes for part in cache.parts.values())
+    size = _RowSize(keys // 2, sum(held[key].nbytes for held, key in cache.states()))
+    return size if any(size) else None
 
 
 class TreeDecoder:
@@ -65,67 +125,55 @@ class TreeDecoder:
 
 
 class _BatchDecoder:
-    """Prompts are read as prefix trees. Their keys and values then become rows, padded on the left."""
+    """Each distinct prompt is read once, in a prefix tree if the model allows, and copied to its rows."""
 
-    def __init__(self, model: PreTrainedModel, depth: float) -> None:
-        self._model, self._depth = model, depth
-        # With no config every layer keeps all its keys, so rows align; the model's mask applies any window.
-        self._cache: Any = DynamicCache()
-        self._lengths: list[int] = []
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, self._depth, self._cache_name = model, tree_depth(model), cache_name(model)
+        self._cache = RowCache(model)
+        self._slots: list[int] = []
+        """Each row's place in the cache, where the last rows fill the gaps that others leave."""
+        self._last_read: dict[tuple[int, ...], Reading] = {}
+        """A group's rows join one by one, as others end."""
 
     def add(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        width = max([*self._lengths, *map(len, prompts)])
-        logits: dict[int, Tensor] = {}
-        sources: dict[int, tuple[Any, Tensor]] = {}
-        for group in pack(prompts, _PREFILL_NODES, self._depth):
-            tree, cache = PrefixTree([prompts[i] for i in group]), DynamicCache()
+        keys, read = list(map(tuple, prompts)), dict(self._last_read)
+        unread = list(set(keys) - read.keys())
+        for group in pack(unread, _PREFILL_NODES, self._depth):
+            tree, cache = PrefixTree([unread[i] for i in group]), PromptCache(self._model)
             ends = tree.run(self._model, [path[-1] for path in tree.paths], cache)
             for i, path, end in zip(group, tree.paths, ends, strict=True):
-                logits[i] = end
-                # Padding repeats node 0, which the mask hides.
-                sources[i] = cache, torch.tensor([0] * (width - len(path)) + path, device=self._model.device)
-
-        def rows(layer: int, part: str) -> Tensor:
-            new = [
-                getattr(cache.layers[layer], part).index_select(2, nodes)
-                for _, (cache, nodes) in sorted(sources.items())
-            ]
-            if not self._lengths:
-                return torch.cat(new)
-            old = getattr(self._cache.layers[layer], part)
-            return torch.cat([pad(old, (0, 0, width - old.shape[2], 0)), *new])
-
-        merged = DynamicCache()
-        for layer in range(len(sources[0][0].layers)):
-            merged.update(rows(layer, "keys"), rows(layer, "values"), layer)
-        self._cache = merged
-        self._lengths += map(len, prompts)
-        return torch.stack([logits[i] for i in range(len(prompts))])
+                read[unread[i]] = Reading(cache, path, end)
+        logits = torch.stack([read[key].logits for key in keys])
+        self._cache.append([(read[key], len(list(copies))) for key, copies in groupby(keys)])
+        self._slots += range(len(self._slots), len(self._slots) + len(keys))
+        self._last_read = {keys[-1]: read[keys[-1]]}
+        return logits
 
     def keep(self, rows: Sequence[int]) -> None:
-        if list(rows) == list(range(len(self._lengths))):
+        if list(rows) == list(range(len(self._slots))):
             return
-        self._lengths = [self._lengths[row] for row in rows]
         if not rows:
-            self._cache = DynamicCache()
+            self._cache, self._slots, self._last_read = RowCache(self._model), [], {}
             return
-        index, width = torch.tensor(rows, device=self._model.device), max(self._lengths)
-        for layer in self._cache.layers:
-            layer.keys, layer.values = layer.keys[index, :, -width:], layer.values[index, :, -width:]
+        slots = [self._slots[row] for row in rows]
+        gaps = sorted(set(range(len(slots))) - set(slots))
+        moves = dict(zip((slot for slot in slots if slot >= len(slots)), gaps, strict=True))
+        self._cache.move(moves, len(slots))
+        self._slots = [moves.get(slot, slot) for slot in slots]
 
     def step(self, tokens: Sequence[int]) -> Tensor:
-        device, width = self._model.device, max(self._lengths)
-        lengths = torch.tensor(self._lengths, device=device)[:, None]
-        output = self._model(
-            input_ids=torch.tensor(tokens, device=device)[:, None],
-            attention_mask=torch.arange(width + 1, device=device) >= width - lengths,
-            position_ids=lengths,
-            cache=self._cache,
-            use_cache=True,
-        )
-        self._lengths = [length + 1 for length in self._lengths]
-        logits: Tensor = output.logits[:, -1].float()
-        return logits
+        cache, device = self._cache, self._model.device
+        by_slot = [token for _, token in sorted(zip(self._slots, tokens, strict=True))]
+        ids, lengths, slots = upload([by_slot, cache.lengths, self._slots], device)
+        inputs = {"input_ids": ids[:, None], self._cache_name: cache, "use_cache": True}
+        if cache.parts:
+            inputs["attention_mask"] = (
+                torch.arange(cache.width + 1, device=device) >= cache.width - lengths[:, None]
+            )
+            inputs["position_ids"] = lengths[:, None]
+        logits: Tensor = self._model(**inputs).logits[:, -1]
+        cache.advance()
+        return logits.index_select(0, slots).float()
 
 
 class _RowDecoder:
@@ -152,12 +200,60 @@ class _RowDecoder:
         return torch.cat(logits)
 
     def _run(self, tokens: Sequence[int], cache: Any) -> tuple[Tensor, Any]:
-        ids = torch.tensor([tokens], device=self._model.device)
-        past = {} if cache is None else {"cache": cache}
-        return logits_at(
-            self._model,
-            torch.tensor([len(tokens) - 1], device=ids.device),
-            input_ids=ids,
-            use_cache=True,
-            **past,
-        )
+        ids, last = upload([tokens], self._model.device), upload([len(tokens) - 1], self._model.device)
+        past = {} if cache is None else {cache_name(self._model): cache}
+        return logits_at(self._model, last, input_ids=ids, use_cache=True, **past)
+
+
+@dataclass(eq=False)
+class _Sequence:
+    tokens: list[int]
+
+
+class _TwoLanes:
+    """Keeps rows within `short_context` apart from longer ones, and reads a row again when it outgrows that."""
+
+    def __init__(self, new: Callable[[], Decoder], limit: float) -> None:
+        self._limit = limit
+        self._rows: list[_Sequence] = []
+        self._lanes: dict[bool, tuple[Decoder, list[_Sequence]]] = {
+            long: (new(), []) for long in (False, True)
+        }
+
+    def add(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+        rows = [_Sequence(list(prompt)) for prompt in prompts]
+        logits = self._join(rows)
+        self._rows += rows
+        return torch.stack([logits[row] for row in rows])
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._rows = [self._rows[row] for row in rows]
+        self._leave()
+
+    def step(self, tokens: Sequence[int]) -> Tensor:
+        for row, token in zip(self._rows, tokens, strict=True):
+            row.tokens.append(token)
+        self._leave()
+        logits: dict[_Sequence, Tensor] = {}
+        for decoder, members in self._lanes.values():
+            if members:
+                logits.update(zip(members, decoder.step([row.tokens[-1] for row in members]), strict=True))
+        logits |= self._join([row for row in self._rows if row not in logits])
+        return torch.stack([logits[row] for row in self._rows])
+
+    def _join(self, rows: Sequence[_Sequence]) -> dict[_Sequence, Tensor]:
+        logits: dict[_Sequence, Tensor] = {}
+        for long, (decoder, members) in self._lanes.items():
+            if joining := self._of_lane(rows, long):
+                logits.update(zip(joining, decoder.add([row.tokens for row in joining]), strict=True))
+                members += joining
+        return logits
+
+    def _leave(self) -> None:
+        for long, (decoder, members) in self._lanes.items():
+            staying = set(self._of_lane(self._rows, long))
+            decoder.keep([i for i, row in enumerate(members) if row in staying])
+            members[:] = [row for row in members if row in staying]
+
+    def _of_lane(self, rows: Sequence[_Sequence], long: bool) -> list[_Sequence]:
+        return [row for row in rows if (len(row.tokens) > self._limit) == long]

@@ -1,6 +1,8 @@
 """GRPO steps on FP32 master weights, for any Hugging Face causal language model."""
 
 import ctypes
+import functools
+import logging
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +18,8 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.devices import free_gpu_memory, pick_device
 from pulse_swarm.models.loading import check_fit, compute_dtype, is_out_of_memory, load_model
-from pulse_swarm.rl.decoder import Decoder, TreeDecoder, make_decoder, row_bytes
+from pulse_swarm.rl.batch_sizes import BatchSizes
+from pulse_swarm.rl.decoder import Decoder, TreeDecoder, can_batch, make_decoder, row_bytes
 from pulse_swarm.rl.figures.samples import ScoredGroup, score_groups
 from pulse_swarm.rl.learner import StepFailed, StepStats
 from pulse_swarm.rl.logprobs import LogprobReader
@@ -29,9 +32,12 @@ from pulse_swarm.tasks.task import Example, RewardFailed, Task
 
 __all__ = ["GrpoLearner", "GrpoSettings", "StepFailed", "StepStats", "pick_device"]
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 CPU_SAMPLING_BYTES = 1 << 30
+GPU_SAMPLING_SHARE = 0.9  # of what is free; the rest is for reading prompts
 
 
 @dataclass(frozen=True)
@@ -105,11 +111,13 @@ class GrpoLearner:
         self._base = None
         if settings.kl_coefficient:
             self._base = base or {name: w.to("cpu", torch.bfloat16) for name, w in self.weights.items()}
-        # Both shrink when memory runs out. A CPU process is killed rather than told, so it starts low.
-        self._rollouts_at_once = settings.prompts_per_step * settings.group_size
+        # A CPU process is killed rather than told that memory has run out, so it starts low.
         self._reader = LogprobReader(
             self._model, settings.temperature, 4096 if device.type == "cuda" else 512
         )
+        self._sizes = BatchSizes(settings.prompts_per_step * settings.group_size, self._reader)
+        if not can_batch(self._model):
+            log.warning("this kind of model is sampled one completion at a time, so steps will be slow")
         _release_free_memory()
 
     def load(self, theta: Mapping[str, Tensor]) -> None:
@@ -156,6 +164,7 @@ class GrpoLearner:
         torch.nn.utils.clip_grads_with_norm_(self.weights.values(), self._settings.max_grad_norm, norm)
         warmup = min(1, (self._optimizer.steps + 1) / max(1, self._settings.warmup_steps))
         self._optimizer.step(self._lr * warmup)
+        self._sizes.stepped()
         return replace(stats, grad_norm=norm.item())
 
     def _compute_gradients(self, examples: list[Example], groups: Sequence[Group]) -> StepStats:
@@ -184,7 +193,7 @@ class GrpoLearner:
             return None
         try:
             self._zero_gradients()
-            rollouts, logprobs = self._sample(TreeDecoder(self._model), prompts)
+            rollouts, logprobs = self._sample(TreeDecoder(self._model), prompts, lambda _: len(prompts))
             scored, advantages = self._score(examples, rollouts)
             return _stats(
                 scored, rollouts, self._objective.backward_on_policy(logprobs, rollouts, advantages)
@@ -192,23 +201,31 @@ class GrpoLearner:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            reader.checkpointing = True
+            self._sizes.shrink_reading()
             return None
 
     @torch.no_grad()
     def _sample_in_batches(self, prompts: Sequence[Sequence[int]]) -> list[Rollout]:
-        device, rollouts = self._model.device, list[Rollout]()
-        room = free_gpu_memory(device) if device.type == "cuda" else CPU_SAMPLING_BYTES
-        longest = max(map(len, prompts), default=0) + self._task.max_new_tokens
-        fitting = max(1, room // row_bytes(self._model, longest))
-        while batch := prompts[len(rollouts) : len(rollouts) + min(fitting, self._rollouts_at_once)]:
+        model, limit = self._model, self._task.max_new_tokens
+        on_gpu = model.device.type == "cuda"
+        room = int(GPU_SAMPLING_SHARE * free_gpu_memory(model.device)) if on_gpu else CPU_SAMPLING_BYTES
+
+        @functools.cache
+        def fitting(length: int) -> int:
+            return max(1, room // row_bytes(model, length + limit))
+
+        while prompts:
             try:
-                rollouts += self._sample(make_decoder(self._model), batch)[0]
+                return self._sample(
+                    make_decoder(model), prompts, lambda length: min(self._sizes.rows, fitting(length))
+                )[0]
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or len(batch) == 1:
+                tried = min(self._sizes.rows, fitting(min(map(len, prompts))), len(prompts))
+                if not is_out_of_memory(error) or tried == 1:
                     raise
-                self._rollouts_at_once = len(batch) // 2
-        return rollouts
+                # All start again: keeping those that have ended would favour short completions.
+                self._sizes.shrink_sampling(tried)
+        return []
 
     def _shrinking(self, rollouts: Sequence[Rollout], read: Callable[[], T]) -> T:
         """When memory runs out, try again with gradient checkpointing, and then with half the micro-batch."""
@@ -222,13 +239,13 @@ class GrpoLearner:
                     reader.checkpointing and reader.micro_batch_tokens <= shortest
                 ):
                     raise
-                if reader.checkpointing:
-                    reader.micro_batch_tokens //= 2
-                reader.checkpointing = True
+                self._sizes.shrink_reading()
 
-    def _sample(self, decoder: Decoder, prompts: Sequence[Sequence[int]]) -> tuple[list[Rollout], Tensor]:
+    def _sample(
+        self, decoder: Decoder, prompts: Sequence[Sequence[int]], slots: Callable[[int], int]
+    ) -> tuple[list[Rollout], Tensor]:
         limit, ends = self._task.max_new_tokens, self.tokenizer.end_tokens
-        return sample(decoder, prompts, limit, ends, self._settings.temperature, self._generator)
+        return sample(decoder, prompts, limit, ends, self._settings.temperature, self._generator, slots)
 
     def _score(
         self, examples: Sequence[Example], rollouts: Sequence[Rollout]

@@ -13,7 +13,7 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from pulse_swarm.models.loading import is_out_of_memory
 from pulse_swarm.rl.rollouts import Rollout
-from pulse_swarm.rl.tree import PrefixTree, pack, tree_depth
+from pulse_swarm.rl.tree import PrefixTree, pack, short_context, tree_depth
 
 # 128 MiB in FP32. A vocabulary of 152,000 would take 2.5 GB for each copy of 4,096 tokens' logits.
 CHUNK_LOGITS = 1 << 25
@@ -49,6 +49,8 @@ class LogprobReader:
 
         That reaches the output layer. The layers below get the sum once a micro-batch's chunks are done.
         """
+        limit = short_context(self._model)
+        rollouts = [piece for rollout in rollouts for piece in _split_at(limit, rollout)]
         sequences = [[*rollout.prompt, *rollout.tokens[:-1]] for rollout in rollouts]
         starts = list(accumulate((len(rollout.tokens) for rollout in rollouts), initial=0))
         for group in pack(sequences, self.micro_batch_tokens, tree_depth(self._model)):
@@ -117,6 +119,15 @@ class LogprobReader:
                 stack.callback(setattr, self._config, "final_logit_softcapping", cap)
             stack.enter_context(_forward_of(self._head, lambda states: states))
             yield
+
+
+def _split_at(limit: float, rollout: Rollout) -> list[Rollout]:
+    """The tokens whose prefixes are at most `limit` long, and those that follow."""
+    prompt, tokens = rollout.prompt, rollout.tokens
+    if not len(prompt) <= limit < len(prompt) + len(tokens) - 1:
+        return [rollout]
+    count = int(limit) - len(prompt) + 1
+    return [Rollout(prompt, tokens[:count]), Rollout([*prompt, *tokens[:count]], tokens[count:])]
 
 
 @contextmanager

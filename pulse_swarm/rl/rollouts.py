@@ -1,12 +1,15 @@
 """Sampling completions to learn from."""
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pulse_swarm.models.devices import upload
 from pulse_swarm.rl.decoder import Decoder
 from pulse_swarm.tasks.task import Example
 
@@ -28,8 +31,8 @@ class Group(NamedTuple):
 def draw(probabilities: Tensor, generator: torch.Generator, count: int = 1) -> Tensor:
     """`count` indices for each row of weights, by inverse CDF: torch.multinomial draws a number per entry."""
     totals = probabilities.cumsum(-1, dtype=torch.float64)
-    uniform = torch.rand(len(totals), count, generator=generator, dtype=torch.float64).to(totals.device)
-    return torch.searchsorted(totals, (1 - uniform) * totals[:, -1:])
+    uniform = torch.rand(len(totals), count, generator=generator, dtype=torch.float64)
+    return torch.searchsorted(totals, upload(1 - uniform, totals.device) * totals[:, -1:])
 
 
 def sample(
@@ -39,29 +42,50 @@ def sample(
     end_tokens: Collection[int],
     temperature: float,
     generator: torch.Generator,
+    slots: Callable[[int], float] = lambda _: math.inf,
 ) -> tuple[list[Rollout], Tensor]:
-    """One completion for each prompt, in one batch. Raises FloatingPointError if the model gives NaN.
+    """One completion for each prompt. Raises FloatingPointError if the model gives NaN.
 
-    Also returns the tokens' log-probabilities as a (rollout, position) tensor padded with zeros, which
-    carries gradients if the decoder does.
+    `slots(length)` is how many rows fit beside a prompt of that length. As rows end, waiting prompts take
+    their places. Also returns the tokens' log-probabilities as a (rollout, position) tensor padded with
+    zeros, which carries gradients if the decoder does.
     """
-    rollouts = [Rollout(prompt) for prompt in prompts]
-    active, columns = list(range(len(prompts))), []
-    logits = decoder.add(prompts)
-    kinds = _numbered(map(tuple, prompts))
-    while True:
-        tokens, chosen = _next_tokens(kinds, logits, temperature, generator)
-        columns.append(chosen.new_zeros(len(prompts)).index_copy(0, tokens.new_tensor(active), chosen))
-        for i, token, logprob in zip(active, tokens.tolist(), chosen.tolist(), strict=True):
-            rollouts[i].tokens.append(token)
+    rollouts, waiting = [Rollout(prompt) for prompt in prompts], deque(range(len(prompts)))
+    if slots(max(map(len, prompts))) < len(prompts):
+        # Rows are as wide as the widest. So the long prompts go first, and the batch grows when they are done.
+        waiting = deque(sorted(waiting, key=lambda i: -len(prompts[i])))
+    active: list[int] = []
+    kinds: list[Hashable] = []
+    places, pieces = list[tuple[int, int]](), list[Tensor]()
+    while active or waiting:
+        logits = [decoder.step([rollouts[i].tokens[-1] for i in active])] if active else []
+        room = min(len(waiting), slots(len(prompts[(active or waiting)[0]])) - len(active))
+        if joining := [waiting.popleft() for _ in range(int(room))]:
+            logits.append(decoder.add([prompts[i] for i in joining]))
+            active += joining
+            kinds += [("prompt", *prompts[i]) for i in joining]
+        numbers = _numbered(kinds)
+        tokens, chosen = _next_tokens(
+            numbers, torch.cat(logits) if logits[1:] else logits[0], temperature, generator
+        )
+        pieces.append(chosen)
+        # The one time in a token that the host waits for a GPU. FP32 holds a token's number exactly.
+        for i, (token, logprob) in zip(
+            active, torch.stack([tokens, chosen.detach()], 1).tolist(), strict=True
+        ):
+            if math.isnan(logprob):
+                raise FloatingPointError("the model's logits are not finite")
+            places.append((i, len(rollouts[i].tokens)))
+            rollouts[i].tokens.append(int(token))
             rollouts[i].logprobs.append(logprob)
-        rows = [row for row, i in enumerate(active) if rollouts[i].tokens[-1] not in end_tokens]
-        if not rows or len(columns) == max_new_tokens:
-            return rollouts, torch.stack(columns, 1)
-        kinds = _numbered((kinds[row], rollouts[active[row]].tokens[-1]) for row in rows)
-        active = [active[row] for row in rows]
+        written = [rollouts[i].tokens for i in active]
+        rows = [
+            row for row, own in enumerate(written) if own[-1] not in end_tokens and len(own) < max_new_tokens
+        ]
+        active, kinds = [active[row] for row in rows], [(numbers[row], written[row][-1]) for row in rows]
         decoder.keep(rows)
-        logits = decoder.step([rollouts[i].tokens[-1] for i in active])
+    table = pieces[0].new_zeros(len(prompts), max(len(rollout.tokens) for rollout in rollouts))
+    return rollouts, table.index_put(tuple(upload(places, table.device).T), torch.cat(pieces))
 
 
 def _numbered(keys: Iterable[Hashable]) -> list[int]:
@@ -76,13 +100,13 @@ def _next_tokens(
     alike: dict[int, list[int]] = {}
     for row, kind in enumerate(row_kinds):
         alike.setdefault(kind, []).append(row)
-    logprobs = (logits[[rows[0] for rows in alike.values()]] / temperature).log_softmax(-1)
-    if logprobs[:, 0].isnan().any():
-        raise FloatingPointError("the model's logits are not finite")
+    if len(alike) < len(row_kinds):
+        logits = logits[upload([rows[0] for rows in alike.values()], logits.device)]
+    logprobs = (logits / temperature).log_softmax(-1)
     drawn = draw(logprobs.detach().exp(), generator, max(map(len, alike.values())))
     places = sorted(
         (row, kind, turn) for kind, rows in enumerate(alike.values()) for turn, row in enumerate(rows)
     )
-    _, kinds, turns = drawn.new_tensor(places).T
-    tokens = drawn[kinds, turns]
+    _, kinds, turns = upload(places, logits.device).T
+    tokens = drawn[kinds, turns].clamp(max=logits.shape[1] - 1)  # NaN draws one past the end
     return tokens, logprobs[kinds, tokens]

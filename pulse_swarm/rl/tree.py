@@ -4,9 +4,10 @@ The tree's nodes form a single row. Each attends to its ancestors only and takes
 so logits and gradients equal those of the separate sequences.
 """
 
+import functools
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +17,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from pulse_swarm.models.devices import upload
 
 _ROOT = -1
 
@@ -51,17 +54,19 @@ class PrefixTree:
         `cache` carries earlier runs. Branches need a model that `tree_depth` allows.
         """
         start, device = self._computed, model.device
-        inputs: dict[str, Any] = {"input_ids": torch.tensor([self._tokens[start:]], device=device)}
+        inputs: dict[str, Any] = {"input_ids": upload([self._tokens[start:]], device)}
         if self._depths[-1] + 1 < len(self):
-            inputs["position_ids"] = torch.tensor([self._depths[start:]], device=device)
-            hidden = torch.from_numpy(~self._ancestry()[None, None, start:]).to(device)
+            inputs["position_ids"] = upload([self._depths[start:]], device)
+            hidden = upload(~self._ancestry()[None, None, start:], device)
             inputs["attention_mask"] = hidden.to(model.dtype) * torch.finfo(model.dtype).min
         if cache is not None:
-            inputs["cache"] = cache
+            inputs[cache_name(model)] = cache
         self._computed = len(self)
         self._children.clear()
-        distinct, rows = torch.tensor(nodes, device=device).unique(return_inverse=True)
-        return logits_at(model, distinct - start, use_cache=cache is not None, **inputs)[0][rows]
+        distinct, rows = (
+            upload(part, device) for part in np.unique(np.subtract(nodes, start), return_inverse=True)
+        )
+        return logits_at(model, distinct, use_cache=cache is not None, **inputs)[0][rows]
 
     def _ancestry(self) -> NDArray[np.bool_]:
         sees = np.eye(len(self), dtype=np.bool_)
@@ -73,13 +78,13 @@ class PrefixTree:
 
 def logits_at(model: PreTrainedModel, positions: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
     """Run one row. Returns FP32 logits at `positions` only, and the model's cache."""
-    if _accepts(model, "logits_to_keep"):
+    if accepts(model, "logits_to_keep"):
         output = model(**inputs, logits_to_keep=positions)
         logits = output.logits[0]
     else:
         output = model(**inputs)
         logits = output.logits[0, positions]
-    return logits.float(), output.get("cache")
+    return logits.float(), output.get(cache_name(model))
 
 
 def tree_depth(model: PreTrainedModel) -> float:
@@ -88,12 +93,30 @@ def tree_depth(model: PreTrainedModel) -> float:
     It is 0 where a mask and positions do not decide what a token sees (state-space layers, ALiBi), and
     the window for sliding attention, since our mask replaces the model's own.
     """
-    if not (model.is_backend_compatible() and _accepts(model, "position_ids")):
+    if not (model.is_backend_compatible() and accepts(model, "position_ids")):
         return 0
     layers = DynamicCache(config=model.config).layers
     if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
         return 0
-    return min((getattr(layer, "sliding_window", math.inf) for layer in layers), default=math.inf)
+    return min([short_context(model), *(getattr(layer, "sliding_window", math.inf) for layer in layers)])
+
+
+def short_context(model: PreTrainedModel) -> float:
+    """With longrope, one sequence longer than this changes the rotary frequencies of a whole forward pass.
+
+    A token's probability is that of a pass over its own prefix alone, so short and long ones are kept apart.
+    """
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    kinds = [rope, *(kind for kind in rope.values() if isinstance(kind, dict))]
+    limits = [
+        kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"
+    ]
+    return float(min(limits, default=math.inf))
+
+
+def cache_name(model: PreTrainedModel) -> str:
+    """scripts/check_gpu also runs on older transformers, where the argument has its former name."""
+    return "past_key_values" if accepts(model, "past_key_values") and not accepts(model, "cache") else "cache"
 
 
 def pack(sequences: Sequence[Sequence[int]], max_nodes: int, max_depth: float) -> Iterator[list[int]]:
@@ -120,5 +143,10 @@ def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def _accepts(model: PreTrainedModel, argument: str) -> bool:
-    return argument in inspect.signature(model.forward).parameters
+def accepts(model: PreTrainedModel, argument: str) -> bool:
+    return argument in _arguments(type(model).forward)
+
+
+@functools.cache
+def _arguments(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)

@@ -2,17 +2,21 @@ import pytest
 import torch
 
 from pulse_swarm.models.loading import load_model
-from pulse_swarm.rl.decoder import make_decoder
-from pulse_swarm.rl.rollouts import draw
+from pulse_swarm.rl import row_cache
+from pulse_swarm.rl.decoder import can_batch, make_decoder
+from pulse_swarm.rl.logprobs import LogprobReader
+from pulse_swarm.rl.rollouts import draw, sample
 from pulse_swarm.rl.tree import PrefixTree, pack
 from tests.rl.architectures import ARCHITECTURES, save_architecture
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 @torch.no_grad()
-def test_rows_that_join_and_leave_get_the_logits_of_a_plain_forward_pass(kind, tmp_path):
+def test_rows_that_join_and_leave_get_the_logits_of_a_plain_forward_pass(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(row_cache, "SPARE_COLUMNS", 3)
     model = load_model(save_architecture(kind, tmp_path), torch.device("cpu"), torch.float32)
     decoder, rows = make_decoder(model), []
+    assert can_batch(model) == (kind != "bloom")
 
     def check(logits, sequences):
         plain = [model(torch.tensor([sequence]), use_cache=False).logits[0, -1] for sequence in sequences]
@@ -22,6 +26,7 @@ def test_rows_that_join_and_leave_get_the_logits_of_a_plain_forward_pass(kind, t
         ([], [[5, 6, 7], [5, 6], [5, 9, 7, 8], [5, 6, 7], [8]]),
         ([0, 2, 3], [list(range(10, 22)), [10, 11, 4]]),
         ([1, 2, 4], [[7]]),
+        ([3, 0], [[7], [4, 5, 6]]),
         ([], [[9, 9]]),
     ]:
         decoder.keep(kept)
@@ -31,6 +36,50 @@ def test_rows_that_join_and_leave_get_the_logits_of_a_plain_forward_pass(kind, t
             tokens = [30 + step + 2 * i for i in range(len(rows))]
             rows = [[*row, token] for row, token in zip(rows, tokens, strict=True)]
             check(decoder.step(tokens), rows)
+
+
+def test_rows_outlive_an_add_that_runs_out_of_memory(tmp_path, monkeypatch):
+    model = load_model(save_architecture("falcon_h1", tmp_path), torch.device("cpu"), torch.float32)
+    resize, calls = row_cache.RowCache._resize, []
+
+    def fail_third(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            raise torch.OutOfMemoryError
+        resize(*arguments)
+
+    with torch.no_grad():
+        decoder = make_decoder(model)
+        decoder.add([[5, 6]])
+        monkeypatch.setattr(row_cache.RowCache, "_resize", fail_third)
+        with pytest.raises(torch.OutOfMemoryError):
+            decoder.add([[1, 2, 3, 4]])
+        decoder.add([[8]])
+        plain = [model(torch.tensor([row]), use_cache=False).logits[0, -1] for row in ([5, 6, 7], [8, 9])]
+        torch.testing.assert_close(decoder.step([7, 9]), torch.stack(plain), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "phi3"])
+@torch.no_grad()
+def test_waiting_prompts_take_the_places_of_rows_that_end(kind, tmp_path):
+    model = load_model(save_architecture(kind, tmp_path), torch.device("cpu"), torch.float32)
+    prompts = [prompt for prompt in ([5, 6], list(range(10, 30)), [7, 8, 9], [5]) for _ in range(4)]
+    decoder, ends, batches = make_decoder(model), range(0, 300, 6), []
+    step = decoder.step
+    decoder.step = lambda tokens: batches.append(len(tokens)) or step(tokens)
+    generator = torch.Generator().manual_seed(0)
+    rollouts, table = sample(decoder, prompts, 9, ends, 0.7, generator, lambda length: 2 if length > 3 else 5)
+    assert batches[0] == 2 and max(batches) == 5  # the long prompt narrows the batch only while it is there
+    assert [rollout.prompt for rollout in rollouts] == prompts
+    for rollout, row in zip(rollouts, table, strict=True):
+        *before, last = rollout.tokens
+        assert not set(before) & set(ends) and (last in ends or len(before) == 8)
+        assert row.tolist() == rollout.logprobs + [0] * (len(row) - len(rollout.tokens))
+        for n, token in enumerate(rollout.tokens):
+            logits = model(torch.tensor([[*rollout.prompt, *before[:n]]]), use_cache=False).logits[0, -1]
+            assert rollout.logprobs[n] == pytest.approx((logits / 0.7).log_softmax(0)[token].item(), abs=1e-3)
+    sampled = [logprob for rollout in rollouts for logprob in rollout.logprobs]
+    assert LogprobReader(model, 0.7, 64).logprobs(rollouts).tolist() == pytest.approx(sampled, abs=1e-3)
 
 
 def test_a_tree_holds_each_prefix_once():

@@ -68,8 +68,12 @@ def plain_gradients(folder, weights, rollouts, rewards, size, temperature):
     for i, rollout in enumerate(rollouts):
         group = rewards[i // size * size :][:size]
         advantage = (rewards[i] - statistics.mean(group)) / (statistics.stdev(group) + 1e-4)
-        logits = model(torch.tensor([[*rollout.prompt, *rollout.tokens]]), use_cache=False).logits[0]
-        logprobs = (logits[len(rollout.prompt) - 1 : -1] / temperature).log_softmax(-1)
+        prefixes = [[*rollout.prompt, *rollout.tokens[:n]] for n in range(len(rollout.tokens))]
+        if model.config.model_type == "phi3":  # whose logits depend on the length of what follows
+            logits = torch.stack([model(torch.tensor([p]), use_cache=False).logits[0, -1] for p in prefixes])
+        else:
+            logits = model(torch.tensor(prefixes[-1:]), use_cache=False).logits[0, -len(prefixes) :]
+        logprobs = (logits / temperature).log_softmax(-1)
         chosen = logprobs[range(len(rollout.tokens)), rollout.tokens]
         (-advantage * chosen.sum() / sum(len(r.tokens) for r in rollouts)).backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
@@ -318,6 +322,29 @@ def test_batches_shrink_when_memory_runs_out(fits_one_pass, complaint, tmp_path,
     torch.testing.assert_close(
         {k: w.grad for k, w in trainer.weights.items()}, expected, atol=2e-5, rtol=1e-3
     )
+
+
+def test_batches_grow_back_and_ever_later_where_the_shortage_lasts(tmp_path, monkeypatch, caplog):
+    trainer = trainer_for(save_architecture("llama", tmp_path), MixedTask(), prompts_per_step=3, group_size=2)
+    reader, backward, most, tries = trainer._reader, Objective.backward, [32], []
+    reader.micro_batch_tokens = 128
+    monkeypatch.setattr(trainer, "_in_one_pass", lambda *_: None)
+
+    def small_memory(*arguments):
+        tries.append(reader.micro_batch_tokens)
+        if reader.micro_batch_tokens > most[0]:
+            raise torch.OutOfMemoryError
+        return backward(*arguments)
+
+    monkeypatch.setattr(Objective, "backward", small_memory)
+    for _ in range(14):
+        trainer.step()
+    assert tries == [128, 128, 64, *[32] * 5, 64, *[32] * 9]
+    assert "memory ran out; going on with 6 samples at once and micro-batches of 32 tokens" in caplog.text
+    most[0] = 128
+    for _ in range(2):
+        trainer.step()
+    assert (reader.micro_batch_tokens, reader.checkpointing) == (128, False)
 
 
 @pytest.mark.parametrize(
