@@ -6,11 +6,7 @@ import torch
 from torch import Tensor
 
 from pulse_swarm.errors import PulseError
-
-# The driver's context and kernels, which torch's allocator does not count.
-CONTEXT_BYTES = 600 * 10**6
-# For what the driver, cuBLAS and bitsandbytes load later. They cannot make torch give up cached blocks.
-SPARE_BYTES = 400 * 10**6
+from pulse_swarm.models.driver import CONTEXT_BYTES, SPARE_BYTES
 
 
 def pick_device(name: str | None) -> torch.device:

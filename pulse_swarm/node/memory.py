@@ -1,10 +1,13 @@
-"""Whether a run's model fits this machine, and where its outer state goes. Only the spec is needed."""
+"""Whether a run's model fits this machine, and where a trainer's state goes."""
 
+import logging
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
-from typing import Literal, Self
+from typing import NamedTuple, Self
 
 import psutil
 import torch
@@ -12,18 +15,17 @@ from rich.filesize import decimal
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.devices import free_gpu_memory, limit_gpu_memory, pick_device
+from pulse_swarm.node.footprint import REPLICA as REPLICA
+from pulse_swarm.node.footprint import WORKING_BYTES, Needs, Workload, card_bytes, outer_sizes, serving_needs
+from pulse_swarm.node.footprint import Place as Place
+from pulse_swarm.rl.arrangement import ARRANGEMENTS, Arrangement
 
-Place = Literal["device", "host", "disk"]
+log = logging.getLogger(__name__)
 
 LARGE_PARAMETERS = 500_000_000
-# In bytes a parameter. A GPU holds BF16 weights, and a CPU 2 bytes that rounding sets aside.
-MODEL = 2 + 4 + 4  # with FP32 master weights and gradients
-OPTIMIZER = {"adamw": 8, "adamw8bit": 2}
-REPLICA, ERROR_BUFFER = 8, 4
-BF16_COPIES = 4  # the visible and the sealed weights, which are never on a GPU
-CODING = 1  # decoded contributions and a patch, always in host memory
-# For activations, caches and blocks under way.
-GPU_WORKING_BYTES, HOST_WORKING_BYTES = 2 * 10**9, 10**9
+# Beside a model whose shape is not known.
+GPU_WORKING_BYTES, HOST_WORKING_BYTES = 2 * WORKING_BYTES, WORKING_BYTES
+CUDA_BUILD = "install the build of torch that suits the driver: `pulse-swarm doctor` gives the command"
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,29 @@ class Room:
         """Where the model runs."""
         return self.host if self.gpu is None else self.gpu
 
-    def shortage(self, host: int = 0, gpu: int = 0, disk: int = 0) -> str | None:
-        """What is lacking for so many bytes and the room to work. With no GPU, the host holds its share."""
-        needs = [("memory", HOST_WORKING_BYTES + host + (gpu if self.gpu is None else 0), self.host)]
-        needs += [] if self.gpu is None else [("GPU memory", GPU_WORKING_BYTES + gpu, self.gpu)]
-        for what, needed, free in [*needs, ("disk", disk, self.disk)]:
+    def shortage(self, needs: Needs) -> str | None:
+        """What is lacking, if anything. With no GPU, the host holds its share."""
+        wanted = [("memory", needs.host + (needs.gpu if self.gpu is None else 0), self.host)]
+        wanted[:0] = [] if self.gpu is None else [("GPU memory", needs.gpu, self.gpu)]
+        for what, needed, free in [*wanted, ("disk", needs.disk, self.disk)]:
             if needed > free:
                 return f"{decimal(needed)} of {what}, and {decimal(max(0, free))} is free"
         return None
+
+
+class Placement(NamedTuple):
+    arrangement: Arrangement | None
+    """None on a CPU."""
+    outer_state: Place
+    needs: Needs
+
+    def __str__(self) -> str:
+        own = (
+            f"arrangement: {self.arrangement} ({ARRANGEMENTS[self.arrangement]}); "
+            if self.arrangement
+            else ""
+        )
+        return f"{own}outer state: {self.outer_state}"
 
 
 def free_host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -69,34 +86,79 @@ def choose_device(name: str | None, max_gpu_memory: int | None, parameters: int)
     if device.type == "cpu" and name is None and parameters > LARGE_PARAMETERS:
         raise PulseError(
             f"torch sees no GPU, and a model of {parameters / 1e9:.1f}B parameters is very slow on a CPU; "
-            "install a CUDA build of torch, or insist with --device cpu"
+            "run `pulse-swarm doctor` to find the cause, or insist with --device cpu"
         )
+    if device.type == "cpu" and name is None and shutil.which("nvidia-smi"):
+        log.warning("there is an NVIDIA driver, but torch sees no GPU, so the CPU computes; %s", CUDA_BUILD)
     if device.type == "cuda" or max_gpu_memory is not None:
         limit_gpu_memory(device, max_gpu_memory)
     return device
 
 
+def place_trainer(
+    work: Workload,
+    room: Room,
+    optimizer: str,
+    arrangement: Arrangement | None = None,
+    outer_state: Place | None = None,
+) -> Placement:
+    """The fastest arrangement and place that fit, of those that the volunteer has left open."""
+    if room.gpu is None and arrangement not in (None, "device"):
+        raise PulseError("--arrangement moves state off a GPU, and this peer runs on the CPU; drop the flag")
+    if outer_state == "device" and (room.gpu is None or work.dithered):
+        outer_state = "host"
+    for choice, place in _preferences(work, room, optimizer, arrangement, outer_state):
+        needs = work.needs(choice, optimizer, place)
+        if not (shortage := room.shortage(needs)):
+            return Placement(choice, place, needs)
+    flags = {"--arrangement": room.gpu and arrangement, "--outer-state": outer_state}
+    if asked := [flag for flag, value in flags.items() if value and value != "disk"]:
+        raise PulseError(
+            f"this run needs {shortage}; leave {' and '.join(asked)} out, or use a larger machine"
+        )
+    remedy = "free some, or use a larger machine"
+    if room.gpu is not None:
+        serving = serving_needs(work.parameters, on_gpu=True)
+        able = f"A card of {decimal(card_bytes(serving.gpu))}" if serving.gpu > room.gpu else "This card"
+        remedy += f". {able} can still supply rollouts to trainers: pulse-swarm serve JOIN --rollouts"
+    raise PulseError(f"this run needs {shortage}; {remedy}")
+
+
+def _preferences(
+    work: Workload, room: Room, optimizer: str, arrangement: Arrangement | None, outer_state: Place | None
+) -> Iterator[tuple[Arrangement | None, Place]]:
+    """The last needs the least memory."""
+    places: list[Place] = [outer_state] if outer_state else ["host", "disk"]
+    if room.gpu is None:
+        yield from product([None], places)
+        return
+    choices = [arrangement] if arrangement else list(ARRANGEMENTS)
+    # Sampling takes most of a step, so whatever would stay on the card meanwhile yields to the caches.
+    with_card: list[Place] = places if outer_state or work.dithered else ["device", *places]
+    for choice, place in product(choices, with_card):
+        crowds = choice == "device" or place == "device"
+        if choice != "disk" and not (crowds and work.sampling_bytes(choice, optimizer, place) > room.gpu):
+            yield choice, place
+    yield from product(choices, places)
+
+
 def trainer_sizes(optimizer: str) -> tuple[int, int]:
     """For `place_outer_state`."""
-    return MODEL + OPTIMIZER[optimizer], REPLICA + ERROR_BUFFER
+    return 10 + {"adamw": 8, "adamw8bit": 2}[optimizer], REPLICA + 4
 
 
 def place_outer_state(parameters: int, room: Room, learner: int, outer: int, asked: Place | None) -> Place:
-    """The fastest place that fits. `learner` and `outer` are bytes a parameter, the latter of FP32 state."""
-    needs: dict[Place, tuple[int, int, int]] = {
-        "device": (CODING + BF16_COPIES, learner + outer, 0),
-        "host": (CODING + BF16_COPIES + outer, learner, 0),
-        "disk": (CODING, learner, BF16_COPIES + outer),
-    }
-    for place in [asked] if asked else needs:
-        shortage = room.shortage(*(size * parameters for size in needs[place]))
-        if shortage is None:
+    """The fastest place that fits, for a peer that samples nothing. `learner` and `outer` are bytes a parameter."""
+    sizes = outer_sizes(outer)
+    for place in [asked] if asked else sizes:
+        gpu, host, disk = (size * parameters for size in sizes[place])
+        gpu += learner * parameters + (0 if room.gpu is None else GPU_WORKING_BYTES)
+        if not (shortage := room.shortage(Needs(gpu, host + HOST_WORKING_BYTES, disk))):
             return "host" if place == "device" and room.gpu is None else place
     remedy = "leave --outer-state out" if asked and asked != "disk" else "free some"
     raise PulseError(f"this run needs {shortage}; {remedy}, or use a larger machine")
 
 
 def require_room_to_serve(parameters: int, room: Room) -> None:
-    """A CPU holds FP32 weights. A GPU holds BF16 ones, and the host a copy of them."""
-    if shortage := room.shortage(host=2 * parameters, gpu=2 * parameters):
+    if shortage := room.shortage(serving_needs(parameters, room.gpu is not None)):
         raise PulseError(f"serving this run needs {shortage}; free some, or use `follow` with another server")

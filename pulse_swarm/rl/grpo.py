@@ -12,20 +12,23 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.devices import free_gpu_memory, pick_device
 from pulse_swarm.models.loading import check_fit, compute_dtype, is_out_of_memory, load_model
+from pulse_swarm.rl.arrangement import Arrangement
 from pulse_swarm.rl.batch_sizes import BatchSizes
 from pulse_swarm.rl.decoder import Decoder, TreeDecoder, can_batch, make_decoder, row_bytes
 from pulse_swarm.rl.figures.samples import ScoredGroup, score_groups
 from pulse_swarm.rl.learner import StepFailed, StepStats
 from pulse_swarm.rl.logprobs import LogprobReader
 from pulse_swarm.rl.loss import Objective, entropy, group_advantages, mean_kl
+from pulse_swarm.rl.offload import GradientsOnCard, GradientsOnHost
 from pulse_swarm.rl.optimizer import InnerOptimizer, OptimizerKind, default_optimizer
-from pulse_swarm.rl.precision import master_weights
+from pulse_swarm.rl.precision import MasterWeights, master_weights
 from pulse_swarm.rl.rollouts import Group, Rollout, sample
 from pulse_swarm.rl.tree import PrefixTree, tree_depth
 from pulse_swarm.tasks.task import Example, RewardFailed, Task
@@ -76,7 +79,8 @@ class GrpoSettings:
 class GrpoLearner:
     """`seed` picks this trainer's prompts and samples. One thread at a time may use it and its weights.
 
-    `base` is the BF16 weights that the KL is taken to; by default a copy of those in `folder`.
+    `base` is the BF16 weights that the KL is taken to; by default a copy of those in `folder`. A GPU has a
+    choice of `arrangement`, and "disk" keeps its mapped files in `scratch`.
     """
 
     def __init__(
@@ -87,24 +91,28 @@ class GrpoLearner:
         device: torch.device | str,
         seed: int,
         base: Mapping[str, Tensor] | None = None,
+        arrangement: Arrangement = "device",
+        scratch: Path | None = None,
     ) -> None:
         device = torch.device(device)
         self._task, self._settings, self._lr = task, settings, settings.lr
         self.tokenizer = ChatTokenizer(folder)
         self._model = load_model(folder, device, compute_dtype(device))
         self.vocabulary: int = self._model.config.get_text_config().vocab_size
+        scratch = scratch if arrangement == "disk" else None
         try:
-            self._master = master_weights(self._model, compute_dtype(device))
+            self._master = _arranged(self._model, arrangement, scratch)
             self.weights = self._master.weights
             kind = settings.optimizer or default_optimizer(device)
-            self._optimizer = InnerOptimizer(self.weights, kind, settings.betas)
+            self._optimizer = InnerOptimizer(
+                self.weights, kind, settings.betas, _embeddings(self._model), scratch
+            )
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             raise PulseError(
                 f"{device} has too little memory to train this model. Use a larger one."
             ) from None
-        self._gradients = [weight.grad for weight in self.weights.values() if weight.grad is not None]
         self._examples = task.examples(seed)
         self._generator = torch.Generator().manual_seed(seed % 2**63)
         self._objective = Objective(settings.clip_low, settings.clip_high, settings.kl_coefficient)
@@ -125,10 +133,11 @@ class GrpoLearner:
         check_fit(self.weights, theta)
         for name, weight in self.weights.items():
             weight.copy_(theta[name])
-        _release_free_memory()
 
     def set_lr(self, lr: float) -> None:
+        """A trainer calls this once a round."""
         self._lr = GrpoSettings(lr).lr
+        _release_free_memory()
 
     def save_optimizer(self, file: BinaryIO) -> None:
         self._optimizer.save(file)
@@ -150,8 +159,8 @@ class GrpoLearner:
         try:
             with self._master.rounded():
                 stats = self._compute_gradients(examples, groups)
-            norm = torch.nn.utils.get_total_norm(self._gradients)
-            if not norm.isfinite():
+            norm = self._master.gradient_norm()
+            if not math.isfinite(norm):
                 raise FloatingPointError("its gradient is not finite")
         except FloatingPointError as error:
             raise StepFailed(
@@ -161,11 +170,11 @@ class GrpoLearner:
             if not is_out_of_memory(error):
                 raise
             raise StepFailed("A step ran out of memory. Free some, or use a larger device.") from None
-        torch.nn.utils.clip_grads_with_norm_(self.weights.values(), self._settings.max_grad_norm, norm)
+        clip = min(1, self._settings.max_grad_norm / (norm + 1e-6))
         warmup = min(1, (self._optimizer.steps + 1) / max(1, self._settings.warmup_steps))
-        self._optimizer.step(self._lr * warmup)
+        self._optimizer.step(self._lr * warmup, self._master.gradients(clip))
         self._sizes.stepped()
-        return replace(stats, grad_norm=norm.item())
+        return replace(stats, grad_norm=norm)
 
     def _compute_gradients(self, examples: list[Example], groups: Sequence[Group]) -> StepStats:
         size = self._settings.group_size
@@ -179,7 +188,7 @@ class GrpoLearner:
         base = None if self._base is None else self.logprobs_under(self._base, rollouts)
 
         def backward() -> float:
-            self._zero_gradients()
+            self._master.clear_gradients()
             return self._objective.backward(self._reader, rollouts, advantages, base)
 
         return _stats(scored, rollouts, self._shrinking(rollouts, backward), base)
@@ -192,7 +201,7 @@ class GrpoLearner:
         if reader.checkpointing or tree_size > reader.micro_batch_tokens or longest > tree_depth(self._model):
             return None
         try:
-            self._zero_gradients()
+            self._master.clear_gradients()
             rollouts, logprobs = self._sample(TreeDecoder(self._model), prompts, lambda _: len(prompts))
             scored, advantages = self._score(examples, rollouts)
             return _stats(
@@ -264,10 +273,19 @@ class GrpoLearner:
             raise StepFailed("A reward is not finite, so the step was skipped. Check the task's reward.")
         return scored, group_advantages(rewards, size)
 
-    def _zero_gradients(self) -> None:
-        self._model.zero_grad()
-        for gradient in self._gradients:
-            gradient.zero_()
+
+def _arranged(model: PreTrainedModel, arrangement: Arrangement, scratch: Path | None) -> MasterWeights:
+    dtype = compute_dtype(model.device)
+    if arrangement == "device":
+        return master_weights(model, dtype)
+    if dtype == torch.float32 or (arrangement == "disk" and scratch is None):
+        raise ValueError(f"the arrangement {arrangement!r} needs a GPU, and on disk a folder")
+    return GradientsOnCard(model) if arrangement == "split" else GradientsOnHost(model, scratch)
+
+
+def _embeddings(model: nn.Module) -> set[str]:
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    return {name for name, parameter in model.named_parameters() if parameter in tables}
 
 
 def _stats(

@@ -1,86 +1,132 @@
 """The inner optimizer, AdamW, and its state on disk."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.sync.checkpoint import write_safetensors
+from pulse_swarm.rl import eight_bit
+from pulse_swarm.rl.precision import GradientPart, zeros
 
 OptimizerKind = Literal["adamw", "adamw8bit"]
 
 _FORMAT = "pulse-optimizer"
 _VERSION = "1"
 _DTYPES = {torch.float32: "F32", torch.uint8: "U8"}
+_LEAST_8_BIT = 4096  # entries in a tensor
 
 
 def default_optimizer(device: torch.device) -> OptimizerKind:
-    # On a CPU the 8-bit one is about 50 times slower than fused AdamW.
+    # A CPU's trainer is small, and FP32 is the faster there.
     return "adamw8bit" if device.type == "cuda" else "adamw"
 
 
 class InnerOptimizer:
-    """AdamW with no weight decay. All state is allocated here, so that a step can't run out halfway."""
+    """AdamW with no weight decay. All state is allocated here, so that a step can't run out halfway.
+
+    It lies beside the weights, or in a mapped file in `folder`. The `embeddings` keep theirs in FP32: a rare
+    token's second moment would round to zero beside a common one's.
+    """
 
     def __init__(
-        self, weights: Mapping[str, Tensor], kind: OptimizerKind, betas: tuple[float, float]
+        self,
+        weights: Mapping[str, Tensor],
+        kind: OptimizerKind,
+        betas: tuple[float, float],
+        embeddings: Collection[str] = (),
+        folder: Path | None = None,
     ) -> None:
         self.steps = 0
-        self._weights, self._kind = weights, kind
-        self._optimizer: Any
+        self._weights, self._kind, self._betas = weights, kind, betas
+        self._device = next(iter(weights.values())).device
         if kind == "adamw8bit":
-            from bitsandbytes.optim import AdamW8bit
+            eight_bit.check(self._device)
+        layout = self._layout(embeddings)
+        self._moments: dict[str, Tensor] = {}
+        for dtype in {tensor.dtype for tensor in layout.values()}:
+            like = {name: tensor for name, tensor in layout.items() if tensor.dtype == dtype}
+            self._moments |= zeros(like, dtype, self._device, folder)
 
-            self._optimizer = AdamW8bit(weights.values(), betas=betas, weight_decay=0.0)
-            for index, weight in enumerate(weights.values()):
-                self._optimizer.init_state(self._optimizer.param_groups[0], weight, 0, index)
-        else:
-            self._optimizer = torch.optim.AdamW(weights.values(), betas=betas, weight_decay=0.0, fused=True)
-            for weight in weights.values():
-                self._optimizer.state[weight] = {
-                    "step": torch.zeros((), device=weight.device),
-                    "exp_avg": torch.zeros_like(weight),
-                    "exp_avg_sq": torch.zeros_like(weight),
-                }
-
-    def step(self, lr: float) -> None:
-        self._optimizer.param_groups[0]["lr"] = lr
-        # bitsandbytes synchronises the thread's current device, which would open GPU 0 whichever is ours.
-        with torch.cuda.device_of(next(iter(self._weights.values()))):
-            self._optimizer.step()
+    def step(self, lr: float, gradients: Iterable[GradientPart]) -> None:
+        """`gradients` covers every weight once, in parts that start at multiples of `eight_bit.GROUP`."""
+        for name, start, gradient in gradients:
+            stop = start + len(gradient)
+            weight = self._weights[name].view(-1)[start:stop]
+            state = {key: self._moments[f"{name}:{key}"].view(-1)[start:stop] for key in self._keys}
+            if state[self._keys[0]].dtype == torch.uint8:
+                groups = slice(start // eight_bit.GROUP, math.ceil(stop / eight_bit.GROUP))
+                state |= {key: self._moments[f"{name}:{key}"][groups] for key in ("absmax1", "absmax2")}
+                eight_bit.update(weight, gradient, state, self._betas, lr, self.steps + 1)
+            else:
+                self._update(weight, gradient, *state.values(), lr=lr)
         self.steps += 1
 
     def save(self, file: BinaryIO) -> None:
+        from pulse_swarm.sync.checkpoint import write_safetensors  # see `zeros`
+
         metadata = {"format": _FORMAT, "version": _VERSION, "kind": self._kind, "steps": str(self.steps)}
-        write_safetensors(file, self._moments(), metadata)
+        write_safetensors(file, self._moments, metadata)
 
     def load(self, path: Path) -> None:
         """Take the state that `save` wrote. A file that does not fit changes nothing."""
-        moments = self._moments()
+
+        def read(name: str) -> Tensor:
+            # A mapping for each tensor, or the whole file would come to count as resident memory.
+            with safe_open(path, "pt") as file:
+                tensor: Tensor = file.get_tensor(name)
+                return tensor
+
         try:
             with safe_open(path, "pt") as file:
-                steps = self._check(path, file, moments)
-            # A mapping for each tensor, or the whole file would come to count as resident memory.
-            for name in moments:
-                with safe_open(path, "pt") as file:
-                    if not file.get_tensor(name).sum(dtype=torch.float32).isfinite():
-                        raise ValueError(f"{name} is not finite")
-            for name, tensor in moments.items():
-                with safe_open(path, "pt") as file:
-                    tensor.copy_(file.get_tensor(name))
+                steps, names = self._check(path, file), file.keys()
+            for name in names:
+                if not read(name).sum(dtype=torch.float32).isfinite():
+                    raise ValueError(f"{name} is not finite")
+            for name, tensor in self._moments.items():
+                stored = read(name)
+                if stored.dtype != tensor.dtype:
+                    scales = read(f"{name.rpartition(':')[0]}:absmax{name[-1]}")
+                    stored = eight_bit.expand(stored, scales, int(name[-1]))
+                tensor.copy_(stored)
         except (SafetensorError, OSError, ValueError, KeyError) as error:
             raise PulseError(
                 f"Can't use the optimizer state {path} ({error}). Delete it to start anew."
             ) from None
         self.steps = steps
-        for state in self._optimizer.state.values():
-            state["step"] = state["step"].fill_(steps) if isinstance(state["step"], Tensor) else steps
 
-    def _check(self, path: Path, file: Any, moments: Mapping[str, Tensor]) -> int:
+    @property
+    def _keys(self) -> tuple[str, str]:
+        """The two moments' names in a file, which are torch's or bitsandbytes'."""
+        return ("exp_avg", "exp_avg_sq") if self._kind == "adamw" else ("state1", "state2")
+
+    def _layout(self, embeddings: Collection[str]) -> dict[str, Tensor]:
+        """The state's names, shapes and types."""
+        layout = {}
+        for name, weight in self._weights.items():
+            coded = self._kind == "adamw8bit" and weight.numel() >= _LEAST_8_BIT and name not in embeddings
+            for moment, key in enumerate(self._keys, 1):
+                dtype = torch.uint8 if coded else torch.float32
+                layout[f"{name}:{key}"] = torch.empty(weight.shape, dtype=dtype, device="meta")
+                if coded:
+                    groups = math.ceil(weight.numel() / eight_bit.GROUP)
+                    layout[f"{name}:absmax{moment}"] = torch.empty(groups, dtype=torch.float32, device="meta")
+        return layout
+
+    def _update(self, weight: Tensor, gradient: Tensor, *moments: Tensor, lr: float) -> None:
+        (mean, square), (beta1, beta2) = moments, self._betas
+        count = weight.new_full((), self.steps)  # torch adds this step to it
+        adamw(
+            [weight], [gradient], [mean], [square], [], [count], fused=True, amsgrad=False, maximize=False,
+            beta1=beta1, beta2=beta2, lr=lr, weight_decay=0.0, eps=eight_bit.EPSILON,
+        )  # fmt: skip
+
+    def _check(self, path: Path, file: Any) -> int:
         metadata = file.metadata() or {}
         if metadata.get("format") != _FORMAT:
             raise ValueError("it is another kind of file")
@@ -91,17 +137,12 @@ class InnerOptimizer:
         names = file.keys()
         parts = {name: file.get_slice(name) for name in names}
         stored = {name: [*part.get_shape(), part.get_dtype()] for name, part in parts.items()}
-        if stored != {name: [*tensor.shape, _DTYPES[tensor.dtype]] for name, tensor in moments.items()}:
+        # In the first release's files, embeddings are in 8 bits too.
+        if stored not in (
+            {name: [*tensor.shape, _DTYPES[tensor.dtype]] for name, tensor in layout.items()}
+            for layout in (self._moments, self._layout(()))
+        ):
             raise ValueError("it is for another model")
         if not metadata["steps"].isdecimal():
             raise ValueError("its step count is damaged")
         return int(metadata["steps"])
-
-    def _moments(self) -> dict[str, Tensor]:
-        # The quantization maps are constants, and the step count is the same for every tensor.
-        return {
-            f"{name}:{key}": value
-            for name, weight in self._weights.items()
-            for key, value in self._optimizer.state[weight].items()
-            if isinstance(value, Tensor) and key not in ("step", "qmap1", "qmap2")
-        }

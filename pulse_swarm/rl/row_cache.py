@@ -30,9 +30,9 @@ class PromptCache(DynamicCache):
         """The tokens that precede the next forward pass."""
 
     def update(
-        self, keys: Tensor, values: Tensor, layer_idx: int, *_: Any, **__: Any
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any
     ) -> tuple[Tensor, Tensor]:
-        return self._store((layer_idx, 0), keys), self._store((layer_idx, 1), values)
+        return self._store((layer_idx, 0), key_states), self._store((layer_idx, 1), value_states)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.width

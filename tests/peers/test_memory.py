@@ -4,11 +4,13 @@ import torch
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models import devices
 from pulse_swarm.node import memory
+from pulse_swarm.node.footprint import Workload, card_bytes
 from pulse_swarm.node.memory import (
     Room,
     choose_device,
     free_host_memory,
     place_outer_state,
+    place_trainer,
     require_room_to_serve,
 )
 
@@ -37,6 +39,67 @@ def test_the_outer_state_goes_to_the_fastest_place_that_fits(host, gpu, disk, le
             place_outer_state(QWEN, room, learner, 12, asked)
     else:
         assert place_outer_state(QWEN, room, learner, 12, asked) == expected
+
+
+def qwen(parameters, width, cached, dithered=True):
+    table = (151_936, width)
+    shapes = {
+        "model.embed_tokens.weight": table,
+        "k_proj.weight": (cached, width),
+        "v_proj.weight": (cached, width),
+    }
+    return Workload.guess(parameters, dithered).measured(shapes)
+
+
+SMALL, MEDIUM, LARGE = (
+    qwen(QWEN, 1536, 28 * 256),
+    qwen(4_022_468_096, 2560, 36 * 1024),
+    qwen(7_615_616_512, 3584, 28 * 512),
+)
+
+
+@pytest.mark.parametrize(
+    ("work", "card", "host", "disk", "expected"),
+    [
+        (SMALL, 8, 24, 0, ("host", "host")),
+        (SMALL, 16, 24, 0, ("split", "host")),
+        (SMALL, 24, 24, 0, ("device", "host")),
+        (MEDIUM, 12, 48, 0, ("host", "host")),
+        (MEDIUM, 12, 24, 40, ("disk", "host")),
+        (LARGE, 24, 64, 60, ("disk", "host")),
+        # The outer state would fit a card of 43 GB, but leave the caches too little.
+        (qwen(QWEN, 1536, 28 * 1024, dithered=False), 43, 64, 0, ("device", "host")),
+        (qwen(QWEN, 1536, 28 * 1024, dithered=False), 80, 64, 0, ("device", "device")),
+        # So would the master weights on this one, unless the host has no room for them.
+        (qwen(QWEN, 1536, 28 * 1024), 24, 64, 0, ("split", "host")),
+        (qwen(QWEN, 1536, 28 * 1024), 24, 8, 99, ("device", "host")),
+    ],
+)
+def test_a_trainer_takes_the_fastest_arrangement_that_leaves_room_for_caches(
+    work, card, host, disk, expected
+):
+    room = Room((host - 2) * GB, card * GB - card_bytes(0), disk * GB)
+    assert place_trainer(work, room, "adamw8bit")[:2] == expected
+
+
+def test_a_machine_that_is_too_small_is_told_what_it_can_do():
+    with pytest.raises(
+        PulseError, match=r"10\.6 GB of GPU memory, and 9\.5 GB is free.* This card .* --rollouts"
+    ):
+        place_trainer(MEDIUM, Room(64 * GB, 9_500_000_000, 99 * GB), "adamw8bit")
+    with pytest.raises(PulseError, match=r"A card of 10\.0 GB can still supply rollouts"):
+        place_trainer(MEDIUM, Room(64 * GB, 7 * GB, 99 * GB), "adamw8bit")
+    with pytest.raises(PulseError, match="leave --arrangement out"):
+        place_trainer(SMALL, Room(64 * GB, 7 * GB, 99 * GB), "adamw8bit", "split")
+    with pytest.raises(PulseError, match="runs on the CPU"):
+        place_trainer(SMALL, Room(64 * GB, None, 99 * GB), "adamw", "host")
+
+
+def test_a_driver_that_torch_cannot_use_is_not_passed_over_in_silence(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(memory.shutil, "which", lambda name: name == "nvidia-smi")
+    assert choose_device("cpu", None, 10**6).type == "cpu" and not caplog.text
+    assert choose_device(None, None, 10**6).type == "cpu" and "torch sees no GPU" in caplog.text
 
 
 def test_serving_needs_room_too():

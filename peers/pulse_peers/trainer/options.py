@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pulse_swarm.rl.arrangement import Arrangement
+
 
 @dataclass(frozen=True)
 class TrainerOptions:
@@ -12,3 +14,4 @@ class TrainerOptions:
     outer_state: Literal["device", "host", "disk"] | None = None
     optimizer: Literal["adamw", "adamw8bit"] | None = None
     rollouts: Literal["any", "local", "remote"] = "any"
+    arrangement: Arrangement | None = None

@@ -18,18 +18,22 @@ def _existing(home: Path) -> Path:
     return next(folder for folder in (home.absolute(), *home.absolute().parents) if folder.exists())
 
 
-def check_memory(role: str, parameters: int, device: str | None, home: Path) -> tuple[Finding, int]:
+def check_memory(
+    role: str, parameters: int, device: str | None, home: Path, dithered: bool = False
+) -> tuple[Finding, int]:
     """Also gives the bytes of mapped files that take the place of memory."""
     from pulse_swarm.node import memory
+    from pulse_swarm.node.footprint import Workload
     from pulse_swarm.rl.optimizer import default_optimizer
 
-    place = None
+    placement = None
     try:
         chosen = memory.choose_device(device, None, parameters)
         room = memory.Room.here(chosen, _existing(home))
         if role == "trainer":
-            sizes = memory.trainer_sizes(default_optimizer(chosen))
-            place = memory.place_outer_state(parameters, room, *sizes, None)
+            placement = memory.place_trainer(
+                Workload.guess(parameters, dithered), room, default_optimizer(chosen)
+            )
         else:
             memory.require_room_to_serve(parameters, room)
     except PulseError as error:
@@ -38,9 +42,8 @@ def check_memory(role: str, parameters: int, device: str | None, home: Path) -> 
         return Finding("FAIL", "memory", cause, WSL_REMEDY if in_wsl else remedy), 0
     text = f"the run fits the {decimal(room.host)} that is free"
     text += "" if room.gpu is None else f", and the GPU's {decimal(room.gpu)}"
-    text += f"; outer state: {place}" if place else ""
-    mapped = (memory.BF16_COPIES + memory.REPLICA + memory.ERROR_BUFFER) * parameters
-    return Finding("ok", "memory", text), mapped if place == "disk" else 0
+    text += f"; {placement}" if placement else ""
+    return Finding("ok", "memory", text), placement.needs.disk if placement else 0
 
 
 def check_disk(role: str, parameters: int, home: Path, mapped: int = 0) -> Finding:

@@ -1,0 +1,120 @@
+"""The memory that a trainer needs in each arrangement, by arithmetic."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
+
+from pulse_swarm.models.driver import CONTEXT_BYTES, SPARE_BYTES
+from pulse_swarm.rl.arrangement import Arrangement
+
+Place = Literal["device", "host", "disk"]
+
+# In bytes a parameter.
+BF16, FP32 = 2, 4
+OPTIMIZER = {"adamw": 8, "adamw8bit": 2}
+REPLICA, ERROR_BUFFER = 8, 4
+BF16_COPIES = 4  # the visible and the sealed weights, which are never on a GPU
+CODING = 1  # decoded contributions and a patch, always in host memory; a dithered trainer needs half
+
+# For blocks under way, and on a GPU a chunk of logits and one sequence's activations.
+WORKING_BYTES = 10**9
+
+PROMPT_TOKENS = 256
+ENOUGH_ROWS = 128  # to keep a GPU busy
+
+
+class Needs(NamedTuple):
+    gpu: int
+    host: int
+    disk: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    parameters: int
+    dithered: bool
+    embeddings: int
+    """The parameters in tables of embeddings, whose optimizer state is always FP32."""
+    largest: int
+    """The largest tensor's parameters."""
+    token_bytes: int
+    """Of keys and values."""
+    rows: int = 64
+    new_tokens: int = 1024
+
+    @classmethod
+    def guess(cls, parameters: int, dithered: bool) -> Self:
+        """For a model shaped like Qwen's of that size, with their vocabulary."""
+        width = 1536 * math.sqrt(parameters / 1.54e9)
+        table = int(min(152_000 * width, 0.3 * parameters))
+        return cls(parameters, dithered, table, table, int(32 * width))
+
+    def measured(self, shapes: Mapping[str, Sequence[int]]) -> Self:
+        """With what the tensors' names and shapes tell."""
+        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+        tables = sum(size for name, size in sizes.items() if "embed" in name or "wte" in name)
+        cached = sum(
+            shape[0] for name, shape in shapes.items() if name.endswith(("k_proj.weight", "v_proj.weight"))
+        )
+        return replace(
+            self,
+            embeddings=tables,
+            largest=max(sizes.values()),
+            token_bytes=BF16 * cached or self.token_bytes,
+        )
+
+    def needs(self, arrangement: Arrangement | None, optimizer: str, place: Place) -> Needs:
+        """`arrangement` is None on a CPU. `place` is the outer state's, or in a dithered run its BF16 base's."""
+        half, whole = BF16 * self.parameters, FP32 * self.parameters
+        state = whole + OPTIMIZER[optimizer] * self.parameters
+        state += (OPTIMIZER["adamw"] - OPTIMIZER[optimizer]) * self.embeddings
+        # The output layer's gradient, and the one from a chunk of logits that is being added to it.
+        model = half + WORKING_BYTES + 2 * BF16 * self.largest
+        learner = {
+            None: (0, half + whole + state, 0),  # a CPU sets aside the half that rounding takes off
+            "device": (model + whole + state, 0, 0),
+            "split": (model + whole, half + state, 0),
+            "host": (model, half + state, 0),
+            "disk": (model, half, state),
+        }[arrangement]
+        gpu, host, disk = (
+            own + int(size * self.parameters) for own, size in zip(learner, self._outer(place), strict=True)
+        )
+        return Needs(gpu, host + WORKING_BYTES, disk)
+
+    def sampling_bytes(self, arrangement: Arrangement, optimizer: str, place: Place) -> int:
+        """On the GPU, while it samples a whole step at once. It holds no gradients then."""
+        gradients = FP32 * self.parameters if arrangement in ("device", "split") else 0
+        caches = min(self.rows, ENOUGH_ROWS) * (PROMPT_TOKENS + self.new_tokens) * self.token_bytes
+        return (
+            self.needs(arrangement, optimizer, place).gpu
+            - gradients
+            - 2 * BF16 * self.largest
+            + int(1.25 * caches)
+        )
+
+    def _outer(self, place: Place) -> tuple[float, float, float]:
+        if self.dithered:
+            return (0, CODING / 2, BF16) if place == "disk" else (0, CODING / 2 + BF16, 0)
+        return outer_sizes(REPLICA + ERROR_BUFFER)[place]
+
+
+def outer_sizes(state: int) -> dict[Place, tuple[int, int, int]]:
+    """Bytes a parameter of GPU, host and disk in each place, for so many of FP32 outer state."""
+    return {
+        "device": (state, CODING + BF16_COPIES, 0),
+        "host": (0, CODING + BF16_COPIES + state, 0),
+        "disk": (0, CODING, BF16_COPIES + state),
+    }
+
+
+def serving_needs(parameters: int, on_gpu: bool) -> Needs:
+    """A CPU holds FP32 weights. A GPU holds BF16 ones, and the host a copy of them."""
+    size = (BF16 if on_gpu else FP32) * parameters + WORKING_BYTES
+    return Needs(size if on_gpu else 0, size, 0)
+
+
+def card_bytes(needed: int) -> int:
+    """The size of a card on which torch can allocate so much."""
+    return needed + CONTEXT_BYTES + SPARE_BYTES
