@@ -11,7 +11,6 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models.checkpoint_map import CheckpointMap
 from pulse_swarm.models.files import (
     CHECKPOINT_MAP,
     CONFIG,
@@ -108,6 +107,8 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype) -> PreTra
 
 def _use_run_names(model: Any, folder: Path) -> None:
     """Where the founder's transformers named parameters otherwise, have `named_parameters` give those names."""
+    from pulse_swarm.models.checkpoint_map import CheckpointMap  # scripts/check_gpu runs without pydantic
+
     stored, own = map_tensors(weight_files(folder)), dict(model.named_parameters())
     run = CheckpointMap.read(folder / CHECKPOINT_MAP, stored).parameters
     if own.keys() == run.keys():

@@ -34,6 +34,7 @@ def install(total=None):
     torch.__future__.set_swap_module_params_on_conversion(True)  # or Module.to unties weights
     for name, function in _cuda_functions().items():
         setattr(torch.cuda, name, function)
+    torch.accelerator.synchronize = torch.cuda.synchronize
     _register_operators()
     _fuse_attention()
     _interpret_triton()
