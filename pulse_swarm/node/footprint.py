@@ -1,7 +1,7 @@
 """The memory that a trainer needs in each arrangement, by arithmetic."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
@@ -50,9 +50,9 @@ class Workload:
         table = int(min(152_000 * width, 0.3 * parameters))
         return cls(parameters, dithered, table, table, int(32 * width))
 
-    def measured(self, shapes: Mapping[str, Sequence[int]]) -> Self:
+    def measured(self, shapes: Mapping[str, Sequence[int]], tied: Collection[str] = ()) -> Self:
         """With what the tensors' names and shapes tell."""
-        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+        sizes = {name: math.prod(shape) for name, shape in shapes.items() if name not in tied}
         tables = sum(size for name, size in sizes.items() if "embed" in name or "wte" in name)
         cached = sum(
             shape[0] for name, shape in shapes.items() if name.endswith(("k_proj.weight", "v_proj.weight"))

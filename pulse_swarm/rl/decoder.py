@@ -91,7 +91,7 @@ def _measure(model: PreTrainedModel) -> _RowSize | None:
     cache = PromptCache(model)
     if not {type(layer).__name__ for layer in cache.layers} <= _KNOWN_LAYERS:
         return None
-    PrefixTree([[1, 2]]).run(model, [1], cache)
+    model.base_model(input_ids=upload([[1, 2]], model.device), use_cache=True, **{cache_name(model): cache})
     for index, layer in enumerate(cache.layers):
         # A layer that has cached nothing keeps its state somewhere else.
         stored = (index, 0) in cache.parts or any(getattr(layer, "has_previous_state", {}).values())

@@ -1,6 +1,11 @@
+import json
+
 import pytest
 import torch
+from typer.testing import CliRunner
 
+from pulse_peers.cli.main import app
+from pulse_peers.monitor.planning.memory import cards_that_can_join
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models import devices
 from pulse_swarm.node import memory
@@ -144,3 +149,20 @@ def test_a_containers_limit_counts(tmp_path):
     assert free_host_memory(tmp_path) == 5000
     (tmp_path / "memory.max").write_text("max\n")
     assert free_host_memory(tmp_path) > memory.HOST_WORKING_BYTES // 100
+
+
+@pytest.mark.parametrize(("size", "card", "host"), [("1.5B", 8, 24), ("4B", 12, 48), ("7.6B", 24, None)])
+def test_plan_gives_the_least_card(size, card, host):
+    found = json.loads(CliRunner().invoke(app, ["plan", "--parameters", size, "--json"]).stdout)["memory"]
+    assert 2 * float(size[:-1]) * GB < found["least_gpu_bytes"] <= card * GB
+    assert found["trainer"]["host" if host else "disk"]["host_bytes"] < (host or 64) * GB
+    assert (
+        "trainer with --arrangement split" in CliRunner().invoke(app, ["plan", "--parameters", size]).stdout
+    )
+
+
+def test_init_names_the_cards():
+    assert cards_that_can_join(4 * GB, dithered=True) == (
+        "A trainer needs a card of 12 GB or more and 45.3 GB of host memory, or 11.0 GB with 34.3 GB of disk. "
+        "Supplying rollouts needs a card of 10 GB or more."
+    )

@@ -30,8 +30,10 @@ def init(
     """Found a run: pin its model and sign its settings."""
     from rich.filesize import decimal
 
+    from pulse_peers.monitor.planning.memory import cards_that_can_join
     from pulse_peers.organiser.config import load_config
     from pulse_peers.organiser.founding import disk_needed, found_run
+    from pulse_swarm.protocol.spec import EXTERNAL
 
     given = {"model": model, "inner_steps": inner_steps, "lr": lr, "rounds": rounds}
     chosen = {"exchange": exchange, "voters": split_ids(voters), "verifiers": split_ids(verifiers)}
@@ -39,5 +41,7 @@ def init(
     pinned, free = run.spec.model, shutil.disk_usage(folder).free
     print(f"Founded run {run.id.hex()[:12]} on {pinned.name} ({pinned.parameters:,} parameters).")
     print(f"Each voter needs about {decimal(disk_needed(run))} of disk; {decimal(free)} is free here.")
+    if run.spec.settings.task != EXTERNAL and (exchange := str(run.spec.settings.exchange)) != "publish":
+        print(cards_that_can_join(pinned.parameters, exchange == "dither"))
     print(f"Back up {folder / 'owner.key'}: only it can invite to the run or amend it.")
     print(f"Next: pulse-swarm bootstrap {folder}")

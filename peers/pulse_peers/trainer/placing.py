@@ -20,7 +20,7 @@ def place(
     """Before there is a `model` folder this goes by the least that so many parameters could need."""
     run = spec.settings
     work = Workload.guess(spec.model.parameters, str(run.exchange) == "dither")
-    work = work.measured(parameter_shapes(model)) if model else replace(work, embeddings=0, largest=0)
+    work = work.measured(*parameter_shapes(model)) if model else replace(work, embeddings=0, largest=0)
     work = replace(work, rows=run.prompts_per_step * run.group_size, new_tokens=task.max_new_tokens)
     optimizer = choices.optimizer or default_optimizer(device)
     return place_trainer(work, Room.here(device, home), optimizer, choices.arrangement, choices.outer_state)

@@ -8,6 +8,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from pulse_peers.monitor.planning.costs import METHODS, Setup, most_trainers, predict
+from pulse_peers.monitor.planning.memory import memory_table, plan_memory
 from pulse_peers.terminal import plain_console, table
 from pulse_swarm.protocol.records import MAX_ENTRIES
 
@@ -37,6 +38,7 @@ def make_plan(given: dict[str, Any]) -> Plan:
         "version": 1,
         "inputs": asdict(setup),
         "assumed": [key for key in asdict(setup) if given.get(key) is None],
+        "memory": plan_memory(setup.parameters),
         "methods": {
             name: asdict(predict(setup, method)) | {"most_trainers": most_trainers(setup, method)}
             for name, method in METHODS.items()
@@ -123,9 +125,12 @@ def show(plan: Plan) -> None:
     console.print(table(["input", "value", "source"], inputs, left={"input", "source"}), end="\n\n")
     columns = ["", *(method.title for method in METHODS.values())]
     console.print(table(columns, _rows(list(plan["methods"].values())), left={""}), end="\n\n")
+    console.print(memory_table(plan["memory"]), end="\n\n")
     paper, ours = METHODS["paper"], METHODS["pulse"]
     console.print(
         "Also assumed: every volunteer is behind NAT, and all are equally fast.\n"
+        "Memory is for a dithered run, and a model shaped like Qwen's. The other exchanges keep 14.5 more\n"
+        "bytes a parameter, in host memory or in mapped files.\n"
         "DDP and DiLoCo send FP32 to a server that sums it, and need no log.\n"
         f"A sent entry takes {ours.entry_bytes} bytes ({paper.entry_bytes} in the paper's encoding), "
         f"and a changed weight {ours.weight_bytes} ({paper.weight_bytes})."
