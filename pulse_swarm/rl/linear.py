@@ -37,6 +37,8 @@ def _decoding(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
 
 
 def _accumulating(weight: Tensor, bias: Tensor | None, total: Tensor, inputs: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return _decoding(weight, bias, inputs)
     outputs: Tensor = _AccumulatingLinear.apply(inputs, weight, total)  # type: ignore[no-untyped-call]
     return outputs if bias is None else outputs + bias
 

@@ -1,5 +1,6 @@
 """Our sampler beside transformers' `generate`, on the same prompts. Both are made to end at the same lengths."""
 
+import copy
 import math
 import random
 import time
@@ -14,6 +15,7 @@ from transformers import PreTrainedModel
 from pulse_swarm.models.devices import upload
 from pulse_swarm.models.loading import compute_dtype, load_model
 from pulse_swarm.rl.decoder import Decoder, make_decoder
+from pulse_swarm.rl.linear import speed_up_decoding
 from pulse_swarm.rl.logprobs import LogprobReader
 from pulse_swarm.rl.rollouts import Rollout, sample
 from scripts.gpu_check.outcome import require
@@ -85,13 +87,15 @@ def timed(work: Callable[..., list], *arguments: object) -> tuple[list, float, f
 @torch.no_grad()
 def run(options: Namespace) -> None:
     device, draw = torch.device(options.device), random.Random(0)
-    model = load_model(options.model, device, compute_dtype(device))
+    stock = load_model(options.model, device, compute_dtype(device))
+    model = copy.deepcopy(stock) if device.type == "cpu" else stock
+    speed_up_decoding(model)  # as trainers and servers do; it changes only a model on a CPU
     vocabulary = range(1, model.config.get_text_config().vocab_size)
     distinct = [draw.choices(vocabulary, k=draw.randint(30, 100)) for _ in range(options.prompts)]
     prompts = [prompt for prompt in sorted(distinct, key=len, reverse=True) for _ in range(options.group)]
     lengths = [max(2, math.ceil(options.new_tokens * 16 ** -draw.random())) for _ in prompts]
-    for warm_up in ours, theirs:
-        warm_up(model, [[1, 2]] * 2, [2] * 2, 2)
+    for warm_up, own in (ours, model), (theirs, stock):
+        warm_up(own, [[1, 2]] * 2, [2] * 2, 2)
     print(
         f"{len(prompts)} completions of {min(lengths)} to {max(lengths)} tokens, {sum(lengths):,} in all.\n"
     )
@@ -102,7 +106,7 @@ def run(options: Namespace) -> None:
     )
     for slots in len(prompts), len(prompts) // 2:
         rollouts, *our_times = timed(ours, model, prompts, lengths, slots)
-        written, *their_times = timed(theirs, model, prompts, lengths, slots)
+        written, *their_times = timed(theirs, stock, prompts, lengths, slots)
         require([len(rollout.tokens) for rollout in rollouts] == written == lengths, "the lengths differ")
         rates = [f"{sum(lengths) / times[0]:.0f}" for times in (our_times, their_times)]
         ratios = [f"{slow / fast:.1f}x" for fast, slow in zip(our_times, their_times, strict=True)]
