@@ -1,9 +1,12 @@
 """The default exchange, with real peers."""
 
+import json
 import signal
 
+from safetensors.torch import load_file, save_file
+
 from pulse_swarm import sync
-from tests.swarm import saboteurs
+from tests.swarm import loops, saboteurs
 from tests.swarm.inspection import commits, contributors, folder_digest
 
 
@@ -70,3 +73,25 @@ def test_any_one_of_three_verifiers_may_die_and_newcomers_start_from_an_anchor(c
     assert "resuming after round" in both.log and "the run has resumed" in late.log
     cluster.command("export", cluster.join, "--out", tmp_path / "out")
     cluster.until(lambda: folder_digest(tmp_path / "out") in cluster.digests().values())
+
+
+def test_own_loops_join_a_dithered_run_and_end_on_its_sealed_weights(cluster):
+    cluster.model = cluster.folder / "start.safetensors"
+    save_file(dict(loops.network().named_parameters()), cluster.model)
+    cluster.init(exchange="dither", lr=1e-5, rounds=4, inner_steps=3, start_trainers=2, slack_seconds=60.0)
+    cluster.bootstrap()
+    out = cluster.folder / "out.safetensors"
+    peers = [
+        cluster.call(loops.train_in_bf16, cluster.join, cluster.folder / f"home{seed}", seed, f"{out}{seed}")
+        for seed in (1, 2)
+    ]
+    assert [peer.wait() for peer in peers] == [0, 0], [peer.log for peer in peers]
+    for peer in peers:
+        result = json.loads(peer.log.splitlines()[-1])
+        assert (result["round"], result["digest"]) == (4, cluster.status()["digest"]) and result[
+            "steps"
+        ] >= 12
+    before, after = loops.network(), loops.network()
+    after.load_state_dict(load_file(f"{out}1"))
+    losses = [sum(loops.loss_of(model, seed).item() for seed in range(20)) for model in (before, after)]
+    assert losses[1] < losses[0]
