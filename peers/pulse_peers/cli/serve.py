@@ -1,10 +1,11 @@
 """`serve` and `follow`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from pulse_peers.cli import options as o
+from pulse_swarm.errors import PulseError
 
 if TYPE_CHECKING:
     from pulse_swarm.net.options import Options
@@ -17,6 +18,12 @@ app = typer.Typer()
 @o.peer_options
 def serve(
     join: o.Join,
+    vllm_options: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- VLLM_OPTIONS]", help="Passed on to `vllm serve`.")
+    ] = None,
+    engine: Annotated[
+        Literal["builtin", "vllm"], typer.Option(help="What runs the model. vLLM is installed separately.")
+    ] = "builtin",
     home: o.HomeFolder = None,
     device: o.Device = None,
     host: Annotated[str, typer.Option(help="Where the HTTP API listens.")] = "127.0.0.1",
@@ -39,14 +46,22 @@ def serve(
     """Serve the run's newest sealed model over an OpenAI-compatible API."""
     from pulse_swarm.node.config import peer_config
 
+    if engine == "builtin" and vllm_options:
+        raise PulseError(f"{vllm_options[0]!r} would be passed on to vLLM; drop it, or add --engine vllm")
+    if engine == "vllm" and (device or max_gpu_memory):
+        raise PulseError(
+            "vLLM takes neither --device nor --max-gpu-memory; "
+            "set CUDA_VISIBLE_DEVICES, or end the command with `-- --gpu-memory-utilization 0.5`"
+        )
     config = peer_config(join, home, "inference", network, metrics)
-    from pulse_peers.inference import serving
+    from pulse_peers.inference import engines, serving
     from pulse_swarm.node import process
     from pulse_swarm.node.flags import parse_bytes
 
     limit = parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
     duties = serving.Duties(round, evaluate_every, rollouts)
-    process.run(serving.serve(config, serving.Endpoint(host, port, api_key), duties, device, limit))
+    kind = engines.Vllm(vllm_options or [], rollouts) if engine == "vllm" else engines.BuiltIn(device, limit)
+    process.run(serving.serve(config, serving.Endpoint(host, port, api_key), duties, kind))
 
 
 @app.command(rich_help_panel=o.TAKE_PART)

@@ -5,26 +5,33 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from pulse_peers.inference.bodies import ChatBody, CompletionBody, parse
+from pulse_peers.inference.bodies import ChatBody, CompletionBody, json_object, parse
 from pulse_peers.inference.errors import error_response, explain
-from pulse_peers.inference.interface import Piece, RequestError, Sampling, TextGenerator, UnavailableError
-from pulse_peers.inference.replies import Json, Reply, describe, stream_event, version_headers
+from pulse_peers.inference.events import listen
+from pulse_peers.inference.interface import (
+    Piece,
+    Relay,
+    RequestError,
+    Sampling,
+    TextGenerator,
+    UnavailableError,
+)
+from pulse_peers.inference.relaying import relay
+from pulse_peers.inference.replies import STREAM_END, Json, Reply, describe, stream_event, version_headers
 from pulse_swarm.errors import PulseError
 
 MAX_BODY_BYTES = 1 << 20
 
-# The event loop holds its tasks only weakly.
-_watchers: set[asyncio.Task[None]] = set()
-
 
 def create_app(
-    get_engine: Callable[[], TextGenerator | None],
+    get_engine: Callable[[], TextGenerator | Relay | None],
     newest_round: Callable[[], int],
     model_name: str,
     api_key: str | None,
@@ -37,11 +44,13 @@ def create_app(
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
-    async def generate(request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
-        body = await asyncio.to_thread(parse, kind, await _read_body(request))
-        if (engine := get_engine()) is None:
+    async def generate(request: Request, path: str, kind: type[ChatBody | CompletionBody]) -> Response:
+        body, engine = await _read_body(request), get_engine()
+        if engine is None:
             raise UnavailableError("The model is still loading. Try again shortly.")
-        return await _respond(request, body, engine, model_name)
+        if isinstance(engine, Relay):
+            return await relay(request, path, await asyncio.to_thread(json_object, body), engine, model_name)
+        return await _respond(request, await asyncio.to_thread(parse, kind, body), engine, model_name)
 
     app = FastAPI(title="pulse-swarm", openapi_url=None)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
@@ -76,11 +85,11 @@ def create_app(
 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
-        return await generate(request, CompletionBody)
+        return await generate(request, "/v1/completions", CompletionBody)
 
     @v1.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await generate(request, ChatBody)
+        return await generate(request, "/v1/chat/completions", ChatBody)
 
     app.include_router(v1)
     for kind in (HTTPException, PulseError, ClientDisconnect, Exception):
@@ -130,7 +139,7 @@ async def _respond(
                 yield stream_event(reply.usage_chunk())
         except Exception as error:
             yield stream_event(explain(error)[1])
-        yield "data: [DONE]\n\n"
+        yield STREAM_END
 
     headers["Cache-Control"] = "no-cache"
     return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
@@ -144,35 +153,14 @@ def _as_given(piece: Piece, body: ChatBody | CompletionBody) -> Piece:
     return replace(piece, text=prompt) if isinstance(prompt, str) else piece
 
 
-async def _pieces(
+def _pieces(
     request: Request, engine: TextGenerator, prompts: Sequence[Sequence[int]], sampling: Sampling
 ) -> AsyncIterator[Piece]:
-    events: asyncio.Queue[Piece | Exception] = asyncio.Queue()
-    loop = asyncio.get_running_loop()
-
-    def listener(event: Piece | Exception) -> None:
-        loop.call_soon_threadsafe(events.put_nowait, event)
-
-    cancel = engine.submit(prompts, sampling, listener)
-
-    async def watch() -> None:
-        # This arrives when the client leaves, whether the request is queued, running or streaming.
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        cancel()
-        events.put_nowait(ClientDisconnect())
-
-    watcher = asyncio.create_task(watch())
-    _watchers.add(watcher)
-    watcher.add_done_callback(_watchers.discard)
     unfinished = len(prompts) * sampling.n
-    try:
-        while unfinished:
-            event = await events.get()
-            if isinstance(event, Exception):
-                raise event
-            unfinished -= event.finish_reason is not None
-            yield event
-    finally:
-        cancel()
-        watcher.cancel()
+
+    def is_last(piece: Piece) -> bool:
+        nonlocal unfinished
+        unfinished -= piece.finish_reason is not None
+        return not unfinished
+
+    return listen(request, partial(engine.submit, prompts, sampling), is_last)

@@ -38,6 +38,8 @@ _SLICE_CHARACTERS = 16_384
 class Engine:
     """A `Holder` and a `TextGenerator`. Every method may be called from any thread."""
 
+    ready = True
+
     def __init__(
         self,
         folder: Path,
@@ -98,6 +100,9 @@ class Engine:
     @property
     def digest(self) -> bytes:
         return self.version.digest
+
+    async def start(self) -> None:
+        """It answers from the moment it is made."""
 
     def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
         """Decode and verify a chain while requests go on, then scatter it between them."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.held_weights import HeldVersion
@@ -99,3 +99,26 @@ class TextGenerator(Generator, Protocol):
         self, messages: Sequence[Message], continue_final_message: bool, options: Mapping[str, object]
     ) -> list[int]:
         """`options` are variables of the chat template."""
+
+
+class Head(NamedTuple):
+    version: HeldVersion
+    status: int
+    streaming: bool
+
+
+Relayed = Head | bytes | None
+"""A reply's head, then its body in chunks, then None."""
+
+
+@runtime_checkable
+class Relay(Protocol):
+    """An engine that is itself a server of OpenAI's API."""
+
+    @property
+    def version(self) -> HeldVersion: ...
+
+    def relay(
+        self, path: str, body: dict[str, Any], listener: Callable[[Relayed | Exception], None]
+    ) -> Callable[[], None]:
+        """Pass a request on, all of which one version will answer. Returns a function that cancels it."""

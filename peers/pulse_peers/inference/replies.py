@@ -12,6 +12,8 @@ from pulse_swarm.node.held_weights import HeldVersion
 
 Json = dict[str, Any]
 
+STREAM_END = "data: [DONE]\n\n"
+
 
 def describe(version: HeldVersion) -> Json:
     return {"round": version.round, "digest": version.digest.hex()}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from pulse_peers.http_server import HttpServer
+from pulse_peers.inference.engines import BuiltIn, Vllm
 from pulse_peers.inference.supplying import Supplier, require_trainer_invite
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.swarm import Swarm
@@ -26,6 +27,7 @@ from pulse_swarm.tasks.task import Task, load_task
 
 if TYPE_CHECKING:
     from pulse_peers.inference import Engine
+    from pulse_peers.inference.vllm.engine import VllmEngine
 
 log = logging.getLogger(__name__)
 
@@ -73,48 +75,36 @@ class Duties:
         return await fetch_task(swarm)
 
 
-async def serve(
-    config: PeerConfig,
-    endpoint: Endpoint,
-    duties: Duties,
-    device_name: str | None,
-    max_gpu_memory: int | None,
-) -> None:
-    from pulse_peers.inference import Engine, create_app
-    from pulse_swarm.node import memory
+async def serve(config: PeerConfig, endpoint: Endpoint, duties: Duties, kind: BuiltIn | Vllm) -> None:
+    from pulse_peers.inference import create_app
 
     pinned = duties.pinned
     with endpoint.bind() as listener:
         async with config.join("inference") as swarm:
-            serving: Engine | None = None
-            model = swarm.run.spec.model
+            serving: Engine | VllmEngine | None = None
             task = await duties.check(swarm)
-            device = memory.choose_device(device_name, max_gpu_memory, model.parameters)
-            memory.require_room_to_serve(model.parameters, memory.Room.here(device, swarm.home.path))
 
             def wanted() -> int:
                 return swarm.chain.sealed_round if pinned is None else pinned
 
-            def free_memory() -> int:
-                return memory.Room.here(device, swarm.home.path).device
-
-            app = create_app(lambda: serving, wanted, model.name, endpoint.api_key)
+            name = swarm.run.spec.model.name
+            app = create_app(
+                lambda: serving if serving and serving.ready else None, wanted, name, endpoint.api_key
+            )
             server = HttpServer(uvicorn.Config(app, log_level="warning"))
             http = asyncio.create_task(server.serve([listener]))
             url = f"{url_of(listener)}/v1"
             config.metrics.write("listening", url=url)
-            engine = None
+            engine: Engine | VllmEngine | None = None
             try:
                 await swarm.sync(SYNC_SECONDS)
                 if pinned is not None:
                     require_plans(swarm.history, swarm.store, pinned)
-                base = await fetch_base_model(swarm)
-                engine = await compute(
-                    lambda: Engine(base.folder, base.weights(), device, 0, model.digest, None, free_memory)
-                )
+                base, engine = await kind.open(swarm)
                 follower = Follower(swarm, base, engine, config.metrics)
                 if not await follower.reach(wanted()) and pinned is not None:
                     raise PulseError(f"round {pinned} cannot be had now; try again when a voter is up")
+                await engine.start()
                 serving = engine
                 log.info("serving round %d at %s", engine.round, url)
                 if task and duties.evaluate_every:
@@ -144,7 +134,7 @@ async def shut_down(server: HttpServer, http: asyncio.Task[None], close: Callabl
     await http
 
 
-async def _evaluate(task: Task, engine: "Engine", every: int, metrics: Metrics) -> None:
+async def _evaluate(task: Task, engine: "Engine | VllmEngine", every: int, metrics: Metrics) -> None:
     """Score the first version served in each stretch of `every` rounds. The presence signs the result."""
     while True:
         round = engine.round

@@ -1,0 +1,112 @@
+"""One vLLM server. Its control routes run any worker method, so it listens only on a socket file of our own."""
+
+import asyncio
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from pulse_swarm.errors import PulseError
+
+MODEL = "pulse"
+_CALL_SECONDS, _CACHE_SECONDS, _STOP_SECONDS = 1800, 30, 10
+# A request that leaves them out gets the same sampling settings as from the built-in engine.
+_DEFAULTS = ("--generation-config=vllm", "--disable-uvicorn-access-log")
+# These would open another way in, or load other weights than the run's.
+_OURS = (
+    "--api-key --config --grpc --grpc-port --headless --host --load-format --model --port --root-path "
+    "--served-model-name --ssl-certfile --ssl-keyfile --uds --worker-extension-cls"
+)
+
+
+class VllmError(PulseError):
+    """vLLM did not start, or did not do as told. Its weights are then of no known version."""
+
+
+def check(options: Sequence[str]) -> None:
+    for option in options:
+        name = option.partition("=")[0].replace("_", "-")
+        if len(name) > 2 and any(ours.startswith(name) for ours in _OURS.split()):  # it takes abbreviations
+            raise PulseError(
+                f"vLLM's {name} can't be given: `serve` chooses the model, and answers at its own --host and --port"
+            )
+    if find_spec("vllm") is None:
+        raise PulseError("--engine vllm needs vLLM in this environment; run `pip install vllm`")
+
+
+class VllmProcess:
+    def __init__(self, folder: Path, options: Sequence[str]) -> None:
+        self._folder, self._options = folder, options
+        # Only this user can enter it, and its path is short enough for a socket.
+        self._private = tempfile.TemporaryDirectory(prefix="pulse-vllm-")
+        self._socket = f"{self._private.name}/api"
+        # vLLM closes idle connections, and one that closes as a request goes out would fail it.
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=1)
+        transport = httpx.AsyncHTTPTransport(uds=self._socket, limits=limits, trust_env=False)
+        self.client = httpx.AsyncClient(transport=transport, base_url="http://vllm", timeout=None)
+        self.child: asyncio.subprocess.Process | None = None
+
+    async def start(self) -> None:
+        """Returns once vLLM answers."""
+        loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        forced = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_SERVER_DEV_MODE": "1"}
+        self.child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", f"{__package__}.launch", "serve", self._folder),
+            *(*_DEFAULTS, *self._options, "--uds", self._socket, "--served-model-name", MODEL),
+            *("--worker-extension-cls", f"{__package__}.worker.PulseWorker"),
+            stdin=asyncio.subprocess.PIPE,
+            env=loopback | {k: v for k, v in os.environ.items() if k != "VLLM_API_KEY"} | forced,
+            start_new_session=True,
+        )
+        while self.child.returncode is None:
+            with suppress(httpx.HTTPError):
+                if (await self.client.get("/health", timeout=5)).is_success:
+                    return
+            await asyncio.sleep(0.2)
+        raise VllmError(
+            f"vLLM exited with status {self.child.returncode} as it started; its log above says why"
+        )
+
+    async def ended(self) -> None:
+        if self.child:
+            await self.child.wait()
+
+    async def stop(self) -> None:
+        if self.child:
+            with suppress(ProcessLookupError, TimeoutError):
+                self.child.terminate()
+                await asyncio.wait_for(self.child.wait(), _STOP_SECONDS)
+            with suppress(ProcessLookupError):
+                os.killpg(self.child.pid, signal.SIGKILL)  # its workers too
+            await self.child.wait()
+            self.child = None
+        await self.client.aclose()
+        self._private.cleanup()
+
+    async def post(self, path: str, body: object = None) -> Any:
+        try:
+            response = await self.client.post(path, json=body, timeout=_CALL_SECONDS)
+        except httpx.HTTPError as error:
+            raise VllmError(f"vLLM does not answer ({error!r:.100})") from None
+        if not response.is_success:
+            raise VllmError(f"vLLM answered {path} with {response.status_code}: {response.text[:300]}")
+        return response.json()
+
+    async def call(self, method: str, *arguments: str) -> Any:
+        """Run a method on every worker, and return the first one's result."""
+        return (await self.post("/collective_rpc", {"method": method, "args": arguments}))["results"][0]
+
+    async def clear_caches(self) -> None:
+        # It refuses while it still runs a request, as it may for a moment after the client has left.
+        for _ in range(100 * _CACHE_SECONDS):
+            if (await self.post("/reset_prefix_cache?reset_external=true"))["success"]:
+                return
+            await asyncio.sleep(0.01)
+        raise VllmError("vLLM would not clear its prefix cache")

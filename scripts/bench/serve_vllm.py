@@ -1,0 +1,99 @@
+"""Measure how long an update keeps vLLM from answering: patched in place, and by vLLM's own two ways."""
+
+import argparse
+import asyncio
+import os
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from serve import moved
+from vllm.distributed.weight_transfer.sparse_disk_engine import save_sparse_patches
+from vllm.distributed.weight_transfer.sparse_nccl_engine import SparseWeightPatch
+
+from pulse_peers.inference.vllm.keeper import Keeper
+from pulse_peers.inference.vllm.weights import HostCopy
+from pulse_swarm import sync
+from pulse_swarm.models import hub
+from pulse_swarm.models.files import WEIGHTS, write_support_files
+from pulse_swarm.node.held_weights import HeldVersion
+from pulse_swarm.sync.checkpoint import write_safetensors
+from tests.outside import vllm_here
+
+TARGET_RATIO = 5.0
+SPARSE_DISK = ["--weight-transfer-config", '{"backend": "sparse_disk"}']
+
+
+async def measure(folder: Path, options: list[str], repeats: int, scratch: Path) -> dict[str, list[float]]:
+    """Each way's pauses. Every one includes clearing the prefix cache, and none includes preparing files."""
+
+    def export(out: Path, weights: sync.Weights, _: HeldVersion) -> None:
+        out.mkdir()
+        write_support_files(folder, out)
+        with (out / WEIGHTS).open("wb") as file:
+            write_safetensors(file, weights)
+
+    weights = hub.base_weights(folder, scratch)
+    copy = HostCopy(weights, HeldVersion(0, sync.digest(weights)), export, scratch / "vllm")
+    keeper, pauses = Keeper(copy, [*options, *SPARSE_DISK]), defaultdict(list)
+
+    async def time_pause(way: str, *posts: tuple[str, object]) -> None:
+        started = time.perf_counter()
+        for path, body in posts:
+            await keeper.process.post(path, body)
+        await keeper.process.clear_caches()
+        pauses[way].append(time.perf_counter() - started)
+
+    try:
+        await keeper.start()
+        if not keeper.in_place:
+            raise SystemExit("This vLLM can't be patched in place.")
+        await keeper.process.post("/init_weight_transfer_engine", {"init_info": {"patch_dir": str(scratch)}})
+        # The first round is not counted: sparse_disk builds its copy then.
+        for number in range(1, repeats + 2):
+            prepared = sync.prepare(weights, sync.diff(weights, moved(weights, number)).data)
+            sparse = [
+                SparseWeightPatch(name=name, full_shape=tuple(weights[name].shape), indices=at, values=values)
+                for name, at, values in prepared.changes()
+            ]
+            save_sparse_patches(sparse, scratch, number)
+            await keeper.update(HeldVersion(number, prepared.result), prepared.apply, prepared)
+            pauses["in place"].append(keeper.last_pause)
+            if not await keeper.prove(keeper.process):
+                raise SystemExit("vLLM does not hold the patched weights.")
+            update = ("/update_weights", {"update_info": {"version": number}})
+            await time_pause(
+                "sparse_disk", ("/start_weight_update", {}), update, ("/finish_weight_update", {})
+            )
+        copy.write_folder()
+        for _ in range(repeats + 1):
+            await time_pause("reload_weights", ("/collective_rpc", {"method": "reload_weights"}))
+    finally:
+        await keeper.stop()
+    return {way: seconds[1:] for way, seconds in pauses.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog="Other options go to vLLM.", allow_abbrev=False
+    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments, options = parser.parse_known_args()
+    name = arguments.model
+    folder = Path(name) if Path(name).is_dir() else hub.download(name, hub.resolve_revision(name))
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(vllm_here.environment(Path(scratch)))
+        pauses = asyncio.run(measure(folder, vllm_here.OPTIONS + options, arguments.repeats, Path(scratch)))
+    ours = statistics.median(pauses["in place"])
+    for way, seconds in pauses.items():
+        median = statistics.median(seconds)
+        verdict = "" if way == "in place" else "met" if median >= TARGET_RATIO * ours else "MISSED"
+        spread = f"{1000 * min(seconds):.0f} to {1000 * max(seconds):.0f}"
+        print(f"{way:15}{1000 * median:7.1f} ms ({spread}){median / ours:7.1f} times  {verdict}")
+
+
+if __name__ == "__main__":
+    main()
