@@ -1,40 +1,35 @@
 """Each round's reward, sparsity, timings and accuracy, kept by hubs so that a late look shows the whole run.
 
 Trainers and inference peers claim these figures in their presences, and nothing in the protocol rests on them.
-Medians keep one false claim from setting a figure, and a file that is damaged or cannot be written loses figures only.
+Medians keep one false claim from setting a figure.
 """
 
 import asyncio
-import sqlite3
 from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
 from pathlib import Path
 from statistics import median, median_low
 from typing import Any
 
 from pulse_swarm.net.limits import MAX_TRACKED_PEERS
+from pulse_swarm.net.reports.table import Table
 from pulse_swarm.protocol.presence import Presence, Score, Work
 from pulse_swarm.protocol.requests import MAX_FIGURES, MAX_REWARD, FiguresPage, GetFigures, RoundFigures
-from pulse_swarm.protocol.wire import BadMessage, decode
 from pulse_swarm.storage.history import History
 
+FILE = "figures.sqlite"
 KEPT_ROUNDS = 100_000
 OPEN_ROUNDS = 32  # for which trainers' claims are still taken
 PERIOD_SECONDS = 2.0
-_SCHEMA = """
-PRAGMA synchronous = OFF;
-CREATE TABLE IF NOT EXISTS figures (round INTEGER PRIMARY KEY, data BLOB NOT NULL);
-"""
 
 
-def _median(values: Iterable[float | None]) -> float | None:
+def median_of_known(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if known else None
 
 
 class Figures:
     def __init__(self, path: Path, history: History, is_hub: Callable[[], bool]) -> None:
-        self._path, self._history, self._is_hub = path, history, is_hub
+        self._table, self._history, self._is_hub = Table(path, "figures", RoundFigures), history, is_hub
         self._work: dict[int, dict[bytes, tuple[Work, float | None]]] = {}
         self._scores: dict[int, dict[bytes, Score]] = {}
         self._scored: dict[bytes, int] = {}
@@ -70,17 +65,15 @@ class Figures:
 
     async def answer(self, _: bytes, request: GetFigures) -> FiguresPage:
         self._write()
-        rounds = self._read(request.after, MAX_FIGURES + 1) if self._path.exists() else []
+        rounds = self._table.after(request.after, MAX_FIGURES + 1)
         return FiguresPage(rounds=tuple(rounds[:MAX_FIGURES]), more=len(rounds) > MAX_FIGURES)
 
     def _write(self) -> None:
         newest = self._history.chain.round
         for round in sorted(round for round in self._unwritten if round <= newest):
             self._unwritten.remove(round)
-            stored = self._read(round - 1, 1)
-            figures = stored[0] if stored and stored[0].round == round else RoundFigures(round=round)
-            self._execute("REPLACE INTO figures VALUES (?, ?)", round, self._updated(figures).encode())
-            self._execute("DELETE FROM figures WHERE round <= ?", newest - KEPT_ROUNDS)
+            self._table.put({round: self._updated(self._table.get(round) or RoundFigures(round=round))})
+            self._table.drop_up_to(newest - KEPT_ROUNDS)
         for claims in (self._work, self._scores):
             for round in [round for round in claims if round < newest - OPEN_ROUNDS]:
                 del claims[round]
@@ -92,8 +85,8 @@ class Figures:
             phases = zip(*(work.milliseconds for work, _ in claims), strict=True)
             changes |= {
                 "trainers": len(claims),
-                "reward": _median(reward for _, reward in claims),
-                "sent": _median(work.sent for work, _ in claims),
+                "reward": median_of_known(reward for _, reward in claims),
+                "sent": median_of_known(work.sent for work, _ in claims),
                 "milliseconds": tuple(map(median_low, phases)),
             }
         if scores := self._scores.get(figures.round):
@@ -103,23 +96,3 @@ class Figures:
             true = [score.accuracy for score in scores.values() if sealed and score.digest == sealed.digest]
             changes |= {"accuracy": median(true)} if true else {}
         return figures.model_copy(update=changes)
-
-    def _read(self, after: int, limit: int) -> list[RoundFigures]:
-        found = []
-        query = "SELECT CAST(data AS BLOB) FROM figures WHERE round > ? ORDER BY round LIMIT ?"
-        for (data,) in self._execute(query, after, limit):
-            with suppress(BadMessage):
-                found.append(decode(data, RoundFigures))
-        return found
-
-    def _execute(self, statement: str, *values: object) -> list[Any]:
-        try:
-            with closing(sqlite3.connect(self._path, timeout=0, isolation_level=None)) as db:
-                db.executescript(_SCHEMA)
-                return db.execute(statement, values).fetchall()
-        except sqlite3.OperationalError:  # full, locked or read-only
-            pass
-        except sqlite3.DatabaseError:
-            with suppress(OSError):
-                self._path.unlink()
-        return []

@@ -29,6 +29,10 @@ CONTACT_SECONDS = 15.0
 PORTS = range(20000, 32000)  # below the ports that outgoing connections take
 
 
+class Unreachable(PulseError):
+    """No bootstrap answered a first join. One may later."""
+
+
 class Listening(Message):
     port: Count
 
@@ -118,7 +122,7 @@ async def _first_contact(code: JoinCode, daemon: Daemon, client: Client) -> Run:
         await asyncio.gather(*tasks, return_exceptions=True)
     where = ", ".join(str(address.of(None)) for address in code.addresses)
     hint = "this code works only on the organiser's machine" if code.is_loopback else "its port must be open"
-    raise refusal or PulseError(f"no bootstrap answers at {where}; check that it is running ({hint})")
+    raise refusal or Unreachable(f"no bootstrap answers at {where}; check that it is running ({hint})")
 
 
 @asynccontextmanager

@@ -22,6 +22,12 @@ PREFIX = "pulse_swarm"
 _GAUGES = {
     "trained": [
         ("reward", "reward", "Mean reward in this trainer's last round."),
+        ("signal", "signal_ratio", "Share of groups whose rewards differed in its last round."),
+        ("length", "completion_tokens", "Mean length of that round's completions."),
+        ("cut_off", "cut_off_ratio", "Share of them that reached max_new_tokens."),
+        ("entropy", "entropy", "Of the sampled tokens, in nats."),
+        ("kl", "kl", "From the base model, in nats a token."),
+        ("grad_norm", "grad_norm", "Mean gradient norm, before clipping."),
         ("sent", "sent_ratio", "Share of entries in its last contribution."),
         ("seconds", "round_seconds", "Length of its last round."),
     ],
@@ -60,6 +66,12 @@ class Exporter:
         self._counters: dict[str, Counter] = {}
         self._phases = Counter(
             f"{PREFIX}_phase_seconds", "Time in each part of a round.", ["phase"], registry=self._registry
+        )
+        self._rewards = Gauge(
+            f"{PREFIX}_named_reward",
+            "Each reward's mean, before its weight.",
+            ["reward"],
+            registry=self._registry,
         )
         ProcessCollector(registry=self._registry)
 
@@ -108,5 +120,7 @@ class Exporter:
                 if name not in self._counters:
                     self._counters[name] = Counter(f"{PREFIX}_{name}", help, registry=self._registry)
                 self._counters[name].inc(figures[figure])
+        for name, mean in figures.get("rewards", {}).items():
+            self._rewards.labels(name).set(mean)
         for phase, seconds in figures.get("phase_seconds", {}).items():
             self._phases.labels(phase).inc(seconds)

@@ -1,5 +1,6 @@
 """A peer's signed account of itself, which it repeats to the voters and posts in the DHT."""
 
+import unicodedata
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field
@@ -21,6 +22,13 @@ Milliseconds = Annotated[
     tuple[Annotated[int, Field(ge=0, le=MAX_MILLISECONDS)], ...],
     Field(min_length=len(PHASES), max_length=len(PHASES)),
 ]
+
+_JOINERS = "\u200c\u200d"  # Persian spelling and joined emoji need them
+
+
+def is_plain(character: str) -> bool:
+    """Whether a name may hold it: nothing that moves a cursor, ends a line or reorders the text around it."""
+    return character in _JOINERS or unicodedata.category(character) not in ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 class Offer(Message):

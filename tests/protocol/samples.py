@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from pulse_swarm.protocol import nat
+from pulse_swarm.protocol import nat, reports
 from pulse_swarm.protocol import requests as r
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.bootstraps import Bootstraps, KnownBootstraps, SignedBootstraps, SwapBootstraps
@@ -77,6 +77,14 @@ _bootstraps = SignedBootstraps.by(key("owner"), RUN.id, Bootstraps(number=1, pee
 _endpoint = nat.Endpoint(host="203.0.113.7", port=4001)
 _links = nat.LinkState(links=ids("u"), nat="stable", direct_bytes=2, bootstrap_bytes=1)
 _meet = nat.Meet(presence=PRESENCE, endpoints=(_endpoint,))
+_learning = reports.RoundLearning(
+    round=1, trainers=2, rewards=(("exact", 0.5),), **dict.fromkeys(reports.LEARNING_FIGURES, 0.25)
+)
+_excerpt = reports.Excerpt(prompt="2+2?", completion="5", answer="4", reward=0.0, cut_off=True)
+_verdict = reports.Verdict(peer=key("t").id, left_out="why", clipped=True, empty=True, agreement=-0.5)
+_credit = reports.Credit(
+    peer=key("t").id, name="t", steps=8, judged=3, clipped=2, left_out=1, agreement=0.5, marks=("clipped",)
+)
 
 MESSAGES = {
     type(message).__name__: message
@@ -131,6 +139,17 @@ MESSAGES = {
         nat.Advice(meet=_meet, lost=True),
         nat.GetLinks(),
         nat.LinkTable(peers=((key("t").id, _links),)),
+        reports.TellLearning(learning=_learning, steps=8, excerpts=(_excerpt,)),
+        reports.GetLearning(after=0),
+        reports.LearningPage(rounds=(_learning,), more=False),
+        reports.GetExcerpts(),
+        reports.Excerpts(recent=(reports.HeardExcerpt(round=1, peer=key("t").id, excerpt=_excerpt),)),
+        reports.TellVerdicts(round=1, verdicts=(_verdict,)),
+        reports.Standing(marks=("clipped", "left out", "sends nothing", "disagrees")),
+        reports.GetCredits(after=key("t").id),
+        reports.CreditPage(credits=(_credit,), more=True),
+        reports.GetSilent(),
+        reports.Silent(peers=ids("tu")),
         GetRollouts(source=key("u").id, prompt=(1, 70000), nonce=2**61),
         SignedRollouts.by(key("u"), RUN.id, _rollouts),
         TaskSpec(examples=ref("task"), rewards=(_reward,), max_new_tokens=64),

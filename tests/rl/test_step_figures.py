@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from pulse_swarm.rl.figures.advice import likely_cause
+from pulse_swarm.rl.figures.advice import likely_cause, no_signal
 from pulse_swarm.rl.figures.learning import Learning, StepStats
 from pulse_swarm.rl.figures.samples import Sample, ScoredGroup, append_samples
 from pulse_swarm.tasks.task import Example
@@ -94,7 +94,7 @@ def test_the_samples_file_has_a_line_for_each_completion(tmp_path):
     [
         ({"reward": 1.0, "cut_off": 1.0, "length": 8, "entropy": 0.0}, "full reward"),
         ({"reward": 1.0, "rewards": {"exact": 0.0, "format": 1.0}}, "No completion earns"),
-        ({"reward": 0.0, "cut_off": 0.9, "length": 250, "entropy": 1.0}, "90% of completions are cut off"),
+        ({"reward": 0.0, "cut_off": 0.9, "length": 250, "entropy": 1.0}, "cut off at max_new_tokens"),
         ({"reward": 0.5, "cut_off": 1.0, "length": 2, "entropy": 0.001}, "same completion"),
         ({"reward": 0.0, "cut_off": 0.1, "length": 40, "entropy": 1.0}, "No completion earns"),
         ({"reward": 0.5, "entropy": 1.0}, "score the same"),
@@ -102,3 +102,10 @@ def test_the_samples_file_has_a_line_for_each_completion(tmp_path):
 )
 def test_the_likely_cause_of_no_signal(figures, cause):
     assert cause in likely_cause(Learning(signal=0.0, **figures))
+
+
+def test_three_quiet_rounds_in_a_row_are_a_warning():
+    quiet, live, idle = Learning(0.0, signal=0.0), Learning(0.1, signal=0.01), Learning()
+    assert "No completion earns" in no_signal([live, quiet, idle, quiet, quiet])
+    for rounds in ([], [quiet] * 2, [quiet, idle, quiet], [quiet, quiet, live, quiet], [*[quiet] * 3, live]):
+        assert no_signal(rounds) is None

@@ -95,6 +95,9 @@ def check_figures(status, bootstrap, trainers, server):
             assert row[key] is None or row[key] in [*claims, pytest.approx(fmean(claims))]
         matched += row["sent"] == pytest.approx(fmean(event["sent"] for event in own))
     assert matched
+    assert any(row["entropy"] and row["rewards"].keys() == {"correct"} for row in rows.values())
+    credited = {row["id"]: (row["steps"] > 0, row["left_out"]) for row in status["contributors"]}
+    assert credited == {trainer.id: (True, 0) for trainer in trainers}
     scored = {event["round"]: event["accuracy"] for event in server.events("evaluated")}
     shown = {round: row["accuracy"] for round, row in rows.items() if row["accuracy"] is not None}
     assert shown[0] == scored[0] and shown.items() <= scored.items()

@@ -1,5 +1,6 @@
 """The system's Chromium, driven by Playwright."""
 
+import os
 import shutil
 from contextlib import contextmanager
 
@@ -36,3 +37,12 @@ def open_page(url):
         yield page
         assert not faults
         assert requests and all(request.startswith(url) for request in requests)
+
+
+def photograph(page, name):
+    """With SCREENSHOTS set to a folder, save the page there as a desktop and a phone show it."""
+    if folder := os.environ.get("SCREENSHOTS"):
+        for width in (390, 1280):
+            page.set_viewport_size({"width": width, "height": 720})
+            page.wait_for_timeout(500)  # for the charts to follow
+            page.screenshot(path=f"{folder}/{name}-{width}.png", full_page=True)

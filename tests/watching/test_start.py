@@ -9,6 +9,7 @@ import pytest
 from pulse_peers.cli.options import reporting
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.listening import Listener
+from pulse_swarm.node.trackers import Trackers
 
 MAIN = "from pulse_peers.cli.main import main; main()"
 
@@ -35,12 +36,23 @@ def test_a_bare_port_means_loopback():
 
 
 @pytest.mark.parametrize(
-    ("name", "port"), [("x" * 33, None), ("a\nb", None), ("", "70000"), ("", "host"), ("", "")]
+    ("name", "port"),
+    [("x" * 33, None), ("a\nb", None), ("a\u202eb", None), ("", "70000"), ("", "host"), ("", "")],
 )
 def test_bad_reporting_flags(name, port):
     with pytest.raises(PulseError, match="--name" if name else "--prometheus") as error:
         reporting(name, None, port)
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["می\u200cشود", "山田\u3000太郎", "👩\u200d🔬 lab", "\U0001fae8"])
+def test_names_that_people_have_are_taken(name):
+    assert reporting(name)._name == name
+
+
+def test_an_unknown_tracker_is_refused_before_the_join():
+    with pytest.raises(PulseError, match="--report-to cannot be 'mlflow'; give tensorboard or wandb"):
+        Trackers(["mlflow"]).check()
 
 
 def test_a_port_in_use_names_the_flag():

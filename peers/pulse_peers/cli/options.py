@@ -113,9 +113,9 @@ def network(
 def reporting(name: Name = "", metrics: MetricsFile = None, prometheus: Prometheus = None) -> "Metrics":
     from pulse_swarm.node.listening import Listener
     from pulse_swarm.node.metrics import Metrics
-    from pulse_swarm.protocol.presence import MAX_NAME
+    from pulse_swarm.protocol.presence import MAX_NAME, is_plain
 
-    if len(name) > MAX_NAME or not name.isprintable():
+    if len(name) > MAX_NAME or not all(map(is_plain, name)):
         raise PulseError(f"--name cannot be {name[:80]!r}; give up to {MAX_NAME} printable characters")
     return Metrics(name, metrics, None if prometheus is None else Listener.parse(prometheus, "--prometheus"))
 

@@ -1,10 +1,12 @@
 """`train`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from pulse_peers.cli import options as o
+from pulse_peers.cli.tracking import ReportDir, ReportTo
 
 if TYPE_CHECKING:
     from pulse_swarm.net.options import Options
@@ -34,13 +36,23 @@ def train(
         Literal["any", "local", "remote"],
         typer.Option(help="Whose samples to learn from: ours, or inference peers'."),
     ] = "any",
+    samples: Annotated[
+        Path | None,
+        typer.Option(
+            help="Append prompts, completions and rewards as JSON lines.", rich_help_panel="Reporting"
+        ),
+    ] = None,
+    report_to: ReportTo = None,
+    report_dir: ReportDir = Path("reports"),
     *,
     network: "Options",
     metrics: "Metrics",
 ) -> None:
     """Join a run as a trainer."""
     from pulse_swarm.node.config import peer_config
+    from pulse_swarm.node.trackers import Trackers
 
+    metrics.samples, metrics.trackers = samples, Trackers(report_to or (), report_dir)
     config = peer_config(join, home, "trainer", network, metrics)
     from pulse_peers.trainer import peer
     from pulse_peers.trainer.options import TrainerOptions

@@ -1,14 +1,29 @@
 """The commands that look at a run, and change nothing."""
 
+import os
 from importlib.util import find_spec
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pulse_peers.cli import options as o
+from pulse_peers.cli.tracking import ReportDir, ReportTo
 from pulse_swarm.errors import PulseError
 
+if TYPE_CHECKING:
+    from pulse_swarm.storage.home import Home
+
 app = typer.Typer()
+
+
+def _named_home(join: str) -> "Home | None":
+    """A bootstrap's folder, if JOIN is one or the join.txt in one."""
+    from pulse_swarm.storage.home import Home
+
+    path = Path(os.path.expanduser(join))
+    home = Home(path if os.path.isdir(path) else path.parent)
+    return home if path in (home.path, home.join_file) and home.exists() else None
 
 
 @app.command(rich_help_panel=o.WATCH)
@@ -26,7 +41,7 @@ def status(
     if watch:
         process.run(table.watch(config, as_json))
     else:
-        process.completed(table.show(config, as_json))
+        process.completed(table.show(config, as_json, _named_home(join)))
 
 
 @app.command(rich_help_panel=o.WATCH)
@@ -34,19 +49,26 @@ def dashboard(
     join: o.Join,
     host: Annotated[str, typer.Option(help="Where the page listens.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="Its port; 0 takes a free one.")] = 8080,
+    report_to: ReportTo = None,
+    report_dir: ReportDir = Path("reports"),
 ) -> None:
     """Show a run as a live web page."""
     from pulse_peers.monitor.watching.dashboard import serve_dashboard
     from pulse_swarm.node import process
     from pulse_swarm.node.config import PeerConfig, read_join
     from pulse_swarm.node.listening import Listener, is_loopback, url_of
+    from pulse_swarm.node.trackers import Trackers
 
-    config = PeerConfig(read_join(join), None)
+    config, trackers = PeerConfig(read_join(join), None), Trackers(report_to or (), report_dir)
+    trackers.check()
     with Listener(host, port, "--host or --port").bind() as listening:
         print(f"The dashboard is at {url_of(listening)}", flush=True)
         if not is_loopback(listening.getsockname()[0]):
-            print("It has no password: anyone who can reach that port sees the run.", flush=True)
-        process.run(serve_dashboard(config, listening))
+            print(
+                "It has no password: anyone who can reach that port sees the run and some prompts.",
+                flush=True,
+            )
+        process.run(serve_dashboard(config, listening, _named_home(join), trackers))
 
 
 @app.command(rich_help_panel=o.WATCH)

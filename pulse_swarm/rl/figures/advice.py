@@ -1,5 +1,7 @@
 """Why a model may have nothing to learn from, and what to do about it."""
 
+from collections.abc import Sequence
+
 from pulse_swarm.rl.figures.learning import Learning
 
 QUIET_ROUNDS = 3  # in a row with no signal, before a run says so
@@ -17,8 +19,8 @@ def likely_cause(learning: Learning) -> str:
         )
     if (learning.cut_off or 0) >= 0.5 and first <= 0.01 and (learning.length or 0) > 2:
         return (
-            f"{learning.cut_off:.0%} of completions are cut off at max_new_tokens, probably before their "
-            "answer. Raise it, or ask for shorter answers."
+            "Most completions are cut off at max_new_tokens, probably before their answer. Raise it, ask for "
+            "shorter answers, or turn the model's thinking off."
         )
     if learning.entropy is not None and learning.entropy < _COLLAPSED_ENTROPY:
         return (
@@ -33,4 +35,15 @@ def likely_cause(learning: Learning) -> str:
     return (
         "All completions of a prompt score the same, so each prompt is too easy or too hard, or the reward "
         "ignores the completion. Try a larger group_size, a higher temperature or other prompts."
+    )
+
+
+def no_signal(rounds: Sequence[Learning]) -> str | None:
+    """A warning, if the last few of these rounds gave the model nothing to learn from."""
+    last = [learning for learning in rounds if learning.signal is not None][-QUIET_ROUNDS:]
+    if len(last) < QUIET_ROUNDS or any(learning.signal for learning in last):
+        return None
+    return (
+        f"The rewards gave no gradient in the last {QUIET_ROUNDS} rounds, because they differed in no group. "
+        + likely_cause(last[-1])
     )

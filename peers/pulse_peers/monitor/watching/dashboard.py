@@ -11,11 +11,15 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 
 from pulse_peers.http_server import HttpServer
+from pulse_swarm.concurrency import Notice
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.listening import is_loopback
+from pulse_swarm.node.trackers import Trackers
+from pulse_swarm.storage.home import Home
 
 if TYPE_CHECKING:
-    from pulse_peers.monitor.watching.view import Status
+    from pulse_peers.monitor.watching.account import Status
+    from pulse_swarm.node.trackers import Track
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -57,18 +61,46 @@ def create_app(current: Callable[[], "Status | None"], local: bool) -> FastAPI:
     return app
 
 
-async def serve_dashboard(config: PeerConfig, listening: socket.socket) -> None:
-    """Runs until it is cancelled. The page is up at once, and says so while the run is being reached."""
+async def serve_dashboard(
+    config: PeerConfig, listening: socket.socket, home: Home | None = None, trackers: Trackers | None = None
+) -> None:
+    """Runs until it is cancelled. The page is up at once, and says so while the run is being reached.
+
+    Until then it shows what `home`, a hub's folder, remembers.
+    """
     status: Status | None = None
+
+    def show(update: "Status") -> None:
+        nonlocal status
+        status = update
+
     app = create_app(lambda: status, is_loopback(listening.getsockname()[0]))
     server = HttpServer(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=2))
     http = asyncio.create_task(server.serve([listening]))
     try:
-        async with config.join(None) as swarm:
-            from pulse_peers.monitor.watching.view import View
-
-            async for update in View(swarm).updates():
-                status = update
+        with (trackers or Trackers()).opened(config.code.run, "run", whole=True) as track:
+            await _follow(config, home, track, show)
     finally:
         server.should_exit = True
         await http
+
+
+async def _follow(
+    config: PeerConfig, home: Home | None, track: "Track", show: Callable[["Status"], None]
+) -> None:
+    from pulse_peers.monitor.watching.stored import stored_status
+    from pulse_peers.monitor.watching.view import View
+    from pulse_swarm.net.joining import Unreachable
+
+    outage = Notice("the run answers")
+    while True:
+        try:
+            async with config.join(None) as swarm:
+                while not await swarm.sync(15):
+                    await asyncio.sleep(1)
+                outage.set(None)
+                await View(swarm, track).follow(show)
+        except Unreachable as error:
+            if home and not outage.text and (stored := await stored_status(home, config.code.run, track)):
+                show(stored)
+            outage.set(f"{error}; the dashboard keeps trying")

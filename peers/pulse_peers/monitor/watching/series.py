@@ -1,15 +1,20 @@
 """Figures by round, in bounded space: the newest rounds one by one, and older ones as means over stretches."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pulse_swarm.protocol.presence import PHASES
+from pulse_swarm.protocol.reports import LEARNING_FIGURES
 
 RECENT_ROUNDS = 100
 MAX_STRETCHES = 400
-KEYS = ("contributions", "contribution_bytes", "patch_bytes", "reward", "sent", "accuracy")
+STARTING_ROUNDS = 2  # round 0 has the first accuracy and round 1 the first reward, so neither joins a mean
+KEYS = ("contributions", "contribution_bytes", "patch_bytes", "reward", "sent", "accuracy", *LEARNING_FIGURES)
+TRENDS = ("reward", "accuracy")
+NAMED = "rewards/"  # begins the key of one reward's figure
 
-Row = dict[str, object]
+Row = dict[str, Any]
 
 
 class _Stretch:
@@ -30,7 +35,13 @@ class _Stretch:
 
 def _row(round: int, values: Mapping[str, float]) -> Row:
     seconds = {phase: values[phase] for phase in PHASES} if PHASES[0] in values else None
-    return {"round": round, **{key: values.get(key) for key in KEYS}, "phase_seconds": seconds}
+    rewards = {key.removeprefix(NAMED): value for key, value in values.items() if key.startswith(NAMED)}
+    return {
+        "round": round,
+        **{key: values.get(key) for key in KEYS},
+        "rewards": rewards,
+        "phase_seconds": seconds,
+    }
 
 
 class Series:
@@ -39,21 +50,44 @@ class Series:
         self._recent: dict[int, dict[str, float]] = {}
         self._stretches: defaultdict[int, _Stretch] = defaultdict(_Stretch)
         self._width = 1
+        self._ends: dict[str, tuple[tuple[int, float], tuple[int, float]]] = {}
+        self._told: defaultdict[int, set[str]] = defaultdict(set)
 
-    def put(self, round: int, **values: float | None) -> None:
+    def put(self, round: int, /, **values: float | None) -> None:
         if round > self.folded:
             known = {key: value for key, value in values.items() if value is not None}
             self._recent.setdefault(round, {}).update(known)
+            for key in known.keys() & TRENDS:
+                point = (round, known[key])
+                first, last = self._ends.get(key, (point, point))
+                self._ends[key] = (point if round <= first[0] else first, point if round >= last[0] else last)
+
+    def trends(self) -> dict[str, Row | None]:
+        """Each figure's first and last value as reported, which a mean over a stretch would blur."""
+        found = {
+            key: {"first_round": first[0], "first": first[1], "last_round": last[0], "last": last[1]}
+            for key, (first, last) in self._ends.items()
+        }
+        return {key: found.get(key) for key in TRENDS}
+
+    def news(self, last: int) -> Iterator[tuple[int, dict[str, float]]]:
+        """The figures of rounds up to `last` that no earlier call has given. Folding them ends the chance."""
+        for round, values in sorted(self._recent.items()):
+            if round <= last and (keys := values.keys() - self._told[round]):
+                self._told[round] |= keys
+                yield round, {f"phase_seconds/{key}" if key in PHASES else key: values[key] for key in keys}
 
     def fold(self, newest: int) -> None:
         self.folded = max(self.folded, newest - RECENT_ROUNDS)
         while self.folded // self._width >= MAX_STRETCHES:
             narrow, self._stretches, self._width = self._stretches, defaultdict(_Stretch), 2 * self._width
             for index, stretch in narrow.items():
-                self._stretches[index // 2].add(stretch.last, stretch.sums, stretch.counts)
+                self._stretches[min(index, index // 2)].add(stretch.last, stretch.sums, stretch.counts)
         for round in [round for round in self._recent if round <= self.folded]:
             values = self._recent.pop(round)
-            self._stretches[round // self._width].add(round, values, dict.fromkeys(values, 1))
+            self._told.pop(round, None)
+            index = round - STARTING_ROUNDS if round < STARTING_ROUNDS else round // self._width
+            self._stretches[index].add(round, values, dict.fromkeys(values, 1))
 
     def rows(self) -> list[Row]:
         old = [_row(stretch.last, stretch.means()) for _, stretch in sorted(self._stretches.items())]

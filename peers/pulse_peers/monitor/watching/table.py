@@ -14,11 +14,22 @@ from rich.text import Text
 from pulse_peers.terminal import plain_console, table
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.protocol.presence import PHASES
+from pulse_swarm.storage.home import Home
 
 if TYPE_CHECKING:
-    from pulse_peers.monitor.watching.view import Status
+    from pulse_peers.monitor.watching.account import Status
 
 SHOWN_ROUNDS = 8
+SHOWN_CONTRIBUTORS = 20  # and any others that are marked
+_YES_NO = {True: "yes", False: "no", None: ""}
+_LEARNING = {
+    "signal": ("signal", ".0%"),
+    "length": ("length", ".1f"),
+    "cut_off": ("cut off", ".0%"),
+    "entropy": ("entropy", ".3g"),
+    "kl": ("KL", ".3g"),
+    "grad_norm": ("gradient norm", ".3g"),
+}
 
 
 def _figure(value: float | None, form: str) -> str:
@@ -38,14 +49,25 @@ def _heading(status: "Status") -> Iterator[Text]:
     yield Text(f"{sum(voter['up'] for voter in status['voters'])} of {len(status['voters'])} voters up")
     for voter in status["voters"]:
         if trouble := voter["trouble"] or (None if voter["up"] else "does not answer"):
-            yield Text(f"voter {voter['id'][-8:]} {voter['name']}".rstrip() + f": {trouble}", "red")
+            yield Text(
+                f"voter {voter['id'][-8:]} {voter['name']}".rstrip() + f": {trouble}",
+                "" if status["ended"] else "red",
+            )
+    if status["reached"] and (verifiers := status["verifiers"]):
+        yield Text(f"{sum(verifier['up'] for verifier in verifiers)} of {len(verifiers)} verifiers up")
+        for verifier in verifiers:
+            health = f"at round {verifier['round']}" if verifier["up"] else "is not present"
+            style = "" if verifier["up"] or status["ended"] else "red"
+            yield Text(f"verifier {verifier['id'][-8:]} {verifier['name']}".rstrip() + f": {health}", style)
     if status["paused"]:
         yield Text(f"paused: {status['paused']}", "bold red")
     elif status["waiting"]:
         yield Text(f"waiting: {status['waiting']}", "yellow")
-    if scored := [row for row in status["rounds"] if row["accuracy"] is not None]:
+    if status["no_signal"]:
+        yield Text(f"not learning: {status['no_signal']}", "yellow")
+    if trend := status["trends"]["accuracy"]:
         ends = dict.fromkeys(
-            f"{row['accuracy']:.2f} at round {row['round']}" for row in (scored[0], scored[-1])
+            f"{trend[end]:.2f} at round {trend[f'{end}_round']}" for end in ("first", "last")
         )
         yield Text(f"held-out accuracy: {', '.join(ends)}")
     totals = status["totals"]
@@ -70,6 +92,47 @@ def _round(row: dict[str, Any]) -> list[str]:
     ]
 
 
+def _learning(rows: list[dict[str, Any]]) -> Iterator[Text]:
+    rows = [row for row in rows if row["signal"] is not None]
+    names = list(dict.fromkeys(name for row in rows for name in row["rewards"]))
+    keys = [key for key in _LEARNING if any(row[key] is not None for row in rows)]
+    cells = [
+        [
+            str(row["round"]),
+            *(_figure(row["rewards"].get(name), ".2f") for name in names),
+            *(_figure(row[key], _LEARNING[key][1]) for key in keys),
+        ]
+        for row in rows
+    ]
+    if rows:
+        yield from (table(["round", *names, *(_LEARNING[key][0] for key in keys)], cells), Text())
+
+
+def _contributors(rows: list[dict[str, Any]]) -> Iterator[Text]:
+    shown = [row for rank, row in enumerate(rows) if rank < SHOWN_CONTRIBUTORS or row["marks"]]
+    columns = ["contributor", "name", "contributions", "steps", "rounds", "present", "clipped", "left out"]
+    cells = [
+        [
+            row["id"][-8:],
+            row["name"],
+            str(row["contributions"]),
+            _figure(row["steps"], "d"),
+            f"{row['first_round']} to {row['last_round']}",
+            _YES_NO[row["present"]],
+            _figure(row["clipped"], "d"),
+            _figure(row["left_out"], "d"),
+            _figure(row["agreement"], "+.3f"),
+            ", ".join(row["marks"]).upper(),
+        ]
+        for row in shown
+    ]
+    if rows:
+        left = {"contributor", "name", "present", "marks"}
+        yield from (Text(), table([*columns, "agreement", "marks"], cells, left))
+    if len(rows) > len(shown):
+        yield Text(f"and {len(rows) - len(shown)} more, which --json lists")
+
+
 def _peer(peer: dict[str, Any], voters: set[str]) -> list[str]:
     return [
         peer["id"][-8:],
@@ -77,7 +140,7 @@ def _peer(peer: dict[str, Any], voters: set[str]) -> list[str]:
         peer["role"] + (", voter" if peer["id"] in voters else ""),
         peer["state"],
         str(peer["lag"]),
-        {True: "yes", False: "no", None: ""}[peer["reachable"]],
+        _YES_NO[peer["reachable"]],
         str(peer["contributions"] or ""),
         _figure(peer["phase_seconds"] and peer["phase_seconds"]["steps"], ".1f")
         + " s" * bool(peer["phase_seconds"]),
@@ -90,10 +153,12 @@ def render(status: "Status") -> RenderableType:
     if status["rounds"]:
         columns = ["round", "reward", "accuracy", "sent", "trainers", "contribution", "patch", *PHASES]
         parts += [table(columns, map(_round, status["rounds"][-SHOWN_ROUNDS:])), Text()]
+        parts += _learning(status["rounds"][-SHOWN_ROUNDS:])
     voters = {voter["id"] for voter in status["voters"]}
     columns = ["peer", "name", "role", "state", "lag", "reachable", "contributions", "steps", "digest"]
     rows = [_peer(peer, voters) for peer in status["peers"]]
     parts.append(table(columns, rows, left={"peer", "name", "role", "state", "reachable", "digest"}))
+    parts += _contributors(status["contributors"])
     for entry in status["left_out"][-8:]:
         parts.append(
             Text(
@@ -104,11 +169,25 @@ def render(status: "Status") -> RenderableType:
     return Group(*parts)
 
 
-async def show(config: PeerConfig, as_json: bool) -> bool:
-    async with config.join(None) as swarm:
-        from pulse_peers.monitor.watching.view import View
+async def _look(config: PeerConfig, home: Home | None) -> "Status":
+    from pulse_peers.monitor.watching.stored import stored_status
+    from pulse_peers.monitor.watching.view import View
+    from pulse_swarm.net.joining import Unreachable
 
-        status = await View(swarm).first()
+    try:
+        async with config.join(None) as swarm:
+            await swarm.require_sync()
+            return await View(swarm).first()
+    except Unreachable:
+        stored = await stored_status(home, config.code.run) if home else None
+        if stored and stored["ended"]:  # else the outage is the news
+            return stored
+        raise
+
+
+async def show(config: PeerConfig, as_json: bool, home: Home | None = None) -> bool:
+    """`home` is a hub's folder, which can tell of an ended run when no hub is up."""
+    status = await _look(config, home)
     if as_json:
         print(json.dumps(status, indent=2))
     else:
@@ -119,17 +198,22 @@ async def show(config: PeerConfig, as_json: bool) -> bool:
 async def watch(config: PeerConfig, as_json: bool) -> None:
     """A terminal is redrawn. A pipe gets the whole account again whenever the run's state has changed."""
     console: Console = plain_console()
-    redrawn = console.is_terminal and not as_json
+    live = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
+    shown = None
+
+    def update(status: "Status") -> None:
+        nonlocal shown
+        if live:
+            live.update(render(status), refresh=True)
+        elif status != shown and as_json:
+            print(json.dumps(status), flush=True)
+        elif status != shown:
+            console.print(time.strftime("%Y-%m-%d %H:%M:%S"), render(status), "", sep="\n")
+        shown = status
+
     async with config.join(None) as swarm:
         from pulse_peers.monitor.watching.view import View
 
-        shown = None
-        with Live(console=console, auto_refresh=False) if redrawn else nullcontext() as live:
-            async for status in View(swarm).updates():
-                if live:
-                    live.update(render(status), refresh=True)
-                elif status != shown and as_json:
-                    print(json.dumps(status), flush=True)
-                elif status != shown:
-                    console.print(time.strftime("%Y-%m-%d %H:%M:%S"), render(status), "", sep="\n")
-                shown = status
+        await swarm.require_sync()
+        with live or nullcontext():
+            await View(swarm).follow(update)

@@ -1,212 +1,178 @@
-"""Where a run stands. Rounds and sizes come from its checked log, and the rest from what peers claim."""
+"""Where a live run stands: its account and its members, kept current by asking its hubs."""
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
 
-from pulse_peers.monitor.watching.series import Series
+from pulse_peers.monitor.watching import members
+from pulse_peers.monitor.watching.account import Account, Status
+from pulse_peers.monitor.watching.contributors import Ask
+from pulse_swarm.concurrency import BackgroundTasks, Signal
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.discovery.checkin import pause_reason
-from pulse_swarm.net.figures import KEPT_ROUNDS
 from pulse_swarm.net.swarm import Swarm
-from pulse_swarm.net.transport.rpc import PeerFailure, printable
-from pulse_swarm.protocol.identity import peer_name
-from pulse_swarm.protocol.presence import PHASES, Presence, SignedPresence
-from pulse_swarm.protocol.records import Version
-from pulse_swarm.protocol.requests import MAX_FIGURES, FiguresPage, GetFigures, Head
-
-Status = dict[str, Any]
+from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.node.trackers import Track
+from pulse_swarm.protocol.closing import LIVE_SECONDS
+from pulse_swarm.protocol.presence import SignedPresence
+from pulse_swarm.protocol.reports import GetSilent, Silent
+from pulse_swarm.protocol.wire import Extension, M, Message
 
 PERIOD_SECONDS = 2.0
 PRESENCES_PER_SECOND = 100  # a large roster is read less often, since someone pays for the hub's traffic
 ASK_SECONDS = 5.0
-_ROLES = ("bootstrap", "trainer", "verifier", "inference")
+SETTLE_SECONDS = 10.0  # for trainers to report a round, before trackers get its figures
 
 
-def _seconds(milliseconds: tuple[int, ...]) -> dict[str, float]:
-    return {phase: spent / 1000 for phase, spent in zip(PHASES, milliseconds, strict=True)}
+def asking(swarm: Swarm, hub: bytes) -> Ask:
+    async def ask(request: Message, reply: type[M]) -> M | None:
+        if isinstance(request, Extension):
+            return await swarm.client.if_supported(hub, request, reply)
+        return await swarm.client.call(hub, request, reply)
+
+    return ask
 
 
 class View:
-    """`swarm` has joined with no role."""
+    """`swarm` has joined with no role. `track` gets each figure of each round once."""
 
-    def __init__(self, swarm: Swarm) -> None:
-        self._swarm, self._chain = swarm, swarm.chain
-        self._series = Series()
-        self._counted = self._patched = 0  # the newest commit and version in the totals
-        self._contributions: Counter[bytes] = Counter()
-        self._totals = Counter(contributions=0, contribution_bytes=0, patches=0, patch_bytes=0)
-        self._roster_due = 0.0
+    def __init__(self, swarm: Swarm, track: Track | None = None) -> None:
+        self._swarm, self._chain, self._track = swarm, swarm.chain, track
+        self._account = Account(swarm.history)
+        self._answered: dict[bytes, float] = {}
+        self._present: list[SignedPresence] = []  # as of the last time that a hub could be read
+        self._silent: dict[bytes, int] = {}  # the last presence of each, by its sequence
+        self._reached = False
+        self._roster_due = self._credits_due = 0.0
+        self._ended_at: float | None = None
+        self._errands, self._done = BackgroundTasks(), Signal()
 
     async def first(self) -> Status:
-        await self._swarm.require_sync()
+        """For a swarm that has just been synced."""
         self._space_roster()
-        return await self._look()
+        with suppress(TimeoutError):  # a frozen hub holds up no look for long
+            async with asyncio.timeout(ASK_SECONDS):
+                await asyncio.gather(*map(self._greet, self._connected_hubs()))
+        await self._read()
+        return self._status()
 
-    async def updates(self) -> AsyncIterator[Status]:
-        """Goes on while hubs are down, and says that they are."""
-        yield await self.first()
-        while True:
-            await asyncio.sleep(PERIOD_SECONDS)
-            yield await self._look()
+    async def follow(self, show: Callable[[Status], None]) -> None:
+        """Waits for no hub, so it goes on while they are down or frozen, and says that they are."""
+        show(await self.first())
+        try:
+            while True:
+                await asyncio.sleep(PERIOD_SECONDS)
+                for hub in self._connected_hubs():
+                    self._errands.start(hub, self._greet, hub)
+                self._errands.start("read", self._read)
+                await self._done.wait(PERIOD_SECONDS)
+                show(self._status())
+        finally:
+            await self._errands.close()
+            self._feed(self._chain.round)
+
+    def _connected_hubs(self) -> list[bytes]:
+        """Voters first, since they hear from every peer."""
+        return [hub for hub in self._swarm.mesh.hubs() if hub in self._swarm.mesh.connected]
+
+    def _live_hubs(self) -> list[bytes]:
+        since = time.monotonic() - LIVE_SECONDS
+        return [hub for hub in self._connected_hubs() if self._answered.get(hub, since) > since]
+
+    async def _greet(self, hub: bytes) -> None:
+        if await self._swarm.check_ins.tell(hub, presence=False):
+            self._answered[hub] = time.monotonic()
 
     def _space_roster(self) -> None:
         self._roster_due = time.monotonic() + len(self._swarm.roster.present()) / PRESENCES_PER_SECOND
 
-    async def _look(self) -> Status:
-        swarm = self._swarm
-        asking = [
-            asyncio.create_task(swarm.check_ins.tell(voter, presence=False))
-            for voter in swarm.mesh.connected.intersection(self._chain.voters)
-        ]
-        try:
-            if asking:  # a frozen voter holds up no look for long
-                await asyncio.wait(asking, timeout=ASK_SECONDS)
-        finally:
-            for task in asking:
-                task.cancel()
-        heads = swarm.check_ins.heads()
-        if len(heads) < self._chain.majority and (other := swarm.client.mismatches.among(self._chain.voters)):
-            raise PulseError(other)  # for all we can tell the run is going well
-        bootstraps = swarm.mesh.connected.intersection(swarm.mesh.hubs()).difference(self._chain.voters)
-        for hub in [*filter(heads.__contains__, self._chain.voters), *bootstraps]:
-            if await self._read(hub):
-                break
-        self._count()
-        return self._status(swarm.check_ins.heads())
+    async def _read(self) -> None:
+        """From the first hub that answers, and from the next as well if that one keeps no reports."""
+        hubs, read = self._live_hubs(), 0
+        for hub in hubs:
+            with suppress(PeerFailure):
+                if await self._swarm.replication.pull(hub):
+                    newest = self._chain.round  # the log may grow while the figures are read
+                    whole, read = await self._read_hub(hub), read + 1
+                    self._reached = True
+                    if whole or read == len(hubs):
+                        self._settle(newest)
+                        break
+        self._done.fire()
 
-    async def _read(self, hub: bytes) -> bool:
-        swarm = self._swarm
-        if not await swarm.replication.pull(hub):
-            return False
-        if time.monotonic() >= self._roster_due:
+    async def _read_hub(self, hub: bytes) -> bool:
+        swarm, account, ask = self._swarm, self._account, asking(self._swarm, hub)
+        if roster_due := time.monotonic() >= self._roster_due:
             await swarm.check_ins.ask_roster(hub)
             self._space_roster()
-        newest, after = self._chain.round, self._series.folded
-        for _ in range(KEPT_ROUNDS // MAX_FIGURES + 1):
-            try:
-                page = await swarm.client.call(hub, GetFigures(after=after), FiguresPage)
-            except PeerFailure:
-                return False
-            for figures in page.rounds:
-                after = figures.round
-                if figures.round <= newest:
-                    seconds = _seconds(figures.milliseconds) if figures.milliseconds else {}
-                    claimed = {"reward": figures.reward, "sent": figures.sent, "accuracy": figures.accuracy}
-                    self._series.put(figures.round, **claimed, **seconds)
-            if not page.more:
-                break
-        self._count()
-        self._series.fold(newest)
+        self._present = swarm.roster.present()
+        await account.read_figures(ask)
+        if not await account.read_learning(ask):
+            return False
+        if (roster_due or not self._reached) and (silent := await ask(GetSilent(), Silent)):
+            # A hub forgets a silent peer a little before we do.
+            quiet = [s for s in self._present if s.signer in silent.peers or self._is_silent(s)]
+            self._silent = {signed.signer: signed.body.sequence for signed in quiet}
+        if time.monotonic() >= self._credits_due:
+            await account.contributors.read(ask)
+            self._credits_due = (
+                time.monotonic() + len(account.contributors.contributions) / PRESENCES_PER_SECOND
+            )
+        if not self._chain.refusal(swarm.identity.id, swarm.client.hello.shown, "inference"):
+            await account.read_excerpts(ask)
         return True
 
-    def _count(self) -> None:
-        for commit in self._swarm.history.commits(self._counted):
-            self._counted, count = commit.round, len(commit.entries)
-            size = sum(entry.payload.size for entry in commit.entries)
-            self._contributions.update(entry.peer for entry in commit.entries)
-            self._totals.update(contributions=count, contribution_bytes=size)
-            self._series.put(
-                commit.round, contributions=count, contribution_bytes=size / count if count else None
-            )
-            self._count_patch(commit.sealed)
-        self._count_patch(self._chain.sealed)
+    def _settle(self, newest: int) -> None:
+        """A round's figures go to the trackers once its trainers have had time to report it."""
+        chain, now = self._chain, time.monotonic()
+        self._ended_at = (self._ended_at or now) if chain.ended else None
+        over = self._ended_at is not None and now - self._ended_at > SETTLE_SECONDS
+        self._feed(newest if over else newest - 2)
+        self._account.series.fold(newest)
 
-    def _count_patch(self, version: Version | None) -> None:
-        if version and version.round > self._patched:
-            self._patched = version.round
-            self._totals.update(patches=1, patch_bytes=version.patch.size)
-            self._series.put(version.round, patch_bytes=version.patch.size)
+    def _feed(self, last: int) -> None:
+        self._account.count()
+        if self._track:
+            for round, figures in self._account.series.news(last):
+                self._track(round, figures)
 
-    def _status(self, heads: dict[bytes, Head]) -> Status:
-        chain, model = self._chain, self._chain.run.spec.model
-        present = sorted(
-            self._swarm.roster.present(),
-            key=lambda signed: (_ROLES.index(signed.body.role), signed.body.name, signed.signer),
-        )
-        reports: dict[tuple[int, bytes, str], list[str]] = {}
-        for signed in present:
-            for entry in signed.body.left_out:
-                reports.setdefault((entry.round, entry.peer, entry.reason), []).append(
-                    peer_name(signed.signer)
-                )
-        return {
-            "version": 1,
-            "run": chain.run.id.hex(),
-            "model": printable(model.name),
-            "parameters": model.parameters,
-            "round": chain.round,
-            "sealed_round": chain.sealed_round,
-            "digest": (chain.sealed or model).digest.hex(),
-            "snapshot_round": chain.snapshot and chain.snapshot.round,
-            "lr": chain.lr(chain.round + 1),
-            "ended": chain.ended,
-            "paused": pause_reason(chain, heads),
-            "waiting": self._waiting([signed.body for signed in present]),
-            "voters": [self._voter(voter, heads.get(voter)) for voter in chain.voters],
-            "peers": [self._peer(signed) for signed in present],
-            "left_out": [
-                {"round": round, "id": peer_name(peer), "reason": printable(reason), "reported_by": reporters}
-                for (round, peer, reason), reporters in sorted(reports.items())
+    def _status(self) -> Status:
+        swarm, chain = self._swarm, self._chain
+        self._reached &= bool(self._live_hubs())
+        heads = {
+            voter: head for voter, head in swarm.check_ins.heads().items() if voter in swarm.mesh.connected
+        }
+        mismatches = swarm.client.mismatches
+        if len(heads) < chain.majority and (other := mismatches.among(chain.voters)):
+            raise PulseError(other)  # for all we can tell the run is going well
+        present = members.in_order(self._present)
+        live = {signed.signer: signed.body for signed in present if not self._is_silent(signed)}
+        status = self._account.status(live if self._reached else None)
+        paused = pause_reason(chain, heads)
+        if self._reached:
+            paused = paused or members.too_few_verifiers(chain, live)
+        return status | {
+            "reached": self._reached,
+            "paused": None if chain.ended else paused,
+            "waiting": members.waiting(chain, live) if self._reached and not chain.ended else None,
+            "voters": [
+                members.voter_row(v, swarm.roster.get(v), heads.get(v), mismatches.of(v))
+                for v in chain.voters
             ],
-            "totals": {
-                **self._totals,
-                "diloco_bytes": 4 * model.parameters * self._totals["contributions"],
-                "full_weight_bytes": 2 * model.parameters * self._totals["patches"],
-            },
-            "rounds": self._series.rows(),
+            "verifiers": [
+                members.verifier_row(v, swarm.roster.get(v), v in live if self._reached else None)
+                for v in chain.verifiers
+            ],
+            "peers": [
+                members.peer_row(swarm, signed, self._state(signed), self._account.contributors.contributions)
+                for signed in present
+            ],
+            "left_out": members.left_out(present),
         }
 
-    def _waiting(self, present: list[Presence]) -> str | None:
-        """What a run whose voters are well still lacks."""
-        chain = self._chain
-        trainers = [presence for presence in present if presence.role == "trainer"]
-        ready = sum(trainer.state == "ready" for trainer in trainers)
-        needed = 1 if chain.contributed else chain.run.spec.settings.start_trainers
-        if chain.ended:
-            return None
-        if ready < needed:
-            coming = f", and {len(trainers) - ready} on the way" if len(trainers) > ready else ""
-            return (
-                f"{ready} of the {needed} needed trainers ready{coming}"
-                if needed > 1
-                else f"no trainer is ready{coming}"
-            )
-        if chain.verifiers and not any(presence.role == "verifier" for presence in present):
-            return "no verifier is present, so rounds close but none is sealed"
-        return None
+    def _is_silent(self, signed: SignedPresence) -> bool:
+        return self._silent.get(signed.signer) == signed.body.sequence
 
-    def _voter(self, voter: bytes, head: Head | None) -> Status:
-        presence, mismatch = self._swarm.roster.get(voter), self._swarm.client.mismatches.of(voter)
-        return {
-            "id": peer_name(voter),
-            "name": printable(presence.name) if presence else "",
-            "up": head is not None,
-            "round": head and head.round,
-            "trouble": printable(head.trouble) if head and head.trouble else mismatch,
-        }
-
-    def _peer(self, signed: SignedPresence) -> Status:
-        presence, score, work = signed.body, signed.body.score, signed.body.work
-        sealed = self._swarm.history.version(presence.round) if presence.round else self._chain.run.spec.model
-        goal = self._chain.sealed_round if presence.role == "inference" else self._chain.round
-        # This peer listens nowhere, so a connection is one that it dialled.
-        dialled = signed.signer in self._swarm.mesh.connected
-        return {
-            "id": peer_name(signed.signer),
-            "name": printable(presence.name),
-            "role": presence.role,
-            "state": presence.state,
-            "round": presence.round,
-            "lag": max(0, goal - presence.round),
-            "reachable": (dialled or None) if presence.reachable is None else presence.reachable,
-            "contributions": self._contributions[signed.signer],
-            "digest": presence.digest and presence.digest.hex(),
-            "digest_sealed": presence.digest == sealed.digest if presence.digest and sealed else None,
-            "reward": presence.reward,
-            "score": score
-            and {"round": score.round, "digest": score.digest.hex(), "accuracy": score.accuracy},
-            "phase_seconds": work and _seconds(work.milliseconds),
-        }
+    def _state(self, signed: SignedPresence) -> str:
+        return "unknown" if not self._reached else "silent" if self._is_silent(signed) else signed.body.state

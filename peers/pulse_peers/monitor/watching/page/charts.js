@@ -1,29 +1,61 @@
-// The four charts, drawn by uPlot (MIT licence; see uPlot.LICENSE).
+// The charts, drawn by uPlot (MIT licence; see uPlot.LICENSE).
 
 import * as format from "./format.js";
 
 export const PHASES = { steps: "blue", coding: "green", waiting: "orange", fetching: "purple", applying: "grey" };
 const HEIGHT = 190;
+const SMALL_HEIGHT = 120;
+const REWARD_COLOURS = ["blue", "orange", "green", "purple", "red", "grey", "text", "faint"];
 const WHOLE_STEPS = [0, 1, 2, 3, 4, 5, 6].flatMap((power) => [1, 2, 5].map((step) => step * 10 ** power));
+
+const UNIT_OR_MORE = { range: (_, low, high) => [Math.min(0, low), Math.max(1, high)] };
+const FROM_ZERO = { range: (_, __, high) => [0, 1.1 * high || 1] };
 
 const colour = (name) => () => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
+// uPlot breaks a line at null, and draws it through undefined.
+function bridged(rows, values) {
+  const rounds = rows.filter((_, index) => values[index] != null).map((row) => row.round);
+  const usual = format.median(rounds.slice(1).map((round, index) => round - rounds[index]));
+  let next = 0;
+  return values.map((value, index) => {
+    if (value != null) next += 1;
+    else if (rounds[next] - rounds[next - 1] <= 2 * usual && rows[index].round < rounds[next]) return undefined;
+    return value;
+  });
+}
+
+// A value between two gaps has no line to be seen by.
+function lone(plot, line, roomy) {
+  const values = plot.data[line];
+  const alone = (index) => values[index] != null && values[index - 1] == null && values[index + 1] == null;
+  return roomy ? null : [...values.keys()].filter(alone);
+}
+
 class Chart {
   // Each line has a label, a colour and `read(row, status)`; `plot(row)` places it if that differs.
+  // A `sampled` one is measured only every few rounds.
   constructor(id, write, lines, scale, ticks = {}) {
     this.lines = lines;
     this.values = lines.map(() => []);
-    const box = document.getElementById(id).appendChild(document.createElement("div"));
+    this.rows = [];
+    this.section = document.getElementById(id);
+    this.optional = this.section.parentElement.id === "details";
+    const box = (this.box = this.section.appendChild(document.createElement("div")));
+    const height = this.optional ? SMALL_HEIGHT : HEIGHT;
     box.className = "plot";
     const axis = { stroke: colour("faint"), grid: { stroke: colour("line"), width: 1 }, ticks: { show: false } };
-    // With no cursor on the chart, the legend gives each line's newest value.
+    // With no cursor on the chart, the legend gives each line's newest value, and its round if that is old.
     const legend = (_, __, line, index) => {
       const values = this.values[line - 1];
-      return write(index == null ? values.findLast((value) => value != null) : values[index]);
+      if (index != null) return write(values[index]);
+      const last = values.findLastIndex((value) => value != null);
+      const old = last >= 0 && last < values.length - 1;
+      return write(values[last]) + (old ? ` at round ${this.rows[last].round}` : "");
     };
     const options = {
       width: box.clientWidth,
-      height: HEIGHT,
+      height,
       cursor: { y: false, drag: { x: false }, sync: { key: "round" } },
       legend: {
         markers: {
@@ -43,24 +75,52 @@ class Chart {
           label: line.label,
           stroke: colour(line.colour),
           width: 2,
-          spanGaps: true,
           value: legend,
-          points: { fill: colour(line.colour), size: 5, space: 16 },
+          points: { fill: colour(line.colour), size: 5, space: 16, filter: lone },
           ...line.style,
         })),
       ],
     };
     this.plot = new uPlot(options, [[], ...this.values], box);
-    new ResizeObserver(() => this.plot.setSize({ width: box.clientWidth, height: HEIGHT })).observe(box);
+    new ResizeObserver(() => this.plot.setSize({ width: box.clientWidth, height })).observe(box);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.plot.redraw(true, true));
   }
 
   draw(status) {
-    const rows = status.rounds;
+    const rows = (this.rows = status.rounds);
     this.values = this.lines.map((line) => rows.map((row) => line.read(row, status) ?? null));
-    const placed = this.lines.map((line, index) => (line.plot ? rows.map(line.plot) : this.values[index]));
+    this.section.hidden = this.optional && this.values.flat().every((value) => value == null);
+    const placed = this.lines.map((line, index) =>
+      line.plot ? rows.map(line.plot) : line.sampled ? bridged(rows, this.values[index]) : this.values[index],
+    );
     this.plot.setData([rows.map((row) => row.round), ...placed]);
   }
+}
+
+// Its lines are the run's rewards, which are known only from the figures and can change.
+class RewardsChart {
+  draw(status) {
+    const names = [...new Set(status.rounds.flatMap((row) => Object.keys(row.rewards)))];
+    if (JSON.stringify(names) !== this.names) {
+      this.names = JSON.stringify(names);
+      this.chart?.plot.destroy();
+      this.chart?.box.remove();
+      const lines = names.map((name, index) => ({
+        label: name,
+        colour: REWARD_COLOURS[index % REWARD_COLOURS.length],
+        read: (row) => (Object.hasOwn(row.rewards, name) ? row.rewards[name] : null),
+      }));
+      this.chart = names.length ? new Chart("rewards", format.score, lines, UNIT_OR_MORE) : null;
+    }
+    this.chart?.draw(status);
+  }
+}
+
+// One round that sat through a pause runs off the top, and leaves the others readable.
+function usualTimes(plot, _, high) {
+  const lengths = plot.data[1].filter((length) => length != null).sort((a, b) => a - b);
+  const usual = lengths[Math.floor(0.9 * (lengths.length - 1))];
+  return [0, 1.05 * (high > 3 * usual ? 1.5 * usual : high) || 1];
 }
 
 // A stack is drawn tallest first, so that each part covers the foot of the one before.
@@ -80,6 +140,8 @@ function stackedPhases() {
 
 export function makeCharts() {
   const dashed = { dash: [6, 5], width: 1.5, points: { show: false } };
+  const line = (label, colour, key) => ({ label, colour, read: (row) => row[key] });
+  const percents = { values: (_, marks) => marks.map((mark) => `${Number((100 * mark).toFixed(1))}%`) };
   const dense = (key, size) => (row, status) => (row[key] ? size * status.parameters || null : null);
   const decades = (_, low, high) =>
     low == null ? [1e3, 1e9] : [10 ** Math.floor(Math.log10(low)), 10 ** Math.ceil(Math.log10(high * 1.01))];
@@ -93,19 +155,32 @@ export function makeCharts() {
           label: "held-out accuracy",
           colour: "orange",
           read: (row) => row.accuracy,
+          sampled: true,
           style: { points: { show: true, size: 6, fill: colour("orange") } },
         },
       ],
-      { range: (_, low, high) => [Math.min(0, low), Math.max(1, high)] },
+      UNIT_OR_MORE,
     ),
+    new RewardsChart(),
+    new Chart(
+      "signal",
+      format.percent,
+      [line("groups with signal", "green", "signal"), line("cut off", "red", "cut_off")],
+      UNIT_OR_MORE,
+      percents,
+    ),
+    new Chart("length", format.figure, [line("tokens", "blue", "length")], FROM_ZERO),
+    new Chart("entropy", format.figure, [line("nats a token", "purple", "entropy")], FROM_ZERO),
+    new Chart("kl", format.figure, [line("nats a token", "orange", "kl")], FROM_ZERO),
+    new Chart("gradient", format.figure, [line("before clipping", "blue", "grad_norm")], FROM_ZERO),
     new Chart(
       "bytes",
       format.bytes,
       [
         { label: "contribution", colour: "blue", read: (row) => row.contribution_bytes || null },
         { label: "DiLoCo", colour: "blue", read: dense("contribution_bytes", 4), style: dashed },
-        { label: "patch", colour: "green", read: (row) => row.patch_bytes || null },
-        { label: "full weights", colour: "green", read: dense("patch_bytes", 2), style: dashed },
+        { label: "patch", colour: "green", read: (row) => row.patch_bytes || null, sampled: true },
+        { label: "full weights", colour: "green", read: dense("patch_bytes", 2), style: dashed, sampled: true },
       ],
       { distr: 3, range: decades },
       { splits: (_, __, low, high) => [...Array(20).keys()].map((n) => 10 ** n).filter((n) => n >= low && n <= high) },
@@ -114,7 +189,7 @@ export function makeCharts() {
       "time",
       format.seconds,
       stackedPhases(),
-      { range: (_, __, high) => [0, 1.05 * high || 1] },
+      { range: usualTimes },
       { values: (_, marks) => marks.map((mark) => `${mark} s`) },
     ),
     new Chart(
@@ -122,7 +197,7 @@ export function makeCharts() {
       format.percent,
       [{ label: "not sent", colour: "blue", read: (row) => (row.sent == null ? null : 1 - row.sent) }],
       { range: (_, low) => [Math.max(0, Math.floor(20 * (low ?? 1) - 0.2) / 20), 1] },
-      { values: (_, marks) => marks.map((mark) => `${Number((100 * mark).toFixed(1))}%`) },
+      percents,
     ),
   ];
 }

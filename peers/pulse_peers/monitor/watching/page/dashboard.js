@@ -1,43 +1,44 @@
 // Polls status.json and fills in the page. Text from the run only ever becomes a text node.
 
-import { PHASES, makeCharts } from "./charts.js";
+import { makeCharts } from "./charts.js";
 import * as format from "./format.js";
+import * as rows from "./rows.js";
 
 const PERIOD_MS = 1000;
 const PATIENCE_MS = 10000;
+const UNREACHED = "Reaching the run… If its bootstrap is down, this page fills in once that is back.";
 const main = document.querySelector("main");
 const byId = (id) => document.getElementById(id);
+const { element } = rows;
 let charts = null;
 let shown = null;
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
-}
-
-function showBanner(kind, text) {
-  const banner = byId("banner");
+function announce(id, kind, text) {
+  const banner = byId(id);
   banner.hidden = !text;
   banner.className = kind;
   if (banner.textContent !== text) banner.textContent = text;
 }
 
 function banner(status) {
-  if (status.paused) return ["bad", `Paused: ${status.paused}. The run resumes by itself once that is put right.`];
   if (status.ended) return ["info", `The run has ended at round ${status.round}.`];
+  if (status.paused) return ["bad", `Paused: ${status.paused}. The run resumes by itself once that is put right.`];
   return ["warn", status.waiting ? `Waiting: ${status.waiting}.` : ""];
 }
 
-function tiles({ round, sealed_round, rounds, totals }) {
+function warning({ no_signal, contributors }) {
+  const marked = contributors.filter((row) => row.marks.length && row.present).length;
+  const lines = [no_signal, marked && `The list of contributors has a mark on ${format.count(marked, "trainer")}.`];
+  return lines.filter(Boolean).join("\n");
+}
+
+function tiles({ round, sealed_round, rounds, totals, trends }) {
   const tile = (title, figure, note) =>
     element("div", "tile", element("span", "note", title), element("strong", "", figure), element("span", "note", note));
-  const trend = (title, key, absent) => {
-    const known = rounds.filter((row) => row[key] != null);
-    const [first, last] = [known[0], known.at(-1)];
-    const since = first && (first === last ? "at" : `from ${format.score(first[key])} at`);
-    return tile(title, format.score(last?.[key]), first ? `${since} round ${first.round}` : absent);
+  const trend = (title, ends, absent) => {
+    if (!ends) return tile(title, "–", absent);
+    const since = ends.first_round < ends.last_round ? `, from ${format.score(ends.first)} at round ${ends.first_round}` : "";
+    return tile(title, format.score(ends.last), `at round ${ends.last_round}${since}`);
   };
   const against = (title, ours, theirs, name) =>
     tile(`${title} vs ${name}`, format.saving(ours, theirs), `${format.bytes(ours)}, not ${format.bytes(theirs)}`);
@@ -45,90 +46,57 @@ function tiles({ round, sealed_round, rounds, totals }) {
   const length = spent && format.sum(Object.values(spent));
   return [
     tile("Round", String(round), `sealed up to ${sealed_round}`),
-    trend("Reward", "reward", "no trainer has reported"),
-    trend("Held-out accuracy", "accuracy", "needs serve --evaluate-every"),
+    trend("Reward", trends.reward, "no trainer has reported"),
+    trend("Held-out accuracy", trends.accuracy, "needs serve --evaluate-every"),
     tile("Round time", format.seconds(length), length ? `${format.percent(spent.steps / length)} in steps` : ""),
     against("Contributions", totals.contribution_bytes, totals.diloco_bytes, "DiLoCo"),
     against("Patches", totals.patch_bytes, totals.full_weight_bytes, "full weights"),
   ];
 }
 
-function shortId(id) {
-  return Object.assign(element("code", "", id.slice(-8)), { title: id });
+// A list stands still while something in it is selected, so that it can be read and copied.
+function fill(id, items, section) {
+  const list = byId(id);
+  const selection = getSelection();
+  if (section) byId(section).hidden = !items.length;
+  if (selection.isCollapsed || !list.contains(selection.anchorNode)) list.replaceChildren(...items);
 }
 
-function timeBar(spent) {
-  const bar = element("span", "bar");
-  const length = format.sum(Object.values(spent));
-  for (const [phase, colour] of Object.entries(PHASES)) {
-    const part = bar.appendChild(element("span", ""));
-    Object.assign(part.style, { width: `${(100 * spent[phase]) / length}%`, background: `var(--${colour})` });
-    part.title = `${phase}: ${format.seconds(spent[phase])}`;
-  }
-  return [bar, `${format.seconds(spent.steps)} in steps`];
+function census({ reached, peers }) {
+  if (!reached) return "as last seen; no bootstrap or voter answers";
+  const holding = (role) => peers.filter((peer) => peer.role === role && peer.state !== "silent").length;
+  return `${format.count(holding("trainer"), "trainer")}, ${format.count(holding("inference"), "inference peer")}`;
 }
 
-function peerRow(peer, voters) {
-  const cell = (className, ...children) => element("td", className, ...children);
-  const verdict = { true: element("span", "good", " sealed"), false: element("span", "bad", " differs") };
-  return element(
-    "tr",
-    "",
-    cell("", element("bdi", "", peer.name)),
-    cell("", shortId(peer.id)),
-    cell("", peer.role + (voters.has(peer.id) ? ", voter" : "")),
-    cell(peer.state === "ready" ? "" : "warn", peer.state),
-    cell(peer.lag > 1 ? "figure warn" : "figure", String(peer.lag)),
-    cell("", { true: "yes", false: "no" }[peer.reachable] ?? "–"),
-    cell("figure", peer.role === "trainer" ? String(peer.contributions) : ""),
-    cell("", ...(peer.phase_seconds ? timeBar(peer.phase_seconds) : [])),
-    cell("", element("code", "", peer.digest?.slice(0, 8) ?? ""), verdict[peer.digest_sealed] ?? ""),
-  );
-}
-
-function voterItem(voter) {
-  const [kind, health] = !voter.up
-    ? ["bad", voter.trouble ?? "does not answer"]
-    : voter.trouble
-      ? ["bad", `does not vote: ${voter.trouble}`]
-      : ["good", `up, at round ${voter.round}`];
-  const name = voter.name ? [element("bdi", "", voter.name)] : [];
-  return element("li", "", ...name, shortId(voter.id), element("span", kind, health));
+function fillLists(status) {
+  const { voters, verifiers, contributors, ended } = status;
+  const voterIds = new Set(voters.map((voter) => voter.id));
+  const majority = (members) => Math.floor(members.length / 2) + 1;
+  fill("completions", status.completions.map(rows.completion), "reading");
+  byId("everyone").textContent = `${format.count(contributors.length, "trainer")} in all`;
+  fill("contributors", contributors.map(rows.contributor), "credit");
+  byId("census").textContent = census(status);
+  fill("peers", status.peers.map((peer) => rows.peer(peer, voterIds)), "members");
+  const able = voters.filter((voter) => voter.up && !voter.trouble).length;
+  byId("quorum").textContent = `${able} of ${voters.length} voting; a round needs ${majority(voters)}`;
+  fill("voters", voters.map((voter) => rows.voter(voter, ended)));
+  const up = status.reached ? `${verifiers.filter((verifier) => verifier.up).length} of ${verifiers.length} up; ` : "";
+  byId("majority").textContent = `${up}a seal needs ${majority(verifiers)}`;
+  fill("verifiers", verifiers.map((verifier) => rows.verifier(verifier, ended)), "verifying");
+  fill("left-out", status.left_out.slice(-8).map(rows.leftOut), "screening");
 }
 
 function show(status) {
-  document.title = `${status.paused ? "Paused at round" : "Round"} ${status.round} · pulse-swarm`;
+  const state = status.ended ? "Ended at round" : status.paused ? "Paused at round" : "Round";
+  document.title = `${state} ${status.round} · pulse-swarm`;
   byId("model").textContent = status.model;
   byId("run").textContent = [
     `run ${status.run.slice(0, 12)}`,
     format.count(status.parameters, "parameter"),
     `learning rate ${status.lr.toExponential()}`,
   ].join(" · ");
+  announce("warning", "warn", warning(status));
   byId("tiles").replaceChildren(...tiles(status));
-
-  const voters = new Set(status.voters.map((voter) => voter.id));
-  const holding = (role) => status.peers.filter((peer) => peer.role === role).length;
-  byId("census").textContent =
-    `${format.count(holding("trainer"), "trainer")}, ${format.count(holding("inference"), "inference peer")}`;
-  byId("peers").replaceChildren(...status.peers.map((peer) => peerRow(peer, voters)));
-  const able = status.voters.filter((voter) => voter.up && !voter.trouble).length;
-  byId("quorum").textContent = `${able} of ${voters.size} voting; a round needs ${Math.floor(voters.size / 2) + 1}`;
-  byId("voters").replaceChildren(...status.voters.map(voterItem));
-
-  byId("screening").hidden = !status.left_out.length;
-  byId("left-out").replaceChildren(
-    ...status.left_out.slice(-8).map((entry) =>
-      element(
-        "li",
-        "",
-        element("span", "", `round ${entry.round}`),
-        shortId(entry.id),
-        element("span", "", entry.reason),
-        element("span", "note", `reported by ${format.count(entry.reported_by.length, "peer")}`),
-      ),
-    ),
-  );
-
   main.hidden = false; // before the charts, which take their width from the page
   charts ??= makeCharts();
   for (const chart of charts) chart.draw(status);
@@ -136,19 +104,24 @@ function show(status) {
 
 async function poll() {
   let text;
+  let status = null;
   try {
     text = await (await fetch("status.json", { signal: AbortSignal.timeout(PATIENCE_MS) })).text();
-    const status = JSON.parse(text);
-    showBanner(...(status ? banner(status) : ["info", "Reaching the run…"]));
-    main.classList.toggle("stale", !status);
-    if (!status) text = shown;
+    status = JSON.parse(text);
+    announce("banner", ...(status ? banner(status) : ["info", UNREACHED]));
   } catch {
-    showBanner("bad", "The dashboard's process does not answer, so these figures are old. The run may still be going.");
-    main.classList.add("stale");
-    text = shown;
+    const lost = "The dashboard's process does not answer, so these figures are old. The run may still be going.";
+    announce("banner", "bad", lost);
   }
+  main.classList.toggle("stale", !status);
   setTimeout(poll, PERIOD_MS);
-  if (text !== shown) show(JSON.parse((shown = text)));
+  if (status && text !== shown) {
+    shown = text;
+    fillLists(status);
+    show(status);
+  }
 }
 
+// Lists that stood still catch up once the selection is let go.
+document.addEventListener("selectionchange", () => getSelection().isCollapsed && (shown = null));
 poll();

@@ -1,0 +1,63 @@
+"""Everyone who ever contributed: what the log shows of each, and what a hub has kept."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, Protocol
+
+from pulse_peers.monitor.watching.text import line
+from pulse_swarm.protocol.identity import peer_name
+from pulse_swarm.protocol.records import Commit
+from pulse_swarm.protocol.reports import Credit, CreditPage, GetCredits
+from pulse_swarm.protocol.wire import M, Message
+
+MAX_PAGES = 64
+
+
+class Ask(Protocol):
+    """Puts a request to one hub. None if the hub does not know its kind; PeerFailure if it does not answer."""
+
+    async def __call__(self, request: Message, reply: type[M], /) -> M | None: ...
+
+
+class Contributors:
+    def __init__(self) -> None:
+        self.contributions: Counter[bytes] = Counter()
+        self._first: dict[bytes, int] = {}
+        self._last: dict[bytes, int] = {}
+        self._credits: dict[bytes, Credit] = {}
+
+    def count(self, commit: Commit) -> None:
+        for entry in commit.entries:
+            self.contributions[entry.peer] += 1
+            self._first.setdefault(entry.peer, commit.round)
+            self._last[entry.peer] = commit.round
+
+    async def read(self, ask: Ask) -> None:
+        after = b""
+        for _ in range(MAX_PAGES):
+            page = await ask(GetCredits(after=after), CreditPage)
+            for credit in page.credits if page else ():
+                self._credits[after := credit.peer] = credit
+            if not page or not page.more:
+                break
+
+    def rows(self, present: Collection[bytes] | None) -> list[dict[str, Any]]:
+        """Most contributions first. `present` is None while no one can say who is."""
+        ranked = sorted(self.contributions, key=lambda p: (-self.contributions[p], self._first[p], p))
+        return [self._row(peer, None if present is None else peer in present) for peer in ranked]
+
+    def _row(self, peer: bytes, present: bool | None) -> dict[str, Any]:
+        credit = self._credits.get(peer) or Credit(peer=peer)
+        return {
+            "id": peer_name(peer),
+            "name": line(credit.name),
+            "contributions": self.contributions[peer],
+            "steps": credit.steps or None,
+            "first_round": self._first[peer],
+            "last_round": self._last[peer],
+            "present": present,
+            "clipped": credit.clipped if credit.judged else None,
+            "left_out": credit.left_out if credit.judged else None,
+            "agreement": credit.agreement,
+            "marks": list(credit.marks),
+        }

@@ -1,0 +1,99 @@
+"""Who is in a run now, by what the peers say of themselves and what the voters answer."""
+
+from collections.abc import Collection, Mapping
+
+from pulse_peers.monitor.watching.account import Status, phase_seconds
+from pulse_peers.monitor.watching.text import line
+from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.identity import peer_name
+from pulse_swarm.protocol.presence import Presence, SignedPresence
+from pulse_swarm.protocol.requests import Head
+
+_ROLES = ("bootstrap", "trainer", "verifier", "inference")
+
+
+def in_order(present: Collection[SignedPresence]) -> list[SignedPresence]:
+    return sorted(
+        present, key=lambda signed: (_ROLES.index(signed.body.role), signed.body.name, signed.signer)
+    )
+
+
+def waiting(chain: Chain, live: Mapping[bytes, Presence]) -> str | None:
+    """What a run whose voters are well still lacks."""
+    trainers = [presence for presence in live.values() if presence.role == "trainer"]
+    ready = sum(trainer.state == "ready" for trainer in trainers)
+    needed = 1 if chain.contributed else chain.run.spec.settings.start_trainers
+    if ready < needed:
+        coming = f", and {len(trainers) - ready} on the way" if len(trainers) > ready else ""
+        return (
+            f"{ready} of the {needed} needed trainers ready{coming}"
+            if needed > 1
+            else f"no trainer is ready{coming}"
+        )
+    if chain.verifiers and not chain.run.spec.is_dithered and live.keys().isdisjoint(chain.verifiers):
+        return "no verifier is present, so rounds close but none is sealed"
+    return None
+
+
+def too_few_verifiers(chain: Chain, live: Collection[bytes]) -> str | None:
+    """Dithered trainers go on only from a sealed round. Voters say so too, but not until a seal is overdue."""
+    named = set(chain.verifiers) - chain.revoked
+    up, needed = len(named.intersection(live)), len(named) // 2 + 1
+    short = chain.run.spec.is_dithered and up < needed
+    return f"{up} of {len(named)} verifiers are up, and a seal needs {needed}" if short else None
+
+
+def left_out(present: Collection[SignedPresence]) -> list[Status]:
+    reports: dict[tuple[int, bytes, str], list[str]] = {}
+    for signed in present:
+        for entry in signed.body.left_out:
+            reports.setdefault((entry.round, entry.peer, entry.reason), []).append(peer_name(signed.signer))
+    return [
+        {"round": round, "id": peer_name(peer), "reason": line(reason), "reported_by": reporters}
+        for (round, peer, reason), reporters in sorted(reports.items())
+    ]
+
+
+def voter_row(
+    voter: bytes, presence: Presence | None, head: Head | None, mismatch: str | None = None
+) -> Status:
+    return {
+        "id": peer_name(voter),
+        "name": line(presence.name) if presence else "",
+        "up": head is not None,
+        "round": head and head.round,
+        "trouble": line(head.trouble) if head and head.trouble else mismatch,
+    }
+
+
+def verifier_row(verifier: bytes, presence: Presence | None, up: bool | None) -> Status:
+    return {
+        "id": peer_name(verifier),
+        "name": line(presence.name) if presence else "",
+        "up": up,
+        "round": presence.round if presence and up else None,
+    }
+
+
+def peer_row(swarm: Swarm, signed: SignedPresence, state: str, contributions: Mapping[bytes, int]) -> Status:
+    chain, presence, score, work = swarm.chain, signed.body, signed.body.score, signed.body.work
+    sealed = swarm.history.version(presence.round) if presence.round else chain.run.spec.model
+    goal = chain.sealed_round if presence.role == "inference" else chain.round
+    # This peer listens nowhere, so a connection is one that it dialled.
+    dialled = signed.signer in swarm.mesh.connected
+    return {
+        "id": peer_name(signed.signer),
+        "name": line(presence.name),
+        "role": presence.role,
+        "state": state,
+        "round": presence.round,
+        "lag": max(0, goal - presence.round),
+        "reachable": (dialled or None) if presence.reachable is None else presence.reachable,
+        "contributions": contributions.get(signed.signer, 0),
+        "digest": presence.digest and presence.digest.hex(),
+        "digest_sealed": presence.digest == sealed.digest if presence.digest and sealed else None,
+        "reward": presence.reward,
+        "score": score and {"round": score.round, "digest": score.digest.hex(), "accuracy": score.accuracy},
+        "phase_seconds": work and phase_seconds(work.milliseconds),
+    }

@@ -1,0 +1,78 @@
+"""A run as its hub's folder remembers it, for when no hub is up."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from pulse_peers.monitor.watching import members
+from pulse_peers.monitor.watching.account import Account, Status
+from pulse_peers.monitor.watching.contributors import Ask
+from pulse_swarm.net.discovery.checkin import pause_reason
+from pulse_swarm.net.figures import FILE, Figures
+from pulse_swarm.net.reports.credit import CreditBook
+from pulse_swarm.net.reports.learning import LearningBook
+from pulse_swarm.node.trackers import Track
+from pulse_swarm.protocol.reports import GetCredits, GetLearning
+from pulse_swarm.protocol.requests import GetFigures
+from pulse_swarm.protocol.wire import M, Message
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.home import Home
+
+
+@contextmanager
+def _copies(*paths: Path) -> Iterator[Path]:
+    """A look must not lock or change the folder, whose peer may start at any moment."""
+    with TemporaryDirectory(prefix="pulse-swarm-") as folder:
+        for path in paths:
+            with suppress(FileNotFoundError):
+                shutil.copyfile(path, Path(folder, path.name))
+        yield Path(folder)
+
+
+@contextmanager
+def asking_home(home: Home, history: History) -> Iterator[Ask]:
+    """Answers as the home's peer would."""
+
+    async def ask(request: Message, reply: type[M]) -> M | None:
+        answer: Message | None = None
+        if isinstance(request, GetFigures):
+            answer = await Figures(folder / FILE, history, lambda: False).answer(b"", request)
+        elif isinstance(request, GetLearning):
+            answer = LearningBook(folder / FILE, history.chain).page(request)
+        elif isinstance(request, GetCredits):
+            answer = CreditBook(folder / FILE, history).page(request)
+        return answer if isinstance(answer, reply) else None
+
+    with _copies(home.path / FILE) as folder:
+        yield ask
+
+
+async def stored_status(home: Home, run_id: bytes, track: Track | None = None) -> Status | None:
+    run = home.run()
+    if run is None or run.id != run_id:
+        return None
+    with (
+        _copies(home.log, Path(f"{home.log}-wal")) as folder,
+        closing(History(folder / home.log.name, run)) as history,
+        asking_home(home, history) as ask,
+    ):
+        account, chain = Account(history), history.chain
+        await account.read_figures(ask)
+        await account.read_learning(ask)
+        await account.contributors.read(ask)
+        account.count()
+        if track and chain.ended:
+            for round, figures in account.series.news(chain.round):
+                track(round, figures)
+        account.series.fold(chain.round)
+        return account.status(None) | {
+            "reached": False,
+            "paused": None if chain.ended else pause_reason(chain, {}),
+            "waiting": None,
+            "voters": [members.voter_row(voter, None, None) for voter in chain.voters],
+            "verifiers": [members.verifier_row(verifier, None, None) for verifier in chain.verifiers],
+            "peers": [],
+            "left_out": [],
+        }

@@ -1,0 +1,1 @@
+"""Trainers' and attesters' reports: carried to the hubs, kept there, and given to whoever watches the run."""

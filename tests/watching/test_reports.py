@@ -1,0 +1,185 @@
+"""What a trainer tells the hubs, and what they make of it."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from pulse_peers.monitor.watching.contributors import Contributors
+from pulse_peers.monitor.watching.series import Series
+from pulse_swarm.loco import StepReport
+from pulse_swarm.net.limits import MAX_REQUEST_BYTES
+from pulse_swarm.net.reports import courier, credit
+from pulse_swarm.net.transport.rpc import PeerFailure, Refused
+from pulse_swarm.node.telling import learning_report, verdict_report
+from pulse_swarm.protocol.records import MAX_ENTRIES
+from pulse_swarm.protocol.reports import GetLearning, RoundLearning, Standing, TellLearning
+from pulse_swarm.protocol.requests import Refusal
+from pulse_swarm.protocol.wire import decode
+from pulse_swarm.rl.figures.learning import Learning
+from pulse_swarm.rl.figures.samples import Sample, ScoredGroup
+from pulse_swarm.tasks.task import Example
+from tests.protocol.parts import digest, ids, key, make_run
+from tests.watching.hub import Hub
+
+FINE, CLIPPED = {}, {"clipped": True}
+
+
+@pytest.fixture
+def hub(tmp_path, request):
+    hub = Hub(tmp_path, make_run("A", getattr(request, "param", "")))
+    yield hub
+    hub.history.close()
+
+
+def test_one_false_claim_sets_no_figure_and_one_trainers_signal_counts(hub):
+    hub.hear_learning("a", 1, rewards=(("exact", 0.25),), signal=0.0, entropy=1.0)
+    hub.hear_learning("b", 1, rewards=(("exact", 0.75),), signal=0.75, entropy=2.0)
+    hub.hear_learning("liar", 1, rewards=(("other", 9.0),), signal=0.0, entropy=1e9)
+    hub.hear_learning("liar", 1, entropy=0.0)
+    hub.hear_learning("a", 10**9, entropy=0.0)
+    assert hub.rounds() == ()
+    hub.close_round("ab")
+    expected = (RoundLearning(round=1, trainers=3, rewards=(("exact", 0.5),), signal=0.25, entropy=2.0),)
+    assert hub.rounds() == expected
+    hub.restart()
+    hub.hear_learning("late", 1, entropy=7.0)
+    assert hub.rounds() == expected
+
+
+def test_any_round_fits_a_report():
+    example = Example([{"role": "user", "content": "start" + "🙂" * 10**5 + "end"}], "\ud83d", "So: ")
+    samples = [Sample(text, 1, False, reward, {}) for text, reward in [("b", 1), ("a", -1e300), ("c", 0)]]
+    groups = [ScoredGroup(example, samples[:1]), ScoredGroup(example, samples)]
+    told = learning_report(3, 8, Learning(rewards={"x" * 500: 1e300}, grad_norm=1e30), groups)
+    assert decode(told.encode(), TellLearning) == told
+    assert [excerpt.completion for excerpt in told.excerpts] == ["So: a", "So: b"]
+    assert told.excerpts[0].prompt.startswith("start") and told.excerpts[0].prompt.endswith("end")
+    peers = [digest(n) for n in range(MAX_ENTRIES)]
+    report = StepReport(
+        (), dict.fromkeys(peers, "why " * 99), dict.fromkeys(peers, 0.5), (), dict.fromkeys(peers, -0.1)
+    )
+    assert len(verdict_report(1, report).encode()) < MAX_REQUEST_BYTES
+
+
+@pytest.mark.parametrize(("silent", "blamed"), [("a", "a"), ("ab", "ab"), ("abc", ""), ("abcd", "")])
+def test_no_one_is_blamed_for_an_empty_contribution_when_most_are(silent, blamed):
+    report = StepReport(ids("abcd"), {}, {}, ids(silent))
+    assert {v.peer for v in verdict_report(1, report).verdicts if v.empty} == set(ids(blamed))
+
+
+@pytest.mark.parametrize("hub", ["VWX"], indirect=True)
+def test_only_most_of_the_verifiers_are_believed(hub):
+    hub.hear_verdicts("abV", 1, a=CLIPPED, b=CLIPPED)
+    hub.close_round("ab")
+    assert [each.judged for each in hub.credits("ab")] == [0, 0]
+    hub.hear_verdicts("WX", 1, a={"agreement": 0.5}, b={"left_out": "why"}, unlisted=CLIPPED)
+    hub.close_round("a")
+    hub.hear_verdicts("VWX", 2, a={"agreement": -0.25, "clipped": True})
+    found = [(each.judged, each.clipped, each.left_out, each.agreement) for each in hub.credits("ab")]
+    assert found == [(2, 1, 0, 0.125), (1, 0, 1, None)]
+
+
+def test_trainers_judge_a_run_without_verifiers_though_most_be_of_the_first_release(hub):
+    hub.close_round("abc")
+    hub.hear_verdicts("a", 1, b=CLIPPED)
+    hub.hear_verdicts(["not", "of", "this", "round"], 1, a=CLIPPED)
+    for _ in range(credit.PATIENCE_ROUNDS):
+        assert [each.clipped for each in hub.credits("abc")] == [0, 0, 0]
+        hub.close_round("abc")
+    assert [each.clipped for each in hub.credits("abc")] == [0, 1, 0]
+
+
+def test_credit_outlives_its_trainer_and_a_restart_and_nothing_counts_twice(hub):
+    def report():
+        hub.hear_verdicts("ab", 1, a=CLIPPED, b=FINE)
+        for name in ("a", "a", "stranger"):
+            hub.credit.hear_name(key(name).id, "Ada")
+            hub.credit.hear_steps(key(name).id, 1, 8)
+        return hub.credits("ab")
+
+    hub.close_round("ab")
+    first = report()
+    assert (first[0].name, first[0].steps, first[0].clipped) == ("Ada", 8, 1)
+    assert report() == first
+    hub.restart()
+    assert report() == first
+    for _ in range(40):
+        hub.close_round("b")
+    hub.restart()
+    assert hub.credits("ab") == first
+
+
+@pytest.mark.parametrize(
+    ("fault", "mark", "rounds"),
+    [(CLIPPED, "clipped", 3), ({"left_out": "why"}, "left out", 3), ({"empty": True}, "sends nothing", 8)],
+)
+def test_a_fault_that_goes_on_is_marked_until_it_stops(hub, fault, mark, rounds):
+    marks = []
+    for round, verdict in enumerate([fault] * rounds + [FINE] * 10, 1):
+        hub.close_round("ab")
+        hub.hear_verdicts("ab", round, a=verdict, b=FINE)
+        marks.append([each.marks for each in hub.credits("ab")])
+    assert marks[rounds - 2 : rounds] == [[(), ()], [(mark,), ()]] and marks[-1] == [(), ()]
+
+
+async def test_a_viewer_gets_every_credit_in_pages(hub, monkeypatch):
+    async def ask(request, _):
+        return hub.credit.page(request)
+
+    monkeypatch.setattr(credit, "MAX_CREDITS", 2)
+    contributors = Contributors()
+    for round, names in enumerate(["abc", "cde", "ce", "c"], 1):
+        hub.close_round(names)
+        contributors.count(hub.history.commit(round))
+        for name in names:
+            hub.credit.hear_name(key(name).id, name)
+    await contributors.read(ask)
+    rows = contributors.rows({key("e").id})
+    keys = ("name", "contributions", "first_round", "last_round", "present", "steps", "clipped")
+    assert [tuple(row[key] for key in keys) for row in rows[:2]] == [
+        ("c", 4, 1, 4, False, None, None),
+        ("e", 2, 2, 3, True, None, None),
+    ]
+    assert sorted(row["name"] for row in rows) == list("abcde")
+
+
+async def test_a_hub_that_was_away_gets_every_report_and_an_old_one_is_left_alone(monkeypatch):
+    async def call(hub, report, _):
+        asked.append(hub)
+        if hub == b"old":
+            raise Refused(Refusal(code="malformed"))
+        if asked.count(hub) == 1:
+            raise PeerFailure("no answer")
+        got.append(report.after)
+        return Standing()
+
+    monkeypatch.setattr(courier, "RETRY_SECONDS", 0.01)
+    asked, got = [], []
+    mesh = SimpleNamespace(hubs=lambda: [b"old", b"away"], connected={b"old"})
+    sender = courier.Courier(SimpleNamespace(call=call), mesh, lambda *_: None)
+    running = asyncio.create_task(sender.run())
+    for number in range(3):
+        sender.send(GetLearning(after=number))
+    mesh.connected.add(b"away")
+    while len(got) < 3:
+        await asyncio.sleep(0.01)
+    sender.send(GetLearning(after=3))
+    running.cancel()
+    await asyncio.wait([running])
+    assert got == [0, 1, 2, 3] and asked.count(b"old") == 1
+
+
+def test_the_first_figure_stays_exact_and_trackers_get_each_once():
+    series, told = Series(), []
+    for round in range(1, 2001):
+        series.put(round, reward=round / 2000)
+        series.put(round - 20, accuracy=round / 4000 if round % 50 == 20 else None)  # scores come late
+        told += [(number, key) for number, figures in series.news(round) for key in figures]
+        series.fold(round)
+    assert series.trends() == {
+        "reward": {"first_round": 1, "first": 0.0005, "last_round": 2000, "last": 1.0},
+        "accuracy": {"first_round": 0, "first": 0.005, "last_round": 1950, "last": 0.4925},
+    }
+    expected = [(n, "reward") for n in range(1, 2001)] + [(n, "accuracy") for n in range(0, 2000, 50)]
+    assert sorted(told) == sorted(expected)
