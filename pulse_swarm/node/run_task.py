@@ -1,12 +1,13 @@
 """Getting the run's task, with its file from other peers and its rewards from this machine."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec
 from pulse_swarm.tasks.data.task_file import DataTask, Examples
-from pulse_swarm.tasks.rewards.scoring import load_scorer
+from pulse_swarm.tasks.rewards.scoring import load_scorers
 from pulse_swarm.tasks.task import Task, load_task
 
 if TYPE_CHECKING:
@@ -27,10 +28,20 @@ def refuse_external(spec: RunSpec, remedy: str) -> None:
 
 
 async def fetch_task(swarm: "Swarm") -> Task:
-    name, spec = swarm.run.spec.settings.task, swarm.run.spec.task
-    if spec is None:
-        return load_task(name)
-    scorers = await compute(lambda: list(map(load_scorer, spec.rewards)))  # a missing one fails at once
-    await swarm.transfer.fetch_all([(spec.examples, swarm.chain.voters)], "the task")
-    examples = await compute(Examples.read, swarm.store.path(spec.examples))
-    return DataTask(name, examples, scorers, spec.max_new_tokens)
+    return await compute(open_task, swarm.run.spec, await fetch_task_file(swarm))
+
+
+async def fetch_task_file(swarm: "Swarm") -> Path | None:
+    """None for a built-in task."""
+    if (task := swarm.run.spec.task) is None:
+        return None
+    await swarm.transfer.fetch_all([(task.examples, swarm.chain.voters)], "the task")
+    return swarm.store.path(task.examples)
+
+
+def open_task(spec: RunSpec, file: Path | None) -> Task:
+    if spec.task is None or file is None:
+        return load_task(spec.settings.task)
+    examples = Examples.read(file)
+    scorers = load_scorers(spec.task.rewards, examples.packages)
+    return DataTask(spec.settings.task, examples, scorers, spec.task.max_new_tokens)

@@ -183,6 +183,7 @@ def test_a_custom_reward_gets_what_trl_would_give_it(sums, chat):
         ({"name": "os:system"}, PulseError, "not installed"),
         ({"name": "unloadable"}, PulseError, "does not load"),
         ({"name": "short"}, RewardFailed, "0 numbers for 1 completions"),
+        ({"name": "broken"}, RewardFailed, r"TypeError at \S+tests/rl/plugin.py, line 22: the JSON"),
         ({"name": "regex"}, PulseError, "has no pattern"),
         ({"name": "gym"}, PulseError, "only gym:NAME"),
         ({"name": "bonus", "pattern": "a"}, PulseError, "only a built-in reward"),

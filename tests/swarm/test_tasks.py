@@ -90,7 +90,8 @@ def test_what_a_volunteer_lacks_is_named_at_join_and_local_samples_fill_in(clust
     assert cluster.spawn(*founding, prepare=[installed]).wait() == 0
     cluster.bootstrap()
     join, home = cluster.join, tmp_path / "home"
-    assert "the reward 'bonus' is not installed" in cluster.failure("train", join, "--home", home)
+    lacking = cluster.failure("train", join, "--home", home)
+    assert "the reward 'bonus' is not installed" in lacking and "the package some-rewards 1.0" in lacking
     small = cluster.spawn("train", join, "--home", home, prepare=[installed, have_little_memory])
     assert small.wait() == 1 and "of memory, and 1.0 MB is free" in small.log
     assert not (home / "model").exists()

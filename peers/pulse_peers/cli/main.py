@@ -8,7 +8,20 @@ from typing import Annotated
 
 import typer
 
-from pulse_peers.cli import bootstrap, doctor, export, init, options, owner, patch, plan, serve, train, watch
+from pulse_peers.cli import (
+    bootstrap,
+    doctor,
+    evaluate,
+    export,
+    init,
+    options,
+    owner,
+    patch,
+    plan,
+    serve,
+    train,
+    watch,
+)
 from pulse_swarm.errors import PulseError
 
 app = typer.Typer(
@@ -54,7 +67,7 @@ def demo(
     process.completed(run_demo(rounds, model, lr, json_file, dashboard, device))
 
 
-for commands in (init, bootstrap, owner, train, serve, export, watch, doctor, plan, patch):
+for commands in (evaluate, init, bootstrap, owner, train, serve, export, watch, doctor, plan, patch):
     app.add_typer(commands.app)
 
 

@@ -20,7 +20,7 @@ from pulse_swarm.tasks.data.tables import BadRow
 from pulse_swarm.tasks.data.task_file import DataTask, Examples, decode, encode
 from pulse_swarm.tasks.data.trial import Trial, Written, cautions, try_rewards
 from pulse_swarm.tasks.rewards.checks import BUILT_IN, COMPARING
-from pulse_swarm.tasks.rewards.scoring import load_scorer
+from pulse_swarm.tasks.rewards.scoring import load_scorers, packages_of
 from pulse_swarm.tasks.task import Example
 
 MAX_HELD_OUT = 256
@@ -88,10 +88,12 @@ def build_task(
     if generated:
         account.unused.clear()
     conflicts = _check_conflicts(source, training, account, settings, reader.prompt_column) if answers else 0
-    examples = _split(source, training, named, settings.held_out_size, account)
+    examples = Examples(
+        *_split(source, training, named, settings.held_out_size, account), packages_of(rewards)
+    )
     _check_size(source, sum(len(line) + 1 for line in (*examples.training, *examples.held_out)))
     name = Path(source).expanduser().resolve().name if Path(source).expanduser().exists() else source
-    task = DataTask(name, examples, list(map(load_scorer, rewards)), max_new_tokens)
+    task = DataTask(name, examples, load_scorers(rewards), max_new_tokens)
     trial = try_rewards(task, rewards, tried)
     notes = cautions(rewards, [line.answer for line in training], tried, conflicts)
     overlapping = len(training) - len(examples.training) if named else 0
@@ -215,7 +217,9 @@ def _check_conflicts(
     return conflicts
 
 
-def _split(source: str, training: list[_Line], named: list[_Line], size: int, account: Account) -> Examples:
+def _split(
+    source: str, training: list[_Line], named: list[_Line], size: int, account: Account
+) -> tuple[list[bytes], list[bytes]]:
     """By the hash of the prompt, so that no prompt is on both sides and the order of rows does not matter."""
     training.sort()
     candidates = {line.key: line.text for line in sorted(named) or training}
@@ -228,4 +232,4 @@ def _split(source: str, training: list[_Line], named: list[_Line], size: int, ac
     repeats = len(named) - len(candidates) if named else len(training) - len(lines) - len(held_out)
     account.left_out["rows that repeat a held-out prompt"] += repeats
     account.left_out["held-out rows past data.held_out_size"] += len(unseen) - len(held_out)
-    return Examples(list(held_out.values()), lines)
+    return list(held_out.values()), lines

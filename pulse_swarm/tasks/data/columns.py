@@ -116,6 +116,8 @@ def no_column(names: Iterable[str], key: str, given: str) -> BadRow:
     if close := difflib.get_close_matches(given, list(names), 1):
         return BadRow(f"there is no column {given!r}; did you mean {close[0]!r}?")
     remedy = f"add one, or name it with data.{key}"
+    if key == "prompt":
+        remedy += ", or write a question around one with data.template"
     if key == "template":
         remedy = f"correct data.template, or write {{{{{given}}}}} for a word in braces"
     return BadRow(f"no {repr(given) if given else key} column among {listed(names)}; {remedy}")

@@ -5,7 +5,8 @@ It is JSON lines: a header, the held-out examples, then the training examples.
 
 import json
 import random
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
@@ -45,15 +46,32 @@ def decode(line: bytes) -> Example:
     return Example(**_Line.model_validate(json.loads(line)).model_dump())
 
 
+def packages_in(start: bytes) -> dict[str, str]:
+    """From the start of a task file: the package that offered each custom reward to the organiser."""
+    try:
+        packages = json.loads(start.partition(b"\n")[0])["packages"].items()
+        return {
+            name: text
+            for name, text in packages
+            if re.fullmatch(r"[\w.-]{1,100} [\w.+!-]{1,50}", text, re.ASCII)
+        }
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return {}
+
+
 class Examples:
     """Kept as their lines, which take a fraction of the memory of objects."""
 
-    def __init__(self, held_out: Sequence[bytes], training: Sequence[bytes]) -> None:
-        self.held_out, self.training = held_out, training
+    def __init__(
+        self, held_out: Sequence[bytes], training: Sequence[bytes], packages: Mapping[str, str] | None = None
+    ) -> None:
+        self.held_out, self.training, self.packages = held_out, training, dict(packages or {})
 
     def write(self, file: BinaryIO) -> None:
-        header = json.dumps({"format": _FORMAT, "version": _VERSION, "held_out": len(self.held_out)})
-        for line in (header.encode(), *self.held_out, *self.training):
+        header = {"format": _FORMAT, "version": _VERSION, "held_out": len(self.held_out)}
+        if self.packages:  # in the header, where older releases pass over it, and not in the run spec
+            header["packages"] = self.packages
+        for line in (json.dumps(header).encode(), *self.held_out, *self.training):
             file.write(line + b"\n")
 
     @classmethod
@@ -67,7 +85,7 @@ class Examples:
                 raise ValueError
             for line in lines:
                 decode(line)
-            return cls(lines[: header["held_out"]], lines[header["held_out"] :])
+            return cls(lines[: header["held_out"]], lines[header["held_out"] :], packages_in(first))
         except (ValueError, TypeError, KeyError, RecursionError):
             raise PulseError(
                 "the run's task file is malformed; ask the organiser to found it again"

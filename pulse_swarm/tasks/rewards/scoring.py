@@ -4,7 +4,8 @@ import asyncio
 import difflib
 import inspect
 import math
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple
@@ -24,11 +25,32 @@ class Scorer(NamedTuple):
     score: Callable[[Sequence[Example], Sequence[Completion]], list[float]]
 
 
-def load_scorer(reward: Reward) -> Scorer:
+def is_installed(reward: Reward) -> bool:
+    return reward.name in BUILT_IN or reward.name in entry_points(group=ENTRY_POINTS).names
+
+
+def packages_of(rewards: Sequence[Reward]) -> dict[str, str]:
+    """For each custom reward, the name and version of the package that offers it here."""
+    names = {reward.name for reward in rewards} - BUILT_IN.keys()
+    offered = (point for point in entry_points(group=ENTRY_POINTS) if point.name in names)
+    return {point.name: f"{point.dist.name} {point.dist.version}" for point in offered if point.dist}
+
+
+def load_scorers(rewards: Sequence[Reward], packages: Mapping[str, str] | None = None) -> list[Scorer]:
+    """`packages` says where the organiser's custom rewards came from."""
+    return [_load(reward, (packages or {}).get(reward.name)) for reward in rewards]
+
+
+def _load(reward: Reward, package: str | None) -> Scorer:
     """A run names a reward and never a module, so only what a package offers as one can be called."""
     if reward.name in BUILT_IN:
         return Scorer(reward.name, reward.weight, partial(_built_in, Checker(reward)))
     offered = entry_points(group=ENTRY_POINTS)
+    if reward.name not in offered.names and package:
+        raise PulseError(
+            f"the reward {reward.name!r} is not installed; install the package {package}, from where the "
+            "run's organiser says, if you trust its code"
+        )
     if reward.name not in offered.names:
         names = [*BUILT_IN, *sorted(offered.names)]
         close = difflib.get_close_matches(reward.name, names, 1)
@@ -40,8 +62,9 @@ def load_scorer(reward: Reward) -> Scorer:
     try:
         return Scorer(reward.name, reward.weight, partial(_custom, reward.name, offered[reward.name].load()))
     except Exception as error:
+        cause = _cause(error, offered[reward.name].module)
         raise PulseError(
-            f"the reward {reward.name!r} does not load ({_cause(error)}); install its package again"
+            f"the reward {reward.name!r} does not load ({cause}); install its package again"
         ) from None
 
 
@@ -77,12 +100,19 @@ def _custom(
             raise ValueError(f"it gave {len(scores)} numbers for {len(texts)} completions")
         return [0.0 if math.isnan(score) else score for score in scores]
     except Exception as error:
-        raise RewardFailed(f"the reward {name!r} failed ({_cause(error)}); tell its author") from None
+        raise RewardFailed(
+            f"the reward {name!r} failed ({_cause(error, getattr(function, '__module__', ''))}); tell its author"
+        ) from None
 
 
 def _ignore(*_: object, **__: object) -> None:
     pass
 
 
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+def _cause(error: Exception, module: str) -> str:
+    """With the last line that ran in the reward's own package."""
+    package, place = module.partition(".")[0], ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] == package:
+            place = f" at {frame.f_code.co_filename}, line {line}"
+    return f"{type(error).__name__}{place}: {' '.join(str(error).split())[:200]}"

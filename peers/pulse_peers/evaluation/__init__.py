@@ -1,0 +1,1 @@
+"""`evaluate`: what a model makes of a task, on this machine alone."""
