@@ -120,6 +120,18 @@ def test_a_common_shape_needs_no_settings(tmp_path, shape):
     assert vars(build(tmp_path, content, rewards=built.rewards).examples) == vars(built.examples)
 
 
+def test_answers_that_worked_whole_stay_whole(tmp_path):
+    formed = [("Wet?", "Answer: yes"), ("Dry?", "Answer: no")]
+    assert pairs(build(tmp_path, as_csv(rows=formed))) == sorted(formed)
+    solutions = [
+        ("a", r"So \boxed{1}."),
+        ("b", r"$\boxed{2}$ and $\boxed{3}$"),
+        ("c", "We see that it is $4$."),
+    ]
+    built = build(tmp_path, as_csv(rows=solutions), rewards=[Reward(name="math")])
+    assert pairs(built) == [("a", "1"), *solutions[1:]] and not built.trial.unpaid
+
+
 def test_a_letter_is_paid_as_models_write_it(tmp_path):
     built = build(tmp_path, colours("B", "B", choices=TEXTS))
     right = (

@@ -59,6 +59,10 @@ class Answers:
         self._naming = _naming([draft for draft in drafts if draft.options], bool(settings.labels))
         self.ending = None if self._naming or settings.answer_pattern or settings.labels else _ending(given)
         self.reward = first or self._suitable_reward(drafts)
+        # The math reward finds the answer in a whole solution by itself, if less surely.
+        self._takes_whole = first is not None and first.name == "math" and not settings.skip_bad_rows
+        if self.reward.name == "exact" and not self.reward.pattern and all(map(_is_short, given)):
+            self.ending = None  # such as "Answer: yes", which is the form that is asked for
 
     def picked(self, draft: Draft) -> str:
         if self._naming and draft.options:
@@ -68,9 +72,11 @@ class Answers:
             return LETTERS[place]
         if not self.ending:
             return draft.answer
+        if self.reward.name == "math" and draft.answer.count(r"\boxed") > 1:
+            return draft.answer  # math-verify knows when several boxes make one answer
         if answer := _ENDINGS[self.ending](draft.answer):
             return answer
-        if len(draft.answer.split()) > 3:
+        if not _is_short(draft.answer) and not self._takes_whole:
             raise BadRow(f"the solution has no final answer after {self.ending}, as the others do; add one")
         return draft.answer
 
@@ -107,6 +113,10 @@ class Answers:
                 "pick the final answer out with data.answer_pattern, or name a reward with --reward"
             )
         return Reward(name="exact")
+
+
+def _is_short(answer: str) -> bool:
+    return "\n" not in answer and len(answer.split()) <= 4
 
 
 def _ending(answers: Sequence[str]) -> str | None:

@@ -143,7 +143,7 @@ def _read(source: str, settings: DataSettings, reader: RowReader) -> tuple[list[
         kept, size = [], 0
         for draft in read:
             kept.append(draft)
-            size += len(draft.messages)
+            size += len(draft.messages) + len(draft.answer)
             _check_size(name, size)
         if not kept:
             _check_bad_rows(reader.account, settings, usable=False)
