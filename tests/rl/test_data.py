@@ -54,6 +54,7 @@ SAVED_AS = {
     "joined.csv": as_csv(rows=ROWS[:2]) + "\ufeff" + as_csv(rows=ROWS[2:]),
     "pandas.csv": as_csv(("", "answer", "prompt", ""), [(i, a, p, "") for i, (p, a) in enumerate(ROWS)]),
     "typed.csv": as_csv().replace("1200", '"$1,200"').replace("-10", "\N{MINUS SIGN}10 "),
+    "accents-apart.csv": as_csv().replace("ë", "e\u0308"),
     "plain.jsonl": JSONL,
     "windows.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "numbers.jsonl": "".join(json.dumps({"Prompt": p, "Answer": float(a)}) for p, a in ROWS),

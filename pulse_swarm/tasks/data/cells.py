@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 from contextlib import suppress
 from string import ascii_uppercase as LETTERS
 from typing import Any
@@ -35,7 +36,7 @@ def as_text(cell: Any, what: str) -> str:
     text = json.dumps(cell) if isinstance(cell, bool) else str(cell).replace("\r\n", "\n")
     if re.search("[\ud800-\udfff]", text):
         raise BadRow(f"the {what} holds half of a character; correct or remove the row")
-    return text
+    return unicodedata.normalize("NFC", text)  # macOS may store an accent apart, which gives other tokens
 
 
 def as_part(cell: Any) -> str:
