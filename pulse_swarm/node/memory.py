@@ -15,6 +15,7 @@ from rich.filesize import decimal
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.devices import free_gpu_memory, limit_gpu_memory, pick_device
+from pulse_swarm.models.driver import torch_remedy
 from pulse_swarm.node.footprint import REPLICA as REPLICA
 from pulse_swarm.node.footprint import WORKING_BYTES, Needs, Workload, card_bytes, outer_sizes, serving_needs
 from pulse_swarm.node.footprint import Place as Place
@@ -25,7 +26,6 @@ log = logging.getLogger(__name__)
 LARGE_PARAMETERS = 500_000_000
 # Beside a model whose shape is not known.
 GPU_WORKING_BYTES, HOST_WORKING_BYTES = 2 * WORKING_BYTES, WORKING_BYTES
-CUDA_BUILD = "install the build of torch that suits the driver: `pulse-swarm doctor` gives the command"
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,9 @@ def choose_device(name: str | None, max_gpu_memory: int | None, parameters: int)
             "run `pulse-swarm doctor` to find the cause, or insist with --device cpu"
         )
     if device.type == "cpu" and name is None and shutil.which("nvidia-smi"):
-        log.warning("there is an NVIDIA driver, but torch sees no GPU, so the CPU computes; %s", CUDA_BUILD)
+        log.warning(
+            "there is an NVIDIA driver, but torch sees no GPU, so the CPU computes; try: %s", torch_remedy()
+        )
     if device.type == "cuda" or max_gpu_memory is not None:
         limit_gpu_memory(device, max_gpu_memory)
     return device
@@ -140,11 +142,6 @@ def _preferences(
         if choice != "disk" and not (crowds and work.sampling_bytes(choice, optimizer, place) > room.gpu):
             yield choice, place
     yield from product(choices, places)
-
-
-def trainer_sizes(optimizer: str) -> tuple[int, int]:
-    """For `place_outer_state`."""
-    return 10 + {"adamw": 8, "adamw8bit": 2}[optimizer], REPLICA + 4
 
 
 def place_outer_state(parameters: int, room: Room, learner: int, outer: int, asked: Place | None) -> Place:

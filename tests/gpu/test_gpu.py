@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 def test_the_cuda_path_on_a_gpu_or_the_simulated_one():
     real = torch.cuda.is_available()
     if torch.version.cuda and not real:
-        pytest.skip("there is no GPU, and the simulated one needs a CPU build of torch")
+        pytest.skip("there is no GPU, and the simulated one needs a CPU build of torch: set TORCH_BUILD=cpu")
     cases = sorted(ROOT.glob("tests/gpu/cases/*.py"))
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "tests.gpu.plugin", "-p", "no:cacheprovider", *cases],

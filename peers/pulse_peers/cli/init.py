@@ -41,7 +41,7 @@ def init(
     pinned, free = run.spec.model, shutil.disk_usage(folder).free
     print(f"Founded run {run.id.hex()[:12]} on {pinned.name} ({pinned.parameters:,} parameters).")
     print(f"Each voter needs about {decimal(disk_needed(run))} of disk; {decimal(free)} is free here.")
-    if run.spec.settings.task != EXTERNAL and (exchange := str(run.spec.settings.exchange)) != "publish":
-        print(cards_that_can_join(pinned.parameters, exchange == "dither"))
+    if run.spec.settings.task != EXTERNAL and run.spec.settings.exchange != "publish":
+        print(cards_that_can_join(pinned.parameters, run.spec.is_dithered))
     print(f"Back up {folder / 'owner.key'}: only it can invite to the run or amend it.")
     print(f"Next: pulse-swarm bootstrap {folder}")

@@ -1,8 +1,9 @@
 """The commands that take the owner's key."""
 
+import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -43,11 +44,32 @@ def invite(
     uses: Annotated[
         int, typer.Option(min=0, max=2**31, help="Peers that it admits; 0 means any number.")
     ] = 1,
+    line: Annotated[
+        Literal["uvx", "pip"] | None,
+        typer.Option(help="Print the one line that installs and joins, with this tool."),
+    ] = None,
+    repository: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="What that line installs. By default where ours came from."),
+    ] = None,
 ) -> None:
     """Print a new join code."""
+    from pulse_peers.organiser.join_line import join_line, own_repository
     from pulse_peers.organiser.owner import Owner
 
-    print(Owner(folder).invite("trainer" if role is Grant.trainer else "inference", uses).encode())
+    source = repository or own_repository()
+    if line and not source:
+        raise PulseError(
+            "this pulse-swarm was not installed from a git repository; give its URL with --repository"
+        )
+    code = Owner(folder).invite("trainer" if role is Grant.trainer else "inference", uses).encode()
+    pasted = source and join_line(line or "uvx", source, "train" if role is Grant.trainer else "serve", code)
+    print(pasted if line else code)
+    if pasted and not line and sys.stdout.isatty():  # a script gets the code alone
+        print(
+            f"\nA volunteer who has uv joins with this line; --line pip gives one for pip:\n{pasted}",
+            file=sys.stderr,
+        )
 
 
 @app.command(rich_help_panel=o.ORGANISE)

@@ -3,9 +3,8 @@
 import logging
 import secrets
 
-import torch
-
 from pulse_peers.trainer.options import TrainerOptions
+from pulse_peers.trainer.placing import place
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node import memory
 from pulse_swarm.node.base_model import fetch_base_model
@@ -17,35 +16,31 @@ from pulse_swarm.node.trainer.remote_groups import RemoteGroups
 from pulse_swarm.node.trainer.taking_part import take_part
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
-from pulse_swarm.rl.optimizer import default_optimizer
 from pulse_swarm.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 
 async def train(swarm: Swarm, config: PeerConfig, task: Task, choices: TrainerOptions) -> None:
-    run = swarm.run.spec.settings
-    device = memory.choose_device(choices.device, choices.max_gpu_memory, swarm.run.spec.model.parameters)
-    optimizer = choices.optimizer or default_optimizer(device)
-    place = _place(swarm, device, *memory.trainer_sizes(optimizer), choices.outer_state)
+    spec, run, home = swarm.run.spec, swarm.run.spec.settings, swarm.home.path
+    device = memory.choose_device(choices.device, choices.max_gpu_memory, spec.model.parameters)
+    place(spec, task, choices, device, home, None)  # so that a machine which is too small downloads nothing
     base = await fetch_base_model(swarm)
+    placed = await compute(place, spec, task, choices, device, home, base.folder)
     settings = GrpoSettings(
-        **run.model_dump(include=set(GrpoSettings.__dataclass_fields__)), optimizer=optimizer
+        **run.model_dump(include=set(GrpoSettings.__dataclass_fields__)), optimizer=choices.optimizer
     )
     seed = secrets.randbits(62) if choices.seed is None else choices.seed
     reference = await compute(base.weights) if run.kl_coefficient else None
-    learner = await compute(GrpoLearner, base.folder, task, settings, device, seed, reference)
+    arrangement = placed.arrangement or "device"
+    learner = await compute(
+        GrpoLearner, base.folder, task, settings, device, seed, reference, arrangement, home
+    )
     steps = GrpoSteps(learner, config.metrics)
-    trainer = await build_trainer(swarm, base, steps, device, place, config.metrics)
+    trainer = await build_trainer(swarm, base, steps, device, placed.outer_state, config.metrics)
     if choices.rollouts != "local":
         remote_only = choices.rollouts == "remote"
         steps.remote = RemoteGroups(swarm, trainer.exchange, learner, task, seed, remote_only)
-    log.info("training on %s as %s; outer state: %s", device, peer_name(swarm.identity.id), place)
+    log.info("training on %s as %s; %s", device, peer_name(swarm.identity.id), placed)
+    choices.when_loaded()
     await take_part(swarm, trainer)
-
-
-def _place(
-    swarm: Swarm, device: torch.device, learner: int, outer: int, asked: memory.Place | None
-) -> memory.Place:
-    room = memory.Room.here(device, swarm.home.path)
-    return memory.place_outer_state(swarm.run.spec.model.parameters, room, learner, outer, asked)

@@ -1,5 +1,6 @@
 """What a volunteer decides about a trainer. None leaves the choice to the trainer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,3 +16,4 @@ class TrainerOptions:
     optimizer: Literal["adamw", "adamw8bit"] | None = None
     rollouts: Literal["any", "local", "remote"] = "any"
     arrangement: Arrangement | None = None
+    when_loaded: Callable[[], None] = lambda: None

@@ -24,7 +24,10 @@ def test_a_mixed_swarm_agrees(cluster, with_gpu):
     bootstrap = cluster.bootstrap()
     verifier = cluster.add("verify", "verifier", prepare=with_gpu)
     server = cluster.add("serve", "server", prepare=with_gpu)
-    trainers = [cluster.add("train", "gpu", prepare=with_gpu), cluster.add("train", "cpu", "--device", "cpu")]
+    trainers = [
+        cluster.add("train", "gpu", "--outer-state", "device", prepare=with_gpu),
+        cluster.add("train", "cpu", "--device", "cpu"),
+    ]
     cluster.until(lambda: all(peer.round == 2 for peer in (*trainers, verifier, server)))
     assert "training on cuda" in trainers[0].log and "training on cpu" in trainers[1].log
     assert contributors(commits(bootstrap)[0]) == {trainer.id for trainer in trainers}

@@ -10,12 +10,12 @@ from rich.filesize import decimal
 
 from pulse_peers.monitor.doctor.findings import Finding
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models.driver import torch_remedy
 
 if TYPE_CHECKING:
     import torch
 
 SHOWN = ("pulse-swarm", "torch", "transformers", "hivemind")
-CUDA_BUILD = "install a build of torch for your driver's CUDA version; see docs/guides/volunteering.md"
 
 
 def first_line(error: BaseException) -> str:
@@ -57,7 +57,7 @@ def check_gpu(name: str | None, training: bool = True) -> tuple[Finding, "torch.
 
         device = pick_device(name)
     except PulseError as error:
-        return Finding("FAIL", "GPU", str(error), f"name another --device, or {CUDA_BUILD}"), None
+        return Finding("FAIL", "GPU", str(error), f"name another --device, or {torch_remedy()}"), None
     except Exception as error:  # a broken install can raise anything
         return Finding(
             "FAIL", "GPU", f"torch or transformers does not load: {first_line(error)}", "reinstall it"
@@ -67,7 +67,7 @@ def check_gpu(name: str | None, training: bool = True) -> tuple[Finding, "torch.
     if name is None and shutil.which("nvidia-smi"):
         build = f"for CUDA {torch.version.cuda} finds no GPU" if torch.version.cuda else "has no CUDA"
         return Finding(
-            "warn", "GPU", f"there is an NVIDIA driver, but this torch {build}", CUDA_BUILD
+            "warn", "GPU", f"there is an NVIDIA driver, but this torch {build}", torch_remedy()
         ), device
     return Finding("ok", "GPU", "none is in use, so the CPU computes"), device
 
@@ -87,7 +87,7 @@ def _check_cuda(device: "torch.device", training: bool) -> Finding:
         cause, _, remedy = str(error).rpartition("; ")
         return Finding("FAIL", "GPU", cause, remedy)
     except Exception as error:  # a driver can fail in any way at all
-        return Finding("FAIL", "GPU", f"{device} does not work: {first_line(error)}", CUDA_BUILD)
+        return Finding("FAIL", "GPU", f"{device} does not work: {first_line(error)}", torch_remedy())
     text = f"{card.name}, {decimal(card.total_memory)}, CUDA {torch.version.cuda}"
     if card.major < 8:
         return Finding(

@@ -61,7 +61,9 @@ class Doctor:
         if run and patient.home:
             parameters, mapped = run.spec.model.parameters, 0
             if device is not None:  # a bootstrap holds no model
-                finding, mapped = room.check_memory(patient.role, parameters, patient.device, patient.home)
+                finding, mapped = room.check_memory(
+                    patient.role, parameters, patient.device, patient.home, run.spec.is_dithered
+                )
                 held = self._running and finding.verdict == "FAIL"
                 self._show(
                     replace(finding, verdict="warn", remedy="your peer holds some") if held else finding
