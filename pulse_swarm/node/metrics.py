@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from pulse_swarm.node.listening import Listener
 from pulse_swarm.node.telling import learning_report, verdict_report
 from pulse_swarm.node.trackers import Track, Trackers, flattened
 from pulse_swarm.protocol.identity import peer_name, short_name
-from pulse_swarm.protocol.presence import MAX_MILLISECONDS, PHASES, Phase, Score, Work
+from pulse_swarm.protocol.presence import MAX_MILLISECONDS, MAX_NAME, PHASES, Phase, Score, Work
 from pulse_swarm.protocol.reports import Standing
 from pulse_swarm.rl.figures.advice import QUIET_ROUNDS, no_signal
 from pulse_swarm.rl.figures.learning import Learning, StepStats
@@ -51,6 +51,16 @@ class Metrics:
         self._no_signal = Notice("the rewards give a gradient again")
         self._marked = Notice("our recent contributions are in order again")
         self._samples_lost = Notice("samples are being written again")
+
+    def renumber(self, number: int) -> None:
+        """Become the second, third or later trainer of one command, with a name, files and a port of its own."""
+        suffix = f"-{number}"
+        self._name = self._name and self._name[: MAX_NAME - len(suffix)] + suffix
+        self._path, self.samples = (
+            path and path.with_stem(path.stem + suffix) for path in (self._path, self.samples)
+        )
+        if self._prometheus and self._prometheus.port:
+            self._prometheus = replace(self._prometheus, port=self._prometheus.port + number - 1)
 
     @contextmanager
     def opened(self) -> Iterator[None]:

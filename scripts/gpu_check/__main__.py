@@ -74,7 +74,7 @@ def main(arguments: list[str] | None = None) -> int:
         if in_own_process(30 * options.minutes, "machine", options) != "passed":
             return 1
         for index, part in enumerate(options.only):
-            print(f"\n## {part}: {ARRANGEMENTS[part]}\n" if part in ARRANGEMENTS else f"\n## {part}\n")
+            print(f"\n## {part}\n")
             # One that hangs leaves time for the rest.
             share = (deadline - time.monotonic()) * min(1, 2 / (len(options.only) - index))
             call = ("rounds", options, part) if part in ARRANGEMENTS else (part, options)

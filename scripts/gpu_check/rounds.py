@@ -16,7 +16,7 @@ from pulse_swarm.models.devices import free_gpu_memory, limit_gpu_memory
 from pulse_swarm.models.driver import CONTEXT_BYTES
 from pulse_swarm.models.loading import parameter_shapes
 from pulse_swarm.node.footprint import Needs, Workload
-from pulse_swarm.rl.arrangement import Arrangement
+from pulse_swarm.rl.arrangement import ARRANGEMENTS, Arrangement
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.rl.rollouts import Group, Rollout
 from pulse_swarm.tasks.task import Example, Task
@@ -56,6 +56,7 @@ def run(options: Namespace, arrangement: Arrangement) -> None:
     on_gpu = device.type == "cuda"
     if not on_gpu and arrangement != "device":
         raise Skipped("a CPU has only one arrangement")
+    print(f"A round with {ARRANGEMENTS[arrangement] if on_gpu else 'everything on the CPU'}.\n")
     optimizer = "adamw8bit" if on_gpu and util.find_spec("bitsandbytes") else "adamw"
     shapes, tied = parameter_shapes(options.model)
     parameters = sum(shape.numel() for name, shape in shapes.items() if name not in tied)

@@ -7,6 +7,7 @@ import typer
 
 from pulse_peers.cli import options as o
 from pulse_peers.cli.tracking import ReportDir, ReportTo
+from pulse_swarm.rl.arrangement import Arrangement
 
 if TYPE_CHECKING:
     from pulse_swarm.net.options import Options
@@ -18,13 +19,27 @@ app = typer.Typer()
 @app.command(rich_help_panel=o.TAKE_PART)
 @o.peer_options
 def train(
-    join: o.Join,
+    join: Annotated[
+        str,
+        typer.Argument(
+            metavar="JOIN", envvar="PULSE_SWARM_JOIN", help="A join code, or a file that holds one."
+        ),
+    ],
     home: o.HomeFolder = None,
-    device: o.Device = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            help="Such as cpu, cuda:1, or cuda:0,cuda:1 for a trainer on each. By default CUDA, if any."
+        ),
+    ] = None,
     seed: Annotated[
         int | None, typer.Option(help="Fixes this trainer's prompts; no two should share one.")
     ] = None,
     max_gpu_memory: o.MaxGpuMemory = None,
+    arrangement: Annotated[
+        Arrangement | None,
+        typer.Option(help="How much of the training state leaves the GPU. By default the first that fits."),
+    ] = None,
     outer_state: Annotated[
         Literal["device", "host", "disk"] | None,
         typer.Option(help="Where it lives. By default the first that fits."),
@@ -54,10 +69,14 @@ def train(
 
     metrics.samples, metrics.trackers = samples, Trackers(report_to or (), report_dir)
     config = peer_config(join, home, "trainer", network, metrics)
-    from pulse_peers.trainer import peer
+    from pulse_peers.trainer import peer, several
     from pulse_peers.trainer.options import TrainerOptions
     from pulse_swarm.node import process
     from pulse_swarm.node.flags import parse_bytes
 
     limit = parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
-    process.run(peer.train(config, TrainerOptions(device, seed, limit, outer_state, optimizer, rollouts)))
+    choices = TrainerOptions(device, seed, limit, outer_state, optimizer, rollouts, arrangement)
+    if device and "," in device:
+        several.train_on_each(config, choices, several.split_devices(device))
+    else:
+        process.run(peer.train(config, choices))

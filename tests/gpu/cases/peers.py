@@ -1,15 +1,24 @@
 """Every kind of peer on a GPU, among peers on the CPU."""
 
 import json
+import os
+import re
+import signal
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import save_file
 
 import pulse_swarm
+from pulse_swarm.net.transfer.transfer import Transfer
 from tests.swarm import loops
 from tests.swarm.harness import Cluster
 from tests.swarm.inspection import commits, contributors, http
+
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
@@ -37,6 +46,45 @@ def test_a_mixed_swarm_agrees(cluster, with_gpu):
         assert client.get("/health").json()["digest"] == digests[2]
         request = {"model": cluster.model.name, "prompt": "Which is smaller, ", "max_tokens": 2, "n": 2}
         assert len(client.post("/v1/completions", json=request).json()["choices"]) == 2
+
+
+def as_in_the_container(environment):
+    """Also prints each of the model's files that is not in the store when it is asked for."""
+    os.environ.update(environment)
+    fetch_all = Transfer.fetch_all
+
+    async def noting(self, wanted, what, *rest, **options):
+        if what == "the model" and not all(self._store.holds(ref) for ref, _ in wanted):
+            print("downloading the model", flush=True)
+        return await fetch_all(self, wanted, what, *rest, **options)
+
+    Transfer.fetch_all = noting
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it takes two GPUs")
+def test_the_compose_file_runs_a_trainer_on_each_card_from_one_download(cluster, with_gpu):
+    """There is no container. Its command runs here, with its variables, and a folder for its volume."""
+    service = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]["trainer"]
+    (volume,), image = service["volumes"], (ROOT / "Dockerfile").read_text()
+    mount, data = volume.partition(":")[2], cluster.folder / "volume"
+    settings = dict(re.findall(r"(\w+)=(\S+)", re.search("^ENV .*", image, re.MULTILINE)[0]))
+    environment = {"XDG_DATA_HOME": settings["XDG_DATA_HOME"].replace(mount, str(data))}
+    command = [re.sub(r"\$\{PULSE_SWARM_DEVICE.*", "cuda:0,cuda:1", word) for word in service["command"]]
+
+    cluster.init(exchange="dither", start_trainers=2, slack_seconds=100.0, inner_steps=1)
+    bootstrap = cluster.bootstrap()
+    line = cluster.command("invite", cluster.run, "--uses", 2, "--line", "uvx", "--repository", "/repository")
+    environment[next(iter(service["environment"]))] = line.split()[-1]
+    flags = ("--arrangement", "host", "--metrics", cluster.folder / "card.jsonl")
+    both = cluster.spawn(*command, *flags, prepare=[*with_gpu, partial(as_in_the_container, environment)])
+    both.expected = True
+    cluster.until(lambda: len(commits(bootstrap)) >= 2 and both.log.count(": round 1") >= 2)
+    assert both.stop(signal.SIGINT) == 0, both.log
+    assert len(contributors(commits(bootstrap)[0])) == 2 and both.log.count("downloading the model") == 1
+    for card in range(2):
+        assert re.search(f"cuda:{card}: training on cuda:{card} as .*arrangement: host", both.log), both.log
+    assert len(list(data.rglob("identity.key"))) == len(list(data.rglob("parked"))) == 2, both.log
+    assert (cluster.folder / "card-2.jsonl").stat().st_size and "Traceback" not in both.log
 
 
 def loss_on(model, device, seed):
