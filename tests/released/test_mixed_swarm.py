@@ -42,6 +42,10 @@ def test_both_releases_train_one_run(kinds, cluster, host, guest):
         status = side(name).status()
         assert {peer["id"] for peer in status["peers"]} >= {peer.id for peer in (*trainers, follower)}
         assert (status["lr"], status["paused"], status["left_out"]) == (5e-4, None, [])
+    # Only our hub keeps reports, and it credits the released trainer too.
+    status = side("ours").status()
+    assert [bool(row["steps"]) for row in status["contributors"]] == [host == "ours"] * 2
+    assert any(row["entropy"] for row in status["rounds"]) == (host == "ours")
 
     # Each side takes over the home that the other stopped in.
     assert [trainer.stop() for trainer in trainers] == [0, 0]

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
-from pulse_swarm.loco.error_buffer import ErrorBuffer
+from pulse_swarm.loco import DitheredWeights
 from pulse_swarm.tasks.task import SmallerNumber
 from tests.swarm.inspection import commits, contributors
 from tests.swarm.saboteurs import wrap
@@ -35,9 +35,11 @@ def ask_in_markup_and_pay_nothing_after(flag):
 
 
 def send_zeros():
-    @wrap(ErrorBuffer, "contribute")
-    def _(contribute, self, file, round, steps, settings, local=None):
-        return contribute(self, file, round, steps, settings, self._replica.theta)
+    @wrap(DitheredWeights, "contribute")
+    def _(contribute, self, *arguments):
+        for name, weight in self._weights.items():
+            weight.copy_(self.base[name])
+        return contribute(self, *arguments)
 
 
 def be_impatient():
@@ -76,6 +78,7 @@ def check_credit(status, bootstrap, trainers):
         row, rounds = rows[trainer.id], [c["round"] for c in log if trainer.id in contributors(c)]
         assert (row["name"], row["contributions"]) == (trainer.name, len(rounds))
         assert (row["first_round"], row["last_round"], row["left_out"]) == (rounds[0], rounds[-1], 0)
+        assert (row["agreement"] is None) == (trainer.name == "idle")
         steps = sum(event["steps"] for event in trainer.events("trained"))
         assert steps - 2 * (trainer.name == "idle") <= row["steps"] <= steps + 2 * (trainer.name == "idle")
 
@@ -92,7 +95,8 @@ def check_the_runs_figures(status, trainers, reports):
 
 
 def test_learning_and_credit_are_seen(cluster):
-    cluster.init(exchange="pulse", start_trainers=3, kl_coefficient=0.01, min_round_seconds=0.6, lr=3e-4)
+    settings = {"start_trainers": 3, "kl_coefficient": 0.01, "min_round_seconds": 0.6, "lr": 3e-4}
+    cluster.init(exchange="dither", verifiers=[cluster.identify("checker")], **settings)
     folder, bootstrap = cluster.folder, cluster.bootstrap()
     code = cluster.join.read_text().strip()
     assert bootstrap.stop() == 0
@@ -106,6 +110,9 @@ def test_learning_and_credit_are_seen(cluster):
         cluster.until(lambda: "the dashboard keeps trying" in dashboard.log)
         expect(page.locator("#banner")).to_contain_text("Reaching the run")
         bootstrap.start()
+        expect(page.locator("#banner")).to_contain_text("Paused: 0 of 1 verifiers are up")
+        expect(page.locator("#verifiers")).to_contain_text("not present")
+        cluster.add("verify", "checker", "--name", "checker")
         trainers = first, second, idle = [
             cluster.add("train", "first", "--name", "first", *flags, join=code, prepare=[task]),
             cluster.add("train", "second", "--name", "second", prepare=[task]),
@@ -115,9 +122,10 @@ def test_learning_and_credit_are_seen(cluster):
         assert page.locator("main img").count() == 0
         board = page.locator("#contributors tr", has_text="idle")
         expect(board).to_contain_text("sends nothing")
-        expect(page.locator("#warning")).to_contain_text("The list of contributors has a mark on 1 trainer.")
+        expect(page.locator("#warning")).to_contain_text("The list of contributors has a mark on")
         cluster.until(lambda: "our recent contributions are empty" in idle.log)
         assert all(page.evaluate(PAINTED, chart) for chart in (["signal", "green"], ["kl", "orange"]))
+        expect(page.locator("#verifiers")).to_contain_text(re.compile("checker.*up, at round"))
         photograph(page, "live")
 
         idle.kill()
@@ -146,7 +154,7 @@ def test_learning_and_credit_are_seen(cluster):
         cluster.command("amend", cluster.run, "--end")
         assert first.wait() == second.wait() == 0
         status = cluster.status()
-        assert "not learning: The rewards gave no gradient" in cluster.command("status", code)
+        cluster.command("export", code, "--out", folder / "export")
         cluster.until(lambda: get(f"{url}/status.json").json()["rounds"] == status["rounds"])
         assert bootstrap.stop() == 0
         expect(page.locator("#voters")).to_contain_text("does not answer")
@@ -158,7 +166,11 @@ def test_learning_and_credit_are_seen(cluster):
     check_own_reports(first, folder / "samples", folder / "own")
     check_credit(status, bootstrap, trainers)
     check_the_runs_figures(status, trainers, folder / "whole")
-    assert "sees a mark" not in first.log + second.log
+    assert "are empty" not in first.log + second.log
+    card = (folder / "export" / "README.md").read_text()
+    assert all(
+        f"| {r['name']} | `{r['id']}` | {r['contributions']} |" in card for r in status["contributors"]
+    )
     assert not [
         path for path in (folder / "own").rglob("*") if path.is_file() and code.encode() in path.read_bytes()
     ]

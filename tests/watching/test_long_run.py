@@ -166,6 +166,10 @@ def test_an_ended_run_is_shown_from_its_folder(cluster):
         check_leaderboard_on_a_phone(page, status)
     assert text.wait() == 0 and dashboard.stop() == 0
     assert "held-out accuracy: 0.31 at round 0, 0.62 at round 511" in text.log and "paused" not in text.log
+    assert "not learning: The rewards gave no gradient" in text.log
+    assert re.search(
+        r"round +numeric +<b>format +signal +length +cut off +entropy +KL +gradient norm", text.log
+    )
     assert re.search(r"too fast +50 +400 +551 to 600 +50 +0 +\+0.200 +CLIPPED", text.log)
     tracked = from_tensorboard(reports)
     assert tracked["kl"] == {n: pytest.approx(n / 1e4) for n in range(1, ROUNDS + 1) if n not in UNREPORTED}

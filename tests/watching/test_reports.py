@@ -1,23 +1,32 @@
 """What a trainer tells the hubs, and what they make of it."""
 
 import asyncio
+import html
+import random
+import re
 from types import SimpleNamespace
 
 import pytest
+from markdown_it import MarkdownIt
 
 from pulse_peers.monitor.watching.contributors import Contributors
 from pulse_peers.monitor.watching.series import Series
+from pulse_peers.monitor.watching.stored import asking_home
+from pulse_peers.organiser.card import about_run
 from pulse_swarm.loco import StepReport
 from pulse_swarm.net.limits import MAX_REQUEST_BYTES
 from pulse_swarm.net.reports import courier, credit
 from pulse_swarm.net.transport.rpc import PeerFailure, Refused
 from pulse_swarm.node.telling import learning_report, verdict_report
+from pulse_swarm.protocol.identity import peer_name
+from pulse_swarm.protocol.presence import Presence, Score
 from pulse_swarm.protocol.records import MAX_ENTRIES
 from pulse_swarm.protocol.reports import GetLearning, RoundLearning, Standing, TellLearning
 from pulse_swarm.protocol.requests import Refusal
 from pulse_swarm.protocol.wire import decode
 from pulse_swarm.rl.figures.learning import Learning
 from pulse_swarm.rl.figures.samples import Sample, ScoredGroup
+from pulse_swarm.storage.home import Home
 from pulse_swarm.tasks.task import Example
 from tests.protocol.parts import digest, ids, key, make_run
 from tests.watching.hub import Hub
@@ -121,6 +130,43 @@ def test_a_fault_that_goes_on_is_marked_until_it_stops(hub, fault, mark, rounds)
         hub.hear_verdicts("ab", round, a=verdict, b=FINE)
         marks.append([each.marks for each in hub.credits("ab")])
     assert marks[rounds - 2 : rounds] == [[(), ()], [(mark,), ()]] and marks[-1] == [(), ()]
+
+
+@pytest.mark.parametrize(
+    ("others", "own", "marked"),
+    [(0.03, -0.03, True), (0.03, 0.0, True), (0.0, -0.03, True), (0.03, 0.012, False), (0.002, 0.0, False)],
+    ids=["negates", "noise", "cancels another", "slow", "solved"],
+)
+def test_a_trainer_that_keeps_disagreeing_is_marked(hub, others, own, marked):
+    rng = random.Random(0)
+    for round in range(1, 21):
+        hub.close_round("abc")
+        means = {"a": own, "b": others, "c": others}
+        hub.hear_verdicts("abc", round, **{n: {"agreement": rng.gauss(m, 0.005)} for n, m in means.items()})
+        marks = [each.marks for each in hub.credits("abc")]
+        assert not any(marks[1:]) and (not marks[0] or (marked and round >= 10))
+    assert marks[0] == ("disagrees",) * marked
+
+
+async def test_a_model_card_shows_a_name_as_text_and_no_later_round(hub, tmp_path):
+    async def fail(*_):
+        raise PeerFailure("no answer")
+
+    name = "![x](http://a.b)|<b>\n*www.a.b*`"
+    for names in ("a", "a", "ab"):
+        hub.close_round(names)
+    for round, weights, accuracy in [(0, "m", 0.25), (1, "weights", 0.5), (3, "weights", 0.75)]:
+        score = Score(round=round, digest=digest(weights), accuracy=accuracy)
+        hub.figures.hear(key("s").id, Presence(sequence=0, role="inference", score=score))
+    hub.credit.hear_name(key("a").id, name)
+    hub.figures._write(), hub.credit.write()
+    with asking_home(Home(tmp_path), hub.history) as ask:
+        second, third = [await about_run(hub.history, [fail, ask], round) for round in (2, 3)]
+    assert "accuracy: not known for this round; it was 0.500 at round 1; the base model's is 0.250" in second
+    assert "accuracy: 0.750; the base model's is 0.250" in third and "Task: smaller-number" in third
+    cells = re.findall("<td.*?>(.*)</td>", MarkdownIt().enable("table").render(second))
+    shown = html.escape(name.replace("\n", "?"))
+    assert cells == [shown, f"<code>{peer_name(key('a').id)}</code>", "2", "1 to 2"]
 
 
 async def test_a_viewer_gets_every_credit_in_pages(hub, monkeypatch):

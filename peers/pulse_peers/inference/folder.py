@@ -174,10 +174,11 @@ def write_export(
     round: int,
     digest: bytes,
     base: Mapping[str, Tensor] | None = None,
+    about: str = "",
 ) -> None:
     """Write `weights` with `patches` applied. `out` appears only once it is whole and has `digest`.
 
-    `base` is the run's round 0, where `weights` are another round's.
+    `base` is the run's round 0, where `weights` are another round's. `about` ends the model card.
     """
     version, target = HeldVersion(round, digest), out.resolve()
     form = FolderForm(model_folder, base or weights)
@@ -195,12 +196,12 @@ def write_export(
             if not form.is_run_form:
                 weights_file.write(path, form.tensors(read_checkpoint(path)), version)
             form.write_files(staging)
-            _write_card(staging, run_id, model_name, version)
+            _write_card(staging, run_id, model_name, version, about)
 
 
-def _write_card(folder: Path, run_id: str, model_name: str, version: HeldVersion) -> None:
+def _write_card(folder: Path, run_id: str, model_name: str, version: HeldVersion, about: str = "") -> None:
     if (folder / CONFIG).exists():  # bare weights are no transformers model
-        write_atomically(folder / "README.md", _model_card(run_id, model_name, version))
+        write_atomically(folder / "README.md", _model_card(run_id, model_name, version) + about.encode())
 
 
 def _model_card(run_id: str, model_name: str, version: HeldVersion) -> bytes:

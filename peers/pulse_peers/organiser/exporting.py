@@ -1,9 +1,13 @@
 """`export`: a sealed version as a Hugging Face folder, from the swarm or from a stopped peer's home."""
 
+import asyncio
 from contextlib import closing
 from pathlib import Path
 
 from pulse_peers.inference.folder import write_export
+from pulse_peers.monitor.watching.stored import asking_home
+from pulse_peers.monitor.watching.view import asking
+from pulse_peers.organiser.card import about_run
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.base_model import BaseModel, fetch_base_model, open_base_model
 from pulse_swarm.node.config import PeerConfig
@@ -17,12 +21,21 @@ from pulse_swarm.sync.checkpoint import read_checkpoint
 
 
 def _write(
-    out: Path, run: Run, base: BaseModel, store: Store, plan: CatchUpPlan, round: int, digest: bytes
+    out: Path,
+    run: Run,
+    base: BaseModel,
+    store: Store,
+    plan: CatchUpPlan,
+    round: int,
+    digest: bytes,
+    about: str,
 ) -> str:
     first = base.weights()
     weights = read_checkpoint(store.path(plan.whole)) if plan.whole else first
     patches = list(map(store.path, plan.patches))
-    write_export(out, base.folder, weights, patches, run.id.hex(), run.spec.model.name, round, digest, first)
+    write_export(
+        out, base.folder, weights, patches, run.id.hex(), run.spec.model.name, round, digest, first, about
+    )
     return f"wrote round {round} (digest {digest.hex()}) to {out}"
 
 
@@ -35,8 +48,10 @@ async def export_from_swarm(config: PeerConfig, out: Path, round: int | None) ->
         choices = require_plans(swarm.history, swarm.store, round)
         base = await fetch_base_model(swarm)
         plan = await swarm.fetch_plan(choices, round)
+        hubs = [asking(swarm, hub) for hub in swarm.mesh.hubs() if hub in swarm.mesh.connected]
+        about = await about_run(swarm.history, hubs, round)
         return await compute(
-            _write, out, swarm.run, base, swarm.store, plan, round, digest_at(swarm.history, round)
+            _write, out, swarm.run, base, swarm.store, plan, round, digest_at(swarm.history, round), about
         )
 
 
@@ -54,5 +69,8 @@ def export_from_home(home: Home, out: Path, round: int | None) -> str:
         plan = local_plan(history, store, round)
         if plan is None or not all(map(store.verify, plan.payloads)):
             raise PulseError(f"{home.path} does not hold round {round}; export it with the join code instead")
-        message = _write(out, run, open_base_model(run.spec.model, home, store), store, plan, round, digest)
+        with asking_home(home, history) as ask:
+            about = asyncio.run(about_run(history, [ask], round))
+        base = open_base_model(run.spec.model, home, store)
+        message = _write(out, run, base, store, plan, round, digest, about)
         return message + (f"; the newest sealed round that it knows of is {newest}" if newest > round else "")

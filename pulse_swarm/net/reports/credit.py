@@ -7,9 +7,9 @@ from typing import Any
 
 from pulse_swarm.net.figures import OPEN_ROUNDS
 from pulse_swarm.net.limits import MAX_TRACKED_PEERS
-from pulse_swarm.net.reports.marks import WINDOW, marks_for
+from pulse_swarm.net.reports.marks import WINDOW, Judged, judged, marks_for
 from pulse_swarm.net.reports.table import Table
-from pulse_swarm.protocol.reports import MAX_CREDITS, Credit, CreditPage, GetCredits, TellVerdicts, Verdict
+from pulse_swarm.protocol.reports import MAX_CREDITS, Credit, CreditPage, GetCredits, TellVerdicts
 from pulse_swarm.protocol.wire import Count, Message
 from pulse_swarm.storage.history import History
 
@@ -24,7 +24,7 @@ class CreditRecord(Message):
     stepped: Count = 0  # the newest round in its steps
     screened: Count = 0  # and in its verdicts
     compared: Count = 0  # verdicts in the mean agreement
-    recent: tuple[Verdict, ...] = ()
+    recent: tuple[Judged, ...] = ()
 
 
 def attesters(history: History, round: int) -> frozenset[bytes]:
@@ -128,14 +128,14 @@ class CreditBook:
             if 2 * count > electorate:
                 del self._told[round]
                 self._settled.add(round)
-                verdicts = {verdict.peer: verdict for verdict in told.verdicts}
+                verdicts = {each.verdict.peer: each for each in judged(told.verdicts)}
                 for peer in verdicts.keys() & {entry.peer for entry in self._history.commit(round).entries}:
                     if round > self._counted_before.get(peer, (0, 0))[1]:
                         self._judge(round, verdicts[peer])
 
-    def _judge(self, round: int, verdict: Verdict) -> None:
-        record = self._record(verdict.peer)
-        credit, compared, recent = record.credit, record.compared, (*record.recent, verdict)[-WINDOW:]
+    def _judge(self, round: int, newest: Judged) -> None:
+        verdict, record = newest.verdict, self._record(newest.verdict.peer)
+        credit, compared, recent = record.credit, record.compared, (*record.recent, newest)[-WINDOW:]
         changes: dict[str, Any] = {
             "judged": credit.judged + 1,
             "clipped": credit.clipped + verdict.clipped,

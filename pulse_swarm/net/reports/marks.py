@@ -1,25 +1,53 @@
 """When a trainer's recent contributions deserve the organiser's attention. A mark changes nothing in the run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from statistics import fmean, median_high, stdev
 
-from pulse_swarm.protocol.reports import Mark, Verdict
+from pulse_swarm.protocol.reports import Agreement, Mark, Verdict
+from pulse_swarm.protocol.wire import Message
 
 WINDOW = 20  # contributions
+# Honest agreement runs from 0.1 down to nothing as a task gets solved, and noise has none. So a contribution
+# is held against its round's median: it falls short if it has under a quarter of that, and is clearly below it.
+SHARE_OF_USUAL = 0.25
+LEAST_GAP = 0.005
+STANDARD_ERRORS = 3
 
 ADVICE: dict[Mark, str] = {
     "clipped": "are far larger than the others', and are scaled down; check the learning rate",
     "left out": "are left out by screening; `pulse-swarm status` gives the reason",
     "sends nothing": "are empty while others' are not; check that the steps change the weights",
-    "disagrees": "do not point the way that the others' do; check the data, the reward and the sign of the loss",
+    "disagrees": "do not point the way that the others' do; check the data, the reward and the optimizer",
 }
 
 
-def marks_for(recent: Sequence[Verdict]) -> tuple[Mark, ...]:
-    """`recent` is up to WINDOW verdicts, oldest first."""
-    last = recent[-10:]
+class Judged(Message):
+    verdict: Verdict
+    usual: Agreement = 0.0  # the median agreement in its round
+
+
+def judged(verdicts: Collection[Verdict]) -> list[Judged]:
+    """Each of one round's verdicts, beside the rest."""
+    usual = median_high([each.agreement for each in verdicts if each.agreement is not None] or [0.0])
+    return [Judged(verdict=verdict, usual=usual) for verdict in verdicts]
+
+
+def marks_for(recent: Sequence[Judged]) -> tuple[Mark, ...]:
+    """`recent` is one trainer's, oldest first."""
+    last = [each.verdict for each in recent[-10:]]
     found: dict[Mark, bool] = {
         "clipped": sum(verdict.clipped for verdict in last) >= 3,
         "left out": sum(verdict.left_out is not None for verdict in last) >= 3,
         "sends nothing": sum(verdict.empty for verdict in last) >= 8,
+        "disagrees": _falls_short(recent[-WINDOW:]),
     }
     return tuple(mark for mark, holds in found.items() if holds)
+
+
+def _falls_short(recent: Sequence[Judged]) -> bool:
+    gaps = [
+        min(SHARE_OF_USUAL * each.usual, each.usual - LEAST_GAP) - each.verdict.agreement
+        for each in recent
+        if each.verdict.agreement is not None
+    ]
+    return len(gaps) >= WINDOW // 2 and bool(fmean(gaps) > STANDARD_ERRORS * stdev(gaps) / len(gaps) ** 0.5)

@@ -32,7 +32,8 @@ class Contributors:
             self._first.setdefault(entry.peer, commit.round)
             self._last[entry.peer] = commit.round
 
-    async def read(self, ask: Ask) -> None:
+    async def read(self, ask: Ask) -> bool:
+        """False if the hub is of a release that keeps no credits."""
         after = b""
         for _ in range(MAX_PAGES):
             page = await ask(GetCredits(after=after), CreditPage)
@@ -40,6 +41,7 @@ class Contributors:
                 self._credits[after := credit.peer] = credit
             if not page or not page.more:
                 break
+        return page is not None
 
     def rows(self, present: Collection[bytes] | None) -> list[dict[str, Any]]:
         """Most contributions first. `present` is None while no one can say who is."""

@@ -1,0 +1,62 @@
+"""What an export's model card says of its run: the task, the score and the contributors."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import takewhile
+
+from pulse_peers.monitor.watching.contributors import Ask, Contributors
+from pulse_peers.monitor.watching.text import line
+from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.protocol.requests import MAX_FIGURES, FiguresPage, GetFigures
+from pulse_swarm.protocol.spec import EXTERNAL, RunSpec
+from pulse_swarm.storage.history import History
+
+
+async def about_run(history: History, hubs: Iterable[Ask], round: int) -> str:
+    """Markdown. Names and scores come from the hubs; if none answers, the card does without them."""
+    contributors, scores = Contributors(), dict[int, float]()
+    for commit in takewhile(lambda commit: commit.round <= round, history.commits(0)):
+        contributors.count(commit)
+    for ask in hubs:
+        with suppress(PeerFailure):
+            scores = await _scores(ask, round) | scores
+            if await contributors.read(ask):
+                break
+    text = f"- Task: {_task(history.chain.run.spec)}\n- Held-out accuracy: {_score(scores, round)}\n"
+    if rows := contributors.rows(None):
+        text += "\n## Contributors\n\nNames are the trainers' own choice.\n\n"
+        text += "| name | peer | contributions | rounds |\n| --- | --- | ---: | --- |\n"
+    for row in rows:
+        rounds = f"{row['first_round']} to {row['last_round']}"
+        text += f"| {_literal(row['name'])} | `{row['id']}` | {row['contributions']} | {rounds} |\n"
+    return text
+
+
+async def _scores(ask: Ask, round: int) -> dict[int, float]:
+    """Of the base model, and of the rounds that lead up to this one."""
+    pages = [await ask(GetFigures(after=after), FiguresPage) for after in {-1, max(-1, round - MAX_FIGURES)}]
+    figures = [each for page in pages if page for each in page.rounds if each.round <= round]
+    return {each.round: each.accuracy for each in figures if each.accuracy is not None}
+
+
+def _score(scores: dict[int, float], round: int) -> str:
+    base = f"; the base model's is {scores[0]:.3f}" if round and 0 in scores else ""
+    if round in scores:
+        return f"{scores[round]:.3f}{base}"
+    last = max(scores, default=0)
+    return (
+        "not known for this round" + (f"; it was {scores[last]:.3f} at round {last}" if last else "") + base
+    )
+
+
+def _task(spec: RunSpec) -> str:
+    if spec.settings.task == EXTERNAL:
+        return "the organiser's own training loop"
+    rewards = f", rewarded by {', '.join(reward.name for reward in spec.task.rewards)}" if spec.task else ""
+    return _literal(spec.settings.task + rewards)
+
+
+def _literal(text: str) -> str:
+    """Markdown that shows the text, and makes no link, image or tag of it."""
+    return re.sub(r"[\\`*_\[\]<>|&~$@:]|(?<=www)\.", r"\\\g<0>", line(text), flags=re.IGNORECASE)
