@@ -92,6 +92,12 @@ def test_what_a_volunteer_lacks_is_named_at_join_and_local_samples_fill_in(clust
     join, home = cluster.join, tmp_path / "home"
     lacking = cluster.failure("train", join, "--home", home)
     assert "the reward 'bonus' is not installed" in lacking and "the package some-rewards 1.0" in lacking
+    doctor = cluster.spawn("doctor", join, "--home", home)
+    assert doctor.wait() == 1
+    assert (
+        "FAIL rewards the reward 'bonus' is not installed; install the package some-rewards 1.0"
+        in " ".join(doctor.log.split())
+    )
     small = cluster.spawn("train", join, "--home", home, prepare=[installed, have_little_memory])
     assert small.wait() == 1 and "of memory, and 1.0 MB is free" in small.log
     assert not (home / "model").exists()

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from pulse_peers.monitor.doctor import machine, room
 from pulse_peers.monitor.doctor.findings import Finding
 from pulse_peers.monitor.doctor.model import check_model_access
+from pulse_peers.monitor.doctor.rewards import check_rewards
 from pulse_peers.terminal import plain_console
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
@@ -138,6 +139,8 @@ class Doctor:
             self._show(
                 await network.check_run(good.run, good.address.peer, client), network.check_clock(good)
             )
+            if role == "trainer" and good.run.spec.task:
+                self._show(await check_rewards(good.run.spec.task, good.address.peer, client))
             needed = role == "bootstrap" or home.identity().id in good.run.spec.voters
             self._show(await network.check_inbound(good, client, self._patient.port, needed))
             if daemon.udp:
