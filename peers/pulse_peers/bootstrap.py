@@ -4,6 +4,8 @@ import logging
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
+from pulse_peers import bootstrap_flags
+from pulse_swarm.concurrency import Notice
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
@@ -18,6 +20,9 @@ from pulse_swarm.storage.home import PRIVATE, Home
 log = logging.getLogger(__name__)
 
 OPEN_UP = "--listen /ip4/0.0.0.0/tcp/4001 --announce /ip4/YOUR_PUBLIC_IP/tcp/4001"
+UNNAMED = (
+    "peers use this bootstrap only once the organiser has run: pulse-swarm amend RUN_DIR --bootstraps {}"
+)
 
 
 def _starting_code(home: Home, join: JoinCode | None, options: Options) -> JoinCode:
@@ -46,6 +51,7 @@ def _starting_code(home: Home, join: JoinCode | None, options: Options) -> JoinC
 
 async def bootstrap(folder: Path, join: JoinCode | None, options: Options, metrics: Metrics) -> None:
     home = Home(folder)
+    given, options = options, bootstrap_flags.recall(home, options)
     code = _starting_code(home, join, options)
     from pulse_swarm.net.averager import SparseAverager
     from pulse_swarm.net.rollouts import pass_requests_on
@@ -59,8 +65,18 @@ async def bootstrap(folder: Path, join: JoinCode | None, options: Options, metri
         log.info("bootstrap %s of run %s, at round %d", peer_name(me), swarm.run.id.hex()[:12], chain.round)
         if code.is_loopback:
             log.info("only this machine can join; to let others in, add: %s", OPEN_UP)
+        elif options.direct_links:
+            log.info(
+                "for peers behind NAT to link directly, open port %d for UDP too",
+                mesh.own_addresses()[0].port,
+            )
+        if options != given:
+            log.info("listening as at the last start; give --listen to change that")
+        bootstrap_flags.remember(home, options)
+        unnamed = Notice("the organiser has named this bootstrap")
         written, round = None, chain.round
         while True:
+            unnamed.set(None if mesh.is_hub(me) else UNNAMED.format(peer_name(me)))
             others = [
                 address for peer in mesh.hubs() if mesh.is_bootstrap(peer) for address in mesh.addresses(peer)
             ]

@@ -64,6 +64,12 @@ class SparseAverager:
 
     def announce(self, state: State, round: int, digest: bytes) -> None:
         self._swarm.update(state=state, round=round, digest=digest)
+        if self._is_far_behind():
+            self._swarm.transfer.want("offers", {})
+
+    def _is_far_behind(self) -> bool:
+        """Such a peer needs all of its link for older rounds. A bootstrap fetches for others."""
+        return self._swarm.check_ins.presence.state == "catching up" and self._swarm.role != "bootstrap"
 
     def attest(self, version: Version | None) -> None:
         if version:
@@ -85,6 +91,8 @@ class SparseAverager:
         """Start on a contribution before its commit, so that the exchange overlaps the vote."""
         chain = self._chain
         if len(data) > 1024 or not self._rates.allow(origin) or origin == self._swarm.identity.id:
+            return
+        if self._is_far_behind():
             return
         try:
             signed = decode(data, SignedOffer)

@@ -79,7 +79,7 @@ class Swarm:
             self.changed,
         )
         self.update = self.check_ins.update
-        self.archive = Archive(history, self.store, self.transfer)
+        self.archive = Archive(history, self.store, self.transfer, self._hindmost)
         self.archive.pins += [self._announced, self.voting.wanted, self.voting.wanted_later]
         self._figures = Figures(home.path / "figures.sqlite", history, self._is_hub)
         self._reach = Reach(daemon, client, self.mesh, bool(options.announce))
@@ -161,6 +161,10 @@ class Swarm:
     def _is_hub(self) -> bool:
         return self.role == "bootstrap" or self.voting.is_voter
 
+    def _hindmost(self) -> int:
+        rounds = (signed.body.round for signed in self.roster.present() if signed.signer != self.identity.id)
+        return min(rounds, default=self.chain.round)
+
     def _is_hidden(self) -> bool:
         return self.check_ins.presence.reachable is False and not self.voting.is_voter
 
@@ -203,7 +207,10 @@ class Swarm:
 
     async def require_sync(self) -> None:
         if not await self.sync(15):
-            raise PulseError("no bootstrap or voter of this run answers; check that one is running")
+            mismatch = self.client.mismatches.among(self.chain.voters)
+            raise PulseError(
+                mismatch or "no bootstrap or voter of this run answers; check that one is running"
+            )
 
     async def fetch_plan(self, choices: list[CatchUpPlan], round: int) -> CatchUpPlan:
         """Fetch the first of the plans to a round that peers can supply."""

@@ -1,8 +1,10 @@
 """What every joining command is given: a join code, a home and network options."""
 
+import os
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,9 +16,10 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
+from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Role
-from pulse_swarm.storage.home import Home
+from pulse_swarm.storage.home import Home, read_key
 from pulse_swarm.text import decode_text
 
 if TYPE_CHECKING:
@@ -44,6 +47,17 @@ def read_join(text: str) -> JoinCode:
         return JoinCode.parse(decode_text(data, errors="replace"))
     except PulseError as error:
         raise PulseError(f"{path}: {error}") from None
+
+
+def read_join_to_look(text: str) -> JoinCode:
+    """Beside the owner's key it makes an invite of its own, since the one in join.txt may have been revoked."""
+    code, path = read_join(text), Path(os.path.expanduser(text))
+    home = Home(path if os.path.isdir(path) else path.parent)
+    if path not in (home.path, home.join_file) or not os.access(home.owner_key, os.R_OK):
+        return code
+    return replace(
+        code, invite=Invite.issue(read_key(home.owner_key), code.run, secrets.token_bytes(16), "inference", 1)
+    )
 
 
 def default_home(code: JoinCode, name: str) -> Path:

@@ -13,6 +13,7 @@ from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.anchors import store_anchor
 from pulse_swarm.node.base_model import BaseModel
 from pulse_swarm.node.held_weights import Holder
+from pulse_swarm.node.lag import Lag
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import Ref
@@ -32,6 +33,7 @@ class Follower:
         self._suspect = False  # a patch has failed on the holder's weights
         self._trail: set[Ref] = set()  # rebuilds the holder's version with no network
         self._trouble = Notice("following again")
+        self._lag = Lag()
         self._under_way: list[Ref] = []
         swarm.archive.wishes.append(lambda: self._trail)
         swarm.archive.pins.append(lambda: self._under_way)
@@ -53,6 +55,7 @@ class Follower:
             if (holder.round, holder.digest) != (round, digest):
                 await self._move(round, digest)
                 log.info("at round %d, digest %s", round, digest.hex()[:8])
+                self._lag.note(self._swarm.chain.sealed_round - round)
             self._suspect = False
             self._metrics.write("applied", round=round, digest=holder.digest.hex())
             await self._keep_trail()

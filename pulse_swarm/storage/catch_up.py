@@ -1,6 +1,7 @@
 """Which payloads are retained, and the cheapest way through them to a sealed version."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.records import Snapshot, Version
@@ -11,6 +12,33 @@ from pulse_swarm.storage.payloads import Store
 ROUNDS_BEHIND = 4  # of contributions kept behind a snapshot, so that a short lag never costs a snapshot
 
 
+@dataclass
+class _Read:
+    """What has been read of a log since its newest snapshot, so that no call decodes a commit twice."""
+
+    snapshot: Snapshot | None
+    round: int
+    payloads: dict[Ref, int] = field(default_factory=dict)
+    spare: list[Ref] | None = None
+
+
+_read: WeakKeyDictionary[History, _Read] = WeakKeyDictionary()
+
+
+def _since_snapshot(history: History) -> _Read:
+    snapshot = history.chain.snapshot
+    floor = snapshot.round if snapshot else 0
+    if history not in _read or _read[history].snapshot != snapshot:
+        _read[history] = _Read(snapshot, floor)
+    read = _read[history]
+    for commit in history.commits(read.round):
+        if commit.sealed and commit.sealed.round > floor:
+            read.payloads[commit.sealed.patch] = commit.sealed.round
+        read.payloads |= {entry.payload: commit.round for entry in commit.entries}
+        read.round = commit.round
+    return read
+
+
 def essential(history: History) -> dict[Ref, int]:
     """What rebuilds the run, oldest first with its round: its files, the newest snapshot, and all since."""
     chain = history.chain
@@ -18,10 +46,7 @@ def essential(history: History) -> dict[Ref, int]:
     rounds = dict.fromkeys(chain.run.spec.files, 0)
     if chain.snapshot:
         rounds |= {chain.snapshot.anchor: floor, chain.snapshot.state: floor}
-    for commit in history.commits(floor):
-        if commit.sealed and commit.sealed.round > floor:
-            rounds[commit.sealed.patch] = commit.sealed.round
-        rounds |= {entry.payload: commit.round for entry in commit.entries}
+    rounds |= _since_snapshot(history).payloads
     if chain.seal:
         rounds[chain.seal.version.patch] = chain.round
     return rounds
@@ -29,9 +54,13 @@ def essential(history: History) -> dict[Ref, int]:
 
 def spare(history: History) -> list[Ref]:
     """What is kept behind the snapshot while there is room, because it is a cheaper way forward."""
-    snapshot = history.chain.snapshot
-    if snapshot is None:
-        return []
+    read = _since_snapshot(history)
+    if read.spare is None:
+        read.spare = _behind(history, read.snapshot) if read.snapshot else []
+    return list(read.spare)
+
+
+def _behind(history: History, snapshot: Snapshot) -> list[Ref]:
     rounds = range(max(1, snapshot.round - ROUNDS_BEHIND + 1), snapshot.round + 1)
     refs = [entry.payload for round in rounds for entry in history.commit(round).entries]
     budget = snapshot.anchor.size

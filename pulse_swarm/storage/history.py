@@ -2,7 +2,7 @@
 
 import logging
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pulse_swarm.disk import write_atomically
@@ -35,6 +35,8 @@ class History:
     def __init__(self, path: Path, run: Run) -> None:
         self.chain = Chain(run)
         self.snapshots: list[Snapshot] = []
+        self._skipped = 0  # rounds of which a reader that began at a bookmark has no certificates
+        self._skipped_versions: dict[int, Version] = {}
         self._doubt = path.with_suffix(".doubt")
         if not path.exists():
             write_atomically(self._doubt, b"")
@@ -95,6 +97,15 @@ class History:
     def vouch(self) -> None:
         self._doubt.unlink(missing_ok=True)
 
+    def hurry(self) -> None:
+        """For a log that is thrown away after use, and so need not wait for the disk."""
+        self._db.execute("PRAGMA synchronous = OFF")
+
+    def skip(self, versions: Iterable[Version]) -> None:
+        """Go on from where `chain` has been set to, knowing only these versions of the rounds before."""
+        self._skipped = self.chain.round
+        self._skipped_versions = {version.round: version for version in versions}
+
     def close(self) -> None:
         self._db.close()
 
@@ -126,11 +137,14 @@ class History:
             self._extend(record.commit)
         return True
 
-    def certificates(self, after: int) -> Iterator[Certificate]:
+    def encoded(self, after: int) -> Iterator[bytes]:
         query = "SELECT round, data FROM certificates WHERE round > ? ORDER BY round LIMIT 1"
         while row := self._db.execute(query, (after,)).fetchone():
             after = row[0]
-            yield self._decode(row[1], Certificate)
+            yield row[1]
+
+    def certificates(self, after: int) -> Iterator[Certificate]:
+        return (self._decode(data, Certificate) for data in self.encoded(after))
 
     def commits(self, after: int) -> Iterator[Commit]:
         return (certificate.commit for certificate in self.certificates(after))
@@ -140,6 +154,8 @@ class History:
 
     def version(self, round: int) -> Version | None:
         """The round's version, if it is sealed."""
+        if round < self._skipped:
+            return self._skipped_versions.get(round)
         if round < self.chain.round:
             return self.commit(round + 1).sealed
         return self.chain.seal.version if self.chain.seal and round == self.chain.round else None

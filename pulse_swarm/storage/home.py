@@ -19,7 +19,7 @@ PRIVATE = 0o600
 # What any peer may delete or replace in its home.
 OWN_NAMES = (
     *("lock", "spec", "votes", "peers", "port", "parked", "log.sqlite", "log.doubt", "log.damaged"),
-    *("figures.sqlite", "payloads", "model", "converted", "scratch", "bootstraps"),
+    *("figures.sqlite", "payloads", "model", "converted", "scratch", "bootstraps", "flags"),
 )
 
 

@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 import network_direct
 import network_lab as lab
 import network_peers as peers
+import network_rejoin
 import record_payloads
 from network_lab import Driver, ask, crew, judge
 from network_stock import averager
@@ -31,6 +32,7 @@ PARTS = {
     "stock": "its baseline",
     "large": "the 18 MB exchange",
     "direct": "direct links and a 20 MB patch",
+    "rejoin": "a trainer that comes back on a slow link",
 }
 SOURCES = {"bootstrap": "the bootstrap", "trainer": "a trainer"}
 
@@ -182,6 +184,8 @@ def measure(arguments: argparse.Namespace, parts: list[str]) -> bool:
         if "direct" in parts:
             sources = [SOURCES[name] for name in arguments.sources]
             verdicts += network_direct.measure(Path(scratch, "direct"), arguments.networks, sources)
+        if "rejoin" in parts:
+            verdicts += network_rejoin.measure(Path(scratch, "rejoin"), arguments.exchanges)
     return all(verdicts)
 
 
@@ -203,6 +207,8 @@ def main() -> None:
     parser.add_argument(
         "--sources", nargs="*", default=list(SOURCES), choices=SOURCES, help="who makes the patch in `direct`"
     )
+    exchanges = network_rejoin.EXCHANGES
+    parser.add_argument("--exchanges", nargs="+", default=exchanges, choices=exchanges, help="for `rejoin`")
     arguments = parser.parse_args()
     parts = [part for part in arguments.only if part not in arguments.skip]
     lab.check()

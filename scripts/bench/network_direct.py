@@ -1,5 +1,6 @@
 """Direct links: how often they are made, and what a large patch then costs the bootstrap."""
 
+import os
 import random
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from typing import Any
 
 import network_lab as lab
 import network_peers as peers
+import psutil
 from network_lab import Driver, ask, crew, judge
 from network_members import await_links, member
 
@@ -40,14 +42,17 @@ def _spread(holder: Driver, trainer: Driver, followers: list[Driver], round: int
     ask([trainer], ("close", round))
     (patch,) = ask([holder], ("store", PATCH_BYTES, round))
     sent, started = lab.server_traffic()[0], time.monotonic()
+    psutil.cpu_percent()
     ask([trainer], ("attest", round, patch))
     heard, ends = zip(*ask(followers, ("follow", round)), strict=True)
+    print(f"{'':8}this machine's cores were {psutil.cpu_percent():.0f}% busy; near 100%, they set the pace")
     return max(ends) - started, (lab.server_traffic()[0] - sent) / PATCH_BYTES, max(heard) - min(heard)
 
 
 def _network(name: str, scratch: Path, sources: list[str]) -> tuple[Counter[str], list[bool]]:
     """The trainer has a home of its own, beside the sixteen."""
     keeping, loss, most = NETWORKS[name]
+    os.environ.update(GOMAXPROCS="1", GOGC="off", GOMEMLIMIT="256MiB")  # eighteen daemons share these cores
     nats = [("keeping", "shifting")[index % 2] for index in range(keeping + 1)]
     homes = lab.build(nats + ["random"] * (HOMES - keeping), ROUND_TRIP, loss)
     print(f"{keeping} of {HOMES} NATs keep a mapping; {ROUND_TRIP * 1000:.0f} ms round trip, {loss:.0%} loss")

@@ -167,10 +167,30 @@ def block_udp(index: int) -> None:
     _run(f"ip netns exec router{index} nft insert rule inet firewall through meta l4proto udp drop")
 
 
+def limit_downlink(index: int, bytes_per_second: float) -> None:
+    _run(
+        f"tc -n router{index} qdisc replace dev lan root tbf rate {bytes_per_second:.0f}bps burst 16kb latency 200ms"
+    )
+
+
+def enter(namespace: str) -> None:
+    with open(f"/run/netns/{namespace}") as file:
+        if ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET):
+            raise PulseError(f"cannot enter the namespace {namespace}")
+
+
+def _traffic(namespace: str, device: str) -> tuple[int, int]:
+    counts = json.loads(_output(f"ip -n {namespace} -json -statistics link show {device}"))[0]["stats64"]
+    return counts["tx"]["bytes"], counts["rx"]["bytes"]
+
+
 def server_traffic() -> tuple[int, int]:
     """Bytes that the server's interface has sent and received, headers included."""
-    counts = json.loads(_output("ip -n server -json -statistics link show wan"))[0]["stats64"]
-    return counts["tx"]["bytes"], counts["rx"]["bytes"]
+    return _traffic("server", "wan")
+
+
+def received(home: str) -> int:
+    return _traffic(home, "eth0")[1]
 
 
 def judge(claim: str, met: bool) -> bool:
@@ -198,9 +218,7 @@ class Driver:
         self._name = f"the {work.__name__} in {namespace}"
 
         def main() -> None:
-            with open(f"/run/netns/{namespace}") as file:
-                if ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET):
-                    raise PulseError(f"cannot enter the namespace {namespace}")
+            enter(namespace)
             asyncio.run(work(Orders(theirs), *args))
 
         self._process = multiprocessing.get_context("fork").Process(target=main)

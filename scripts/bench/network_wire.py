@@ -15,7 +15,7 @@ from pulse_swarm.errors import PulseError
 
 _TUNSETIFF, _IFF_TUN, _IFF_NO_PI = 0x400454CA, 0x1, 0x1000
 _DESTINATION = slice(16, 20)  # in an IPv4 header
-TICK_SECONDS = 0.001
+TICK_SECONDS = 0.004
 
 
 class Wire:
@@ -48,13 +48,14 @@ class Wire:
             poll.register(device, select.EPOLLIN)
         under_way: deque[tuple[float, int, bytes]] = deque()
         while True:
-            time.sleep(TICK_SECONDS)  # so that packets are handled in batches
+            # Batches cost far less CPU. A packet waits half a tick to be read, and half to be written.
+            time.sleep(TICK_SECONDS)
             ready = poll.poll(0 if under_way else None)
             now = time.monotonic()
             for device, _ in ready:
                 with suppress(BlockingIOError):
                     while packet := os.read(device, 2048):
                         if (to := self._devices.get(packet[_DESTINATION])) and chance() >= self._loss:
-                            under_way.append((now + self._delay, to, packet))
+                            under_way.append((now + self._delay - TICK_SECONDS, to, packet))
             while under_way and under_way[0][0] <= now:
                 os.write(*under_way.popleft()[1:])

@@ -8,6 +8,7 @@ from pulse_swarm.protocol.paxos import Votes
 from pulse_swarm.protocol.records import Snapshot
 from pulse_swarm.protocol.spec import CODEC
 from pulse_swarm.protocol.wire import BadMessage
+from pulse_swarm.storage.backlog import Backlog
 from pulse_swarm.storage.catch_up import essential, plans, require_plans, spare
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home
@@ -75,6 +76,31 @@ def test_what_is_retained(history):
     assert set(spare(history)) == {ref(("x", r)) for r in (5, 6, 7, 8)} | {
         version(r).patch for r in (6, 7, 8)
     }
+
+
+def test_what_is_kept_for_a_peer_that_is_behind(history):
+    backlog, chain = Backlog(history), history.chain
+    assert backlog.after(8) == []
+    assert set(backlog.after(1)) == {
+        payload for r in range(2, 9) for payload in (ref(("x", r)), version(r).patch)
+    }
+
+    # Snapshots of 1,600 bytes leave room for three payloads of each kind.
+    later = [
+        Snapshot(round=r, digest=digest(r), state=ref(("state", r), 1600), anchor=ref(("anchor", r)))
+        for r in (10, 11, 12)
+    ]
+    for snapshot in later:
+        sealed = version(snapshot.round, base=8 if snapshot.round == 10 else snapshot.round - 1)
+        assert history.add(certify(chain, next_commit(chain, "x", sealed=sealed, snapshot=snapshot)))
+    assert set(backlog.after(0)) == {
+        payload for r in (10, 11, 12) for payload in (ref(("x", r)), version(r).patch)
+    }
+    assert backlog.snapshots({SNAPSHOT.state}.__contains__) == [SNAPSHOT.state, SNAPSHOT.anchor]
+    assert backlog.snapshots(lambda _: True) == [
+        part for one in later[:2] for part in (one.state, one.anchor)
+    ]
+    assert essential(history) == {later[2].anchor: 12, later[2].state: 12, ref(("x", 13)): 13}
 
 
 def test_the_cheaper_route_comes_first(history, tmp_path):

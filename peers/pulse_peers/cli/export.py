@@ -26,7 +26,7 @@ def export(
     """Write a sealed version as a Hugging Face folder."""
     from pulse_peers.organiser import exporting
     from pulse_swarm.node import process
-    from pulse_swarm.node.config import PeerConfig, read_join
+    from pulse_swarm.node.config import PeerConfig, read_join_to_look
     from pulse_swarm.storage.home import Home, HomeInUse
 
     if os.path.isdir(join):
@@ -38,4 +38,6 @@ def export(
                 raise HomeInUse(
                     f"a peer is running in {join}; stop it, or export with the join code"
                 ) from None
-    print(process.completed(exporting.export_from_swarm(PeerConfig(read_join(join), home), out, round)))
+    print(
+        process.completed(exporting.export_from_swarm(PeerConfig(read_join_to_look(join), home), out, round))
+    )

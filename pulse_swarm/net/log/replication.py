@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
 
 from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal
 from pulse_swarm.net.limits import GOSSIP_PER_SECOND, MAX_REPLY_BYTES, MAX_REQUEST_BYTES, Rates
@@ -12,18 +14,32 @@ from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.records import Certificate, Seal
-from pulse_swarm.protocol.requests import MAX_PAGE, Done, GetLog, LogPage
-from pulse_swarm.protocol.wire import BadMessage, decode
+from pulse_swarm.protocol.requests import MAX_PAGE, CheckIn, Done, GetLog, Head, LogPage
+from pulse_swarm.protocol.wire import VERSION, BadMessage, Message, decode, pack, unpack
 from pulse_swarm.storage.history import History
 
 log = logging.getLogger(__name__)
 
 MAX_PULLS = 4
+PROGRESS_SECONDS = 3.0
 GOSSIP_FANOUT = 12  # past this many subscribers, GossipSub forwards at once to only half as many
 
 
 def topic(run: bytes, name: str) -> str:
     return f"pulse-swarm/1/{run.hex()}/{name}"
+
+
+class StoredLogPage(Message):
+    """Goes out as a LogPage. Its certificates were checked when they were stored, and are not parsed again."""
+
+    certificates: tuple[bytes, ...]
+    seal: Seal | None
+    more: bool
+
+    def encode(self) -> bytes:
+        fields = self.model_dump(exclude_defaults=True)
+        fields["certificates"] = [cast(tuple[object, ...], unpack(data))[-1] for data in self.certificates]
+        return pack((VERSION, LogPage.__name__, fields))
 
 
 class Replication:
@@ -105,7 +121,7 @@ class Replication:
 
     async def pull(self, peer: bytes) -> bool:
         """Whether the peer answered, and we now hold all that it does."""
-        chain = self._history.chain
+        chain, reported = self._history.chain, time.monotonic()
         try:
             while True:
                 before = chain.round
@@ -117,6 +133,10 @@ class Replication:
                     self.add(page.seal)
                 if not page.more or chain.round == before:
                     return not page.more
+                if time.monotonic() - reported > PROGRESS_SECONDS:
+                    head = await self._client.attempt(peer, CheckIn(presence=None), Head)
+                    log.info("reading the log: round %d%s", chain.round, f" of {head.round}" if head else "")
+                    reported = time.monotonic()
         except Outdated as error:
             self._outdated.set(str(error))
         except PeerFailure:
@@ -125,12 +145,12 @@ class Replication:
             log.warning("ignoring the log of peer %s: %s", short_name(peer), error)
         return False
 
-    async def answer_log(self, _: bytes, request: GetLog) -> LogPage:
-        certificates: list[Certificate] = []
+    async def answer_log(self, _: bytes, request: GetLog) -> StoredLogPage:
+        certificates: list[bytes] = []
         size = 0
-        for certificate in self._history.certificates(request.after):
-            size += len(certificate.encode())
+        for certificate in self._history.encoded(request.after):
+            size += len(certificate)
             if len(certificates) == MAX_PAGE or size > MAX_REPLY_BYTES // 4:
-                return LogPage(certificates=tuple(certificates), seal=None, more=True)
+                return StoredLogPage(certificates=tuple(certificates), seal=None, more=True)
             certificates.append(certificate)
-        return LogPage(certificates=tuple(certificates), seal=self._history.chain.seal, more=False)
+        return StoredLogPage(certificates=tuple(certificates), seal=self._history.chain.seal, more=False)

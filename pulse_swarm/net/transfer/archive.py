@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from pulse_swarm.net.transfer.transfer import Transfer
 from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.storage.backlog import Backlog
 from pulse_swarm.storage.catch_up import essential, spare
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.payloads import Store
@@ -15,8 +16,13 @@ PERIOD_SECONDS = 2.0
 
 
 class Archive:
-    def __init__(self, history: History, store: Store, transfer: Transfer) -> None:
+    """`hindmost` gives the round of the peer that is furthest behind."""
+
+    def __init__(
+        self, history: History, store: Store, transfer: Transfer, hindmost: Callable[[], int]
+    ) -> None:
         self._history, self._store, self._transfer = history, store, transfer
+        self._backlog, self._hindmost = Backlog(history), hindmost
         self.pins: list[Callable[[], Iterable[Ref]]] = []  # each names payloads that its owner still needs
         self.wishes: list[Callable[[], Iterable[Ref]]] = []  # and these what it would keep, given room
         self._archivist, self._disabled = True, True  # until `run` knows better
@@ -64,13 +70,19 @@ class Archive:
     def _pinned(self) -> list[Ref]:
         return [*self._transfer.busy_with, *(ref for pin in self.pins for ref in pin())]
 
+    def _for_others(self) -> list[Ref]:
+        """Without these, a peer on a slow link would see each snapshot go before it had fetched it."""
+        backlog = self._backlog.after(self._hindmost()) if self._archivist else []
+        return backlog + self._backlog.snapshots(self._transfer.is_in_demand)
+
     def _prune(self, needed: list[Ref], room: int) -> None:
         """Under pressure the spares go, and then whatever a peer could fetch again from the voters."""
         if self._archivist and self._disabled:
             return
         pinned = self._pinned()
         kept = [*pinned, *needed, *(ref for wish in self.wishes for ref in wish())]
-        tiers = [(kept + spare(self._history), IDLE_SECONDS), (kept, PERIOD_SECONDS)]
+        spares = kept + spare(self._history)
+        tiers = [(spares + self._for_others(), IDLE_SECONDS), (spares, IDLE_SECONDS), (kept, PERIOD_SECONDS)]
         if not self._archivist:
             tiers.append((pinned + self._history.chain.run.spec.files, PERIOD_SECONDS))
         for keep, idle in tiers:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from pulse_swarm.concurrency import Signal
 from pulse_swarm.net.transfer.links import Link
 
 
@@ -16,6 +17,7 @@ class Donor:
     link: Link
     spared: bool  # a bootstrap, for whose traffic someone pays
     task: asyncio.Task[None] = field(init=False)
+    changed: Signal = field(default_factory=Signal)
     offered: int = 0
     asking: int = 0
     dealt: int = 0  # by a bootstrap, to us alone

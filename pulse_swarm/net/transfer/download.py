@@ -46,6 +46,7 @@ MIN_DEALT_CHUNKS = 4  # a smaller payload is not worth the hops
 IDLE_SECONDS = 2.0  # after which a donor with nothing to offer gives way to another
 REST_SECONDS = 0.5
 TICK_SECONDS = 0.1
+SURVEY_SECONDS = 0.25
 FRAMING = 1024  # bytes of a reply around its data
 
 
@@ -132,7 +133,9 @@ class Download:
                 self._recruit()
                 offered = any(donor.offered & ~self.have for donor in self._donors.values())
                 self._insisting |= self.stalled() > INSIST_SECONDS * (4 if offered else 1)
-                self._changed.fire()  # chunks fall overdue, and head starts end
+                for donor in self._donors.values():
+                    if donor.offered & ~self.have:
+                        donor.changed.fire()  # chunks fall overdue or free, and head starts end
                 await self._changed.until(self._is_whole, TICK_SECONDS)
         finally:
             self._progressed = None
@@ -200,19 +203,20 @@ class Download:
             lacking, stock = self._all & ~self.have, donor.offered & ~self.have & ~donor.asking
             if self._deals(donor) and not stock & donor.dealt and lacking & ~donor.settled:
                 await self._ask_deal(donor, lacking & ~donor.settled)
-            elif lacking & ~donor.offered and not self._is_stocked(donor, stock):
+            elif lacking & ~donor.offered and not (
+                stock.bit_count() > donor.link.window and self._is_in_swarm(donor)
+            ):
                 request, limit = self._have(lacking & ~donor.offered), FRAMING + (HASH + 1) * self._count
                 holding = await self._client.call(donor.peer, request, Holding, _seconds(limit), limit)
                 self._note(donor, request, holding)
             else:
-                await self._changed.wait()
+                await donor.changed.wait()
                 continue
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(SURVEY_SECONDS if donor.asking and self._is_in_swarm(donor) else 0.02)
 
-    def _is_stocked(self, donor: Donor, stock: int) -> bool:
-        """Asking after each chunk that a donor gains would take more requests than the chunks do."""
-        plenty = not donor.spared and stock.bit_count() > donor.link.window
-        return plenty and any(map(self._deals, self._donors.values()))
+    def _is_in_swarm(self, donor: Donor) -> bool:
+        """Such a donor keeps gaining chunks, and asking after each would take more requests than they do."""
+        return not donor.spared and any(map(self._deals, self._donors.values()))
 
     def _have(self, wanted: int) -> Have:
         return Have(payload=self.ref, wanted=bitmap(wanted), hashes=not self.hashes, insist=self._insisting)
@@ -224,7 +228,7 @@ class Download:
         if not (self.hashes and chunks):
             return 0
         donor.offered |= chunks
-        self._changed.fire()
+        donor.changed.fire()
         return chunks
 
     async def _ask_deal(self, donor: Donor, wanted: int) -> None:
@@ -300,7 +304,7 @@ class Download:
     async def _pull(self, donor: Donor, group: asyncio.TaskGroup) -> None:
         while True:
             if self._choose(donor, take=False) is None:
-                await self._changed.wait()
+                await donor.changed.wait()
                 continue
             donor.queued = True
             await donor.link.acquire(self.background)
@@ -318,6 +322,7 @@ class Download:
             donor.asking &= ~(1 << index)
             if not any(other.asking >> index & 1 for other in self._donors.values()):
                 self._asked_at.pop(index, None)
+            donor.changed.fire()
             self._changed.fire()
 
         return settle

@@ -62,6 +62,9 @@ class Transfer:
     def busy_with(self) -> Iterable[Ref]:
         return self._waiters.keys()
 
+    def is_in_demand(self, ref: Ref) -> bool:
+        return bool(self._lately(ref).once)
+
     def forget_dropped(self) -> None:
         for ref in [ref for ref in self._served if not self._store.holds(ref) and ref not in self._downloads]:
             del self._served[ref], self.uploaded[ref]

@@ -14,6 +14,7 @@ from pulse_swarm.concurrency import Notice
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.transfer.download import Unavailable
 from pulse_swarm.node.anchors import store_anchor
+from pulse_swarm.node.lag import TOO_SLOW, Lag
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.trainer.parts import Averager
@@ -98,36 +99,47 @@ class OuterState:
         Returns its version, unless the patch could not be stored. Raises Diverged on differing from a
         seal, unless it may `rebuild` its state.
         """
-        replay = True
+        replay, under_way, lag = True, False, Lag()
         while self.round < self._chain.round:
             if self._chain.round > self.round + 1:
                 announce("catching up", self.round, self.replica.digest)
+            snapshot = self._chain.snapshot
             try:
-                snapshot = self._chain.snapshot
-                if snapshot and snapshot.round > self.round and not (replay and self._replay_pays(snapshot)):
+                if (
+                    snapshot
+                    and snapshot.round > self.round
+                    and not (replay and self._replay_pays(snapshot, under_way))
+                ):
+                    under_way = True
                     await self._restore(snapshot)
+                    announce("catching up", self.round, self.replica.digest)
                 await self._replay(announce)
                 self._stuck.set(None)
+                lag.note(self._chain.round - self.round)
+                under_way = True
             except (Diverged, _Interrupted) as error:
                 if isinstance(error, Diverged) and not rebuild:
                     raise
                 await self._resynchronise()
             except (Unavailable, OSError) as error:
-                self._stuck.set(f"cannot get past round {self.round} yet: {error}")
-                replay = not replay
+                outrun = isinstance(error, Unavailable) and self._chain.snapshot != snapshot and under_way
+                cause = f"a newer snapshot has replaced what it was fetching; {TOO_SLOW}" if outrun else error
+                self._stuck.set(f"cannot get past round {self.round} yet: {cause}")
+                replay, under_way = not replay, False
                 await asyncio.sleep(1)
         if self.round > self.sealed_round and self._version is None:
             await compute(self._make_patch)
         await compute(lambda: self.replica.digest)  # so that no one hashes on the network's thread
         return self._version
 
-    def _replay_pays(self, snapshot: Snapshot) -> bool:
+    def _replay_pays(self, snapshot: Snapshot, under_way: bool) -> bool:
+        """Hubs keep older rounds too for a peer that is `under_way`."""
         if self._store.holds(snapshot.state):
             return False
         total = 0
         for round in range(self.round + 1, snapshot.round + 1):
             missing = cost([entry.payload for entry in self._history.commit(round).entries], self._store)
-            if missing and round <= snapshot.round - ROUNDS_BEHIND:
+            if missing and not under_way and round <= snapshot.round - ROUNDS_BEHIND:
                 return False
             total += missing
         return total <= snapshot.state.size

@@ -20,17 +20,24 @@ from tests.tiny import make_tiny_model
 VOTERS = ["run", "voter-2", "voter-3"]
 TRAINERS = ["trainer-1", "trainer-2", "trainer-3", "trainer-4"]
 WITNESSES = ["voter-3", "trainer-1", "server"]  # never restarted, so that a leak would add up
+BEHIND_NAT = ["trainer-3", "trainer-4", "follower"]
 MAX_GROWTH = 30e6
 MAX_OPEN_FILES = 400
 
 
 class Scene:
-    def __init__(self, cluster, seed):
+    def __init__(self, cluster, seed, exchange):
         self.cluster, self.random = cluster, random.Random(seed)
         names = [*VOTERS, *TRAINERS, "server", "follower"]
-        self.hosts = {name: Host(name, number, cluster.folder / name) for number, name in enumerate(names, 1)}
+        self.hosts = {
+            name: Host(name, number, cluster.folder / name, name in BEHIND_NAT)
+            for number, name in enumerate(names, 1)
+        }
         cluster.init(
-            voters=["bootstrap", *map(cluster.identify, VOTERS[1:])], inner_steps=1, min_round_seconds=0.8
+            voters=["bootstrap", *map(cluster.identify, VOTERS[1:])],
+            exchange=exchange,
+            inner_steps=1,
+            min_round_seconds=0.8,
         )
         self.voters = [self._start(cluster.bootstrap, name) for name in VOTERS]
         self.trainers = [self._start(cluster.add, "train", name) for name in TRAINERS]
@@ -63,9 +70,10 @@ class Scene:
         struck, kinds = Counter(), itertools.cycle(faults.ALL)
         for number, fault in zip(range(1, count + 1), kinds, strict=False):
             spared = [] if fault in faults.KEEP_THE_PROCESS else WITNESSES
-            peer = self.random.choice([peer for peer in self.peers if peer.name not in spared])
-            # Every sixteenth fault outlasts the time after which libp2p drops a silent connection.
-            seconds = 45 if number % 16 == 2 and count >= 16 else self.random.uniform(0.5, longest)
+            exposed = BEHIND_NAT if fault is faults.forgetful_router else self.hosts.keys() - spared
+            peer = self.random.choice([peer for peer in self.peers if peer.name in exposed])
+            # Every seventeenth fault outlasts the time after which libp2p drops a silent connection.
+            seconds = 45 if number % 17 == 2 and count >= 17 else self.random.uniform(0.5, longest)
             print(f"round {self.round}: {fault.__name__} of {peer.name} for {seconds:.1f} s", flush=True)
             with fault(self, peer):
                 self.pause(seconds)
@@ -105,6 +113,7 @@ def main():
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--longest", type=float, default=6, help="seconds that an ordinary fault may hold")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--exchange", choices=["dither", "pulse"], default="dither")
     parser.add_argument("--untimed", action="store_true", help="leave out the timing of a trainer's death")
     parser.add_argument("--logs", type=Path, help="a new folder in which to keep the peers' logs")
     options = parser.parse_args()
@@ -112,7 +121,7 @@ def main():
     folder = options.logs or Path(tempfile.mkdtemp(dir="/run"))
     folder.mkdir(exist_ok=True)
     with Cluster(folder, make_tiny_model(folder / "model")) as cluster:
-        scene = Scene(cluster, options.seed)
+        scene = Scene(cluster, options.seed, options.exchange)
         cluster.advance(2, *scene.peers)
         struck = scene.strike(options.faults, options.longest)
         if not options.untimed:
@@ -126,8 +135,9 @@ def main():
         check_memory(scene)
         assert all(peer.stop() == 0 for peer in reversed(scene.peers))
         digests = cluster.digests()
-        assert not any("resynchronising" in peer.log for peer in scene.trainers)
-        assert not any(event["left_out"] for peer in scene.trainers for event in peer.events("commit"))
+        assert not any("resynchronising" in peer.log for peer in scene.peers)
+        screened = [event for peer in scene.peers for event in peer.events("commit", "verified")]
+        assert {event.get("left_out") for event in screened} - {None} == {0}
         assert folder_digest(folder / "live") in digests.values()
         logs = [commits(peer) for peer in scene.peers]
         longest = max(logs, key=len)

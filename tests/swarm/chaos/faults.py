@@ -35,10 +35,20 @@ def sigstop(scene, peer):
 
 @contextmanager
 def killed_daemon(scene, peer):
-    (daemon,) = scene.cluster.until(peer.daemons)
-    daemon.kill()
+    before = scene.cluster.until(peer.daemons)  # a bootstrap may have a reflector too
+    scene.random.choice(before).kill()
     yield
-    scene.cluster.until(lambda: peer.daemons() not in ([], [daemon]))
+    scene.cluster.until(lambda: set(peer.daemons()).difference(before))
+
+
+@contextmanager
+def forgetful_router(scene, peer):
+    """As when a router restarts: every connection through it dies without a word, direct links included."""
+    scene.cluster.until(lambda: "direct links to other peers work" in peer.log)
+    router = scene.hosts[peer.name].router
+    router.forget()
+    yield
+    scene.cluster.until(router.turned_away)
 
 
 @contextmanager
@@ -84,5 +94,5 @@ def damaged_files(scene, peer):
     peer.start()
 
 
-KEEP_THE_PROCESS = [sigstop, killed_daemon, partition, full_disk]
+KEEP_THE_PROCESS = [sigstop, killed_daemon, partition, forgetful_router, full_disk]
 ALL = [sigkill, *KEEP_THE_PROCESS, damaged_files, clean_stop]
