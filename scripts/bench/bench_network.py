@@ -15,6 +15,7 @@ import network_direct
 import network_lab as lab
 import network_peers as peers
 import network_rejoin
+import network_status
 import record_payloads
 from network_lab import Driver, ask, crew, judge
 from network_stock import averager
@@ -33,6 +34,7 @@ PARTS = {
     "large": "the 18 MB exchange",
     "direct": "direct links and a 20 MB patch",
     "rejoin": "a trainer that comes back on a slow link",
+    "status": "`status` on a long log",
 }
 SOURCES = {"bootstrap": "the bootstrap", "trainer": "a trainer"}
 
@@ -186,6 +188,8 @@ def measure(arguments: argparse.Namespace, parts: list[str]) -> bool:
             verdicts += network_direct.measure(Path(scratch, "direct"), arguments.networks, sources)
         if "rejoin" in parts:
             verdicts += network_rejoin.measure(Path(scratch, "rejoin"), arguments.exchanges)
+        if "status" in parts:
+            verdicts += network_status.measure(Path(scratch, "status"), arguments.rounds)
     return all(verdicts)
 
 
@@ -209,6 +213,7 @@ def main() -> None:
     )
     exchanges = network_rejoin.EXCHANGES
     parser.add_argument("--exchanges", nargs="+", default=exchanges, choices=exchanges, help="for `rejoin`")
+    parser.add_argument("--rounds", type=int, default=network_status.LONG, help="for `status`")
     arguments = parser.parse_args()
     parts = [part for part in arguments.only if part not in arguments.skip]
     lab.check()

@@ -35,9 +35,9 @@ def status(
     """Show a run's rounds, voters and peers."""
     from pulse_peers.monitor.watching import table
     from pulse_swarm.node import process
-    from pulse_swarm.node.config import PeerConfig, read_join
+    from pulse_swarm.node.config import PeerConfig, read_join_to_look
 
-    config = PeerConfig(read_join(join), None)
+    config = PeerConfig(read_join_to_look(join), None)
     if watch:
         process.run(table.watch(config, as_json))
     else:
@@ -55,11 +55,11 @@ def dashboard(
     """Show a run as a live web page."""
     from pulse_peers.monitor.watching.dashboard import serve_dashboard
     from pulse_swarm.node import process
-    from pulse_swarm.node.config import PeerConfig, read_join
+    from pulse_swarm.node.config import PeerConfig, read_join_to_look
     from pulse_swarm.node.listening import Listener, is_loopback, url_of
     from pulse_swarm.node.trackers import Trackers
 
-    config, trackers = PeerConfig(read_join(join), None), Trackers(report_to or (), report_dir)
+    config, trackers = PeerConfig(read_join_to_look(join), None), Trackers(report_to or (), report_dir)
     trackers.check()
     with Listener(host, port, "--host or --port").bind() as listening:
         print(f"The dashboard is at {url_of(listening)}", flush=True)
@@ -74,9 +74,9 @@ def dashboard(
 @app.command(rich_help_panel=o.WATCH)
 def observe(join: o.Join) -> None:
     """Print each commit and seal, checked by a light peer on py-libp2p."""
-    from pulse_swarm.node.config import read_join
+    from pulse_swarm.node.config import read_join_to_look
 
-    code = read_join(join)
+    code = read_join_to_look(join)
     if not find_spec("libp2p"):
         raise PulseError(
             "observe needs py-libp2p; install the observer extra, as `scripts/setup observer` does"

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from pulse_swarm.protocol.presence import PHASES
@@ -17,11 +18,11 @@ NAMED = "rewards/"  # begins the key of one reward's figure
 Row = dict[str, Any]
 
 
-class _Stretch:
-    def __init__(self) -> None:
-        self.last = 0
-        self.sums: defaultdict[str, float] = defaultdict(float)
-        self.counts: Counter[str] = Counter()
+@dataclass
+class Stretch:
+    last: int = 0
+    sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, last: int, sums: Mapping[str, float], counts: Mapping[str, int]) -> None:
         self.last = max(self.last, last)
@@ -48,7 +49,7 @@ class Series:
     def __init__(self) -> None:
         self.folded = -1  # rounds up to this one take no more figures
         self._recent: dict[int, dict[str, float]] = {}
-        self._stretches: defaultdict[int, _Stretch] = defaultdict(_Stretch)
+        self._stretches: defaultdict[int, Stretch] = defaultdict(Stretch)
         self._width = 1
         self._ends: dict[str, tuple[tuple[int, float], tuple[int, float]]] = {}
         self._told: defaultdict[int, set[str]] = defaultdict(set)
@@ -80,7 +81,7 @@ class Series:
     def fold(self, newest: int) -> None:
         self.folded = max(self.folded, newest - RECENT_ROUNDS)
         while self.folded // self._width >= MAX_STRETCHES:
-            narrow, self._stretches, self._width = self._stretches, defaultdict(_Stretch), 2 * self._width
+            narrow, self._stretches, self._width = self._stretches, defaultdict(Stretch), 2 * self._width
             for index, stretch in narrow.items():
                 self._stretches[min(index, index // 2)].add(stretch.last, stretch.sums, stretch.counts)
         for round in [round for round in self._recent if round <= self.folded]:

@@ -74,5 +74,6 @@ async def stored_status(home: Home, run_id: bytes, track: Track | None = None) -
             "voters": [members.voter_row(voter, None, None) for voter in chain.voters],
             "verifiers": [members.verifier_row(verifier, None, None) for verifier in chain.verifiers],
             "peers": [],
+            "direct_share": None,
             "left_out": [],
         }

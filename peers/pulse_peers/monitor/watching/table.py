@@ -77,6 +77,8 @@ def _heading(status: "Status") -> Iterator[Text]:
     ):
         if ours:
             yield Text(f"{what}: {_size(ours)}, against {_size(other)} for {name} ({other / ours:.0f}x)")
+    if status["direct_share"] is not None:
+        yield Text(f"direct links: {status['direct_share']:.0%} of peers' downloads bypass the bootstraps")
 
 
 def _round(row: dict[str, Any]) -> list[str]:
@@ -141,6 +143,7 @@ def _peer(peer: dict[str, Any], voters: set[str]) -> list[str]:
         peer["state"],
         str(peer["lag"]),
         _YES_NO[peer["reachable"]],
+        "" if peer["links"] is None else str(len(peer["links"])),
         str(peer["contributions"] or ""),
         _figure(peer["phase_seconds"] and peer["phase_seconds"]["steps"], ".1f")
         + " s" * bool(peer["phase_seconds"]),
@@ -155,7 +158,18 @@ def render(status: "Status") -> RenderableType:
         parts += [table(columns, map(_round, status["rounds"][-SHOWN_ROUNDS:])), Text()]
         parts += _learning(status["rounds"][-SHOWN_ROUNDS:])
     voters = {voter["id"] for voter in status["voters"]}
-    columns = ["peer", "name", "role", "state", "lag", "reachable", "contributions", "steps", "digest"]
+    columns = [
+        "peer",
+        "name",
+        "role",
+        "state",
+        "lag",
+        "reachable",
+        "links",
+        "contributions",
+        "steps",
+        "digest",
+    ]
     rows = [_peer(peer, voters) for peer in status["peers"]]
     parts.append(table(columns, rows, left={"peer", "name", "role", "state", "reachable", "digest"}))
     parts += _contributors(status["contributors"])
@@ -170,14 +184,18 @@ def render(status: "Status") -> RenderableType:
 
 
 async def _look(config: PeerConfig, home: Home | None) -> "Status":
+    from pulse_peers.monitor.watching import bookmark
     from pulse_peers.monitor.watching.stored import stored_status
     from pulse_peers.monitor.watching.view import View
     from pulse_swarm.net.joining import Unreachable
 
     try:
         async with config.join(None) as swarm:
-            await swarm.require_sync()
-            return await View(swarm).first()
+            account = await bookmark.synced_account(swarm)
+            status = await View(swarm, account=account).first()
+            if status["reached"]:
+                bookmark.save(swarm, account)
+            return status
     except Unreachable:
         stored = await stored_status(home, config.code.run) if home else None
         if stored and stored["ended"]:  # else the outage is the news
@@ -212,8 +230,9 @@ async def watch(config: PeerConfig, as_json: bool) -> None:
         shown = status
 
     async with config.join(None) as swarm:
+        from pulse_peers.monitor.watching import bookmark
         from pulse_peers.monitor.watching.view import View
 
-        await swarm.require_sync()
+        account = await bookmark.synced_account(swarm)
         with live or nullcontext():
-            await View(swarm).follow(update)
+            await View(swarm, account=account).follow(update)

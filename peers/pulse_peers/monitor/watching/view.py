@@ -8,6 +8,7 @@ from contextlib import suppress
 from pulse_peers.monitor.watching import members
 from pulse_peers.monitor.watching.account import Account, Status
 from pulse_peers.monitor.watching.contributors import Ask
+from pulse_peers.monitor.watching.links import Links
 from pulse_swarm.concurrency import BackgroundTasks, Signal
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.discovery.checkin import pause_reason
@@ -37,9 +38,9 @@ def asking(swarm: Swarm, hub: bytes) -> Ask:
 class View:
     """`swarm` has joined with no role. `track` gets each figure of each round once."""
 
-    def __init__(self, swarm: Swarm, track: Track | None = None) -> None:
+    def __init__(self, swarm: Swarm, track: Track | None = None, account: Account | None = None) -> None:
         self._swarm, self._chain, self._track = swarm, swarm.chain, track
-        self._account = Account(swarm.history)
+        self._account, self._links = account or Account(swarm.history), Links()
         self._answered: dict[bytes, float] = {}
         self._present: list[SignedPresence] = []  # as of the last time that a hub could be read
         self._silent: dict[bytes, int] = {}  # the last presence of each, by its sequence
@@ -107,6 +108,8 @@ class View:
             await swarm.check_ins.ask_roster(hub)
             self._space_roster()
         self._present = swarm.roster.present()
+        if roster_due or not self._reached:
+            await self._links.read(swarm, self._live_hubs())
         await account.read_figures(ask)
         if not await account.read_learning(ask):
             return False
@@ -166,8 +169,10 @@ class View:
             ],
             "peers": [
                 members.peer_row(swarm, signed, self._state(signed), self._account.contributors.contributions)
+                | self._links.of(signed.signer)
                 for signed in present
             ],
+            "direct_share": self._links.direct_share(),
             "left_out": members.left_out(present),
         }
 

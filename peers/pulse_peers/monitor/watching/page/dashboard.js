@@ -32,7 +32,7 @@ function warning({ no_signal, contributors }) {
   return lines.filter(Boolean).join("\n");
 }
 
-function tiles({ round, sealed_round, rounds, totals, trends }) {
+function tiles({ round, sealed_round, rounds, totals, trends, direct_share }) {
   const tile = (title, figure, note) =>
     element("div", "tile", element("span", "note", title), element("strong", "", figure), element("span", "note", note));
   const trend = (title, ends, absent) => {
@@ -51,6 +51,7 @@ function tiles({ round, sealed_round, rounds, totals, trends }) {
     tile("Round time", format.seconds(length), length ? `${format.percent(spent.steps / length)} in steps` : ""),
     against("Contributions", totals.contribution_bytes, totals.diloco_bytes, "DiLoCo"),
     against("Patches", totals.patch_bytes, totals.full_weight_bytes, "full weights"),
+    tile("Direct links", format.percent(direct_share), "of downloads bypass the bootstraps"),
   ];
 }
 

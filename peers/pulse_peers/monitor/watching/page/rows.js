@@ -46,6 +46,7 @@ export function peer(peer, voters) {
     cell({ ready: "", silent: "bad" }[peer.state] ?? "warn", "", peer.state),
     cell(peer.lag > 1 ? "figure warn" : "figure", "lag", String(peer.lag)),
     cell("", "reachable", { true: "yes", false: "no" }[peer.reachable] ?? "–"),
+    cell("figure", "links", format.whole(peer.links?.length)),
     cell("figure count", "", peer.role === "trainer" ? format.whole(peer.contributions) : ""),
     cell("", "", ...(peer.phase_seconds ? timeBar(peer.phase_seconds) : [])),
     cell("", "digest", element("code", "", peer.digest?.slice(0, 8) ?? ""), verdict[peer.digest_sealed] ?? ""),

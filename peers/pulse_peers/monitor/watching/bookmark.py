@@ -1,0 +1,162 @@
+"""What `status` has made of a run's log, kept in the user's cache so that the next one reads only what is new."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Self
+
+import msgpack
+import platformdirs
+from blake3 import blake3
+from pydantic import BaseModel, ConfigDict, Field
+
+from pulse_peers.monitor.watching.account import Account
+from pulse_peers.monitor.watching.series import Stretch
+from pulse_swarm.disk import write_atomically
+from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.protocol.chain import Freeze
+from pulse_swarm.protocol.invites import Grant
+from pulse_swarm.protocol.records import Seal, Snapshot, Version
+from pulse_swarm.protocol.requests import MAX_PAGE, GetLog, LogPage
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.home import PRIVATE
+
+KEPT_VERSIONS = 256  # against which the digests of peers that lag are checked
+HASH = 32
+
+
+class _Attributes(BaseModel):
+    """A field for each attribute of an object, less any leading underscore. If the object gains one that is
+    not listed, no bookmark is written or read, and `status` reads the whole log."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @classmethod
+    def of(cls, live: object, *left_out: str) -> Self:
+        kept = {name.lstrip("_"): value for name, value in vars(live).items() if name not in left_out}
+        return cls.model_validate(kept)
+
+    def put_into(self, live: object) -> None:
+        for name in list(vars(live)):
+            if name.lstrip("_") in vars(self):
+                setattr(live, name, vars(self)[name.lstrip("_")])
+
+
+class _Chain(_Attributes):
+    round: int
+    head: bytes
+    contributed: bool
+    contributors: frozenset[bytes]
+    voters: tuple[bytes, ...]
+    verifiers: tuple[bytes, ...]
+    handing_over: bool
+    attesters: frozenset[bytes]
+    base: Version | None
+    seal: Seal | None
+    snapshot: Snapshot | None
+    freeze: Freeze | None
+    amendments: int
+    last_round: int
+    members: dict[bytes, Grant]
+    uses: Counter[bytes]
+    revoked: set[bytes]
+    rates: list[tuple[int, float]]
+    logged: int
+    patience: int
+
+
+class _Account(_Attributes):
+    counted: int
+    patched: int
+    learned: int
+    totals: Counter[str]
+    reward_names: set[str]
+
+
+class _Series(_Attributes):
+    folded: int
+    recent: dict[int, dict[str, int | float]]
+    stretches: defaultdict[int, Annotated[Stretch, Field(default_factory=Stretch)]]
+    width: int
+    ends: dict[str, tuple[tuple[int, float], tuple[int, float]]]
+
+
+class _Contributors(_Attributes):
+    contributions: Counter[bytes]
+    first: dict[bytes, int]
+    last: dict[bytes, int]
+
+
+class Bookmark(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    chain: _Chain
+    versions: tuple[Version, ...]
+    account: _Account
+    series: _Series
+    contributors: _Contributors
+
+    @classmethod
+    def of(cls, history: History, account: Account) -> Self:
+        account.count()
+        return cls(
+            chain=_Chain.of(history.chain, "run"),
+            versions=tuple(islice(history.versions_back(history.chain.sealed_round), KEPT_VERSIONS)),
+            account=_Account.of(account, "_history", "_chain", "series", "contributors", "_excerpts"),
+            series=_Series.of(account.series, "_told"),
+            contributors=_Contributors.of(account.contributors, "_credits"),
+        )
+
+    def put_into(self, history: History, account: Account) -> None:
+        self.chain.put_into(history.chain)
+        history.skip(self.versions)
+        self.account.put_into(account)
+        self.series.put_into(account.series)
+        self.contributors.put_into(account.contributors)
+
+    def encode(self) -> bytes:
+        data: bytes = msgpack.packb(self.model_dump(), default=list)
+        return data + blake3(data).digest()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        """Raises ValueError if the bytes are damaged, or from a release that kept other things."""
+        if blake3(data[:-HASH]).digest() != data[-HASH:]:
+            raise ValueError("a damaged bookmark")
+        return cls.model_validate(msgpack.unpackb(data[:-HASH], use_list=False, strict_map_key=False))
+
+
+def _path(swarm: Swarm) -> Path:
+    return platformdirs.user_cache_path("pulse-swarm") / "bookmarks" / swarm.run.id.hex()
+
+
+async def _is_in_the_log(swarm: Swarm, bookmark: Bookmark) -> bool:
+    """It is not if the run has gone on from a backup, and the hub's account is then the one to show."""
+    mesh = swarm.mesh
+    await mesh.changed.until(lambda: mesh.connected.intersection(mesh.hubs()), 5)
+    for hub in filter(mesh.connected.__contains__, mesh.hubs()):
+        page = await swarm.client.attempt(hub, GetLog(after=bookmark.chain.round - 1), LogPage)
+        if page and page.certificates:
+            return page.certificates[0].commit.hash() == bookmark.chain.head
+    return False
+
+
+async def synced_account(swarm: Swarm) -> Account:
+    """For a swarm that has just joined from a throwaway home."""
+    history, account = swarm.history, Account(swarm.history)
+    history.hurry()
+    with suppress(OSError, ValueError):
+        Bookmark.of(history, account)  # which fails if one would leave something out
+        bookmark = Bookmark.decode(_path(swarm).read_bytes())
+        if await _is_in_the_log(swarm, bookmark):
+            bookmark.put_into(history, account)
+    await swarm.require_sync()
+    return account
+
+
+def save(swarm: Swarm, account: Account) -> None:
+    if swarm.chain.round > MAX_PAGE:  # a shorter log comes in one reply
+        with suppress(OSError, ValueError):
+            _path(swarm).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(_path(swarm), Bookmark.of(swarm.history, account).encode(), PRIVATE)
