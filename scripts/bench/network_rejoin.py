@@ -10,7 +10,8 @@ import network_lab as lab
 sys.path.append(str(Path(__file__).parents[2]))  # for the tests' tiny model, and their way to start peers
 
 AWAY, MARGIN, ROUND_SECONDS = 20, 1.5, 1.0
-MEASURED, MOST_ROUNDS = 6, 60
+MEASURED = 6
+MOST_ROUNDS = 150  # with no overhead it would take about 55, since it gains half a round in each
 EXCHANGES = ("pulse", "dither")
 
 

@@ -1,12 +1,21 @@
-"""A download's view of one donor."""
+"""A download's view of the peers that it takes chunks from."""
 
 import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from pulse_swarm.concurrency import Signal
 from pulse_swarm.net.transfer.links import Link
+
+
+class Donors(Protocol):
+    def donors(self, hints: frozenset[bytes]) -> list[bytes]: ...
+    def is_spared(self, peer: bytes) -> bool: ...
+    def link(self, peer: bytes) -> Link: ...
+    def credit(self, peer: bytes, size: int) -> None: ...
+    def distrust(self, peer: bytes) -> None: ...
 
 
 @dataclass
@@ -23,6 +32,7 @@ class Donor:
     dealt: int = 0  # by a bootstrap, to us alone
     settled: int = 0  # and those that it has dealt to anyone
     delivered: int = 0
+    won: int = 0  # second tries that arrived before the first
     queued: bool = False
     useful_at: float = field(default_factory=time.monotonic)
 

@@ -8,13 +8,11 @@ import random
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 from pulse_swarm.concurrency import Signal
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import Bucket
-from pulse_swarm.net.transfer.donor import Donor, on_offer
-from pulse_swarm.net.transfer.links import Link
+from pulse_swarm.net.transfer.donor import Donor, Donors, on_offer
 from pulse_swarm.net.transport.rpc import Client, PeerFailure, Refused
 from pulse_swarm.protocol.dealing import MAX_DEAL, Deal, Dealt
 from pulse_swarm.protocol.identity import short_name
@@ -52,14 +50,6 @@ FRAMING = 1024  # bytes of a reply around its data
 
 class Unavailable(PulseError):
     """No connected peer supplied the payload."""
-
-
-class Donors(Protocol):
-    def donors(self, hints: frozenset[bytes]) -> list[bytes]: ...
-    def is_spared(self, peer: bytes) -> bool: ...
-    def link(self, peer: bytes) -> Link: ...
-    def credit(self, peer: bytes, size: int) -> None: ...
-    def distrust(self, peer: bytes) -> None: ...
 
 
 def bitmap(chunks: int) -> bytes:
@@ -278,11 +268,20 @@ class Download:
             offset = random.randrange(fresh.bit_length())
             rest = fresh >> offset
             return offset + (rest & -rest).bit_length() - 1
-        before = now - max(SECOND_TRY_SECONDS, 2 * donor.link.seconds)
+        return self._overdue(donor, chunks)
+
+    def _overdue(self, donor: Donor, chunks: int) -> int | None:
+        """If our own link is the slow one, asking twice only slows it more. So a second try goes to an idle
+        donor, which gets more at once only as they prove quicker than the first."""
+        if donor.asking.bit_count() > donor.won:
+            return None
+        usual = donor.link.seconds or max(other.link.seconds for other in self._donors.values())
+        before = time.monotonic() - max(SECOND_TRY_SECONDS, 2 * usual)
         if self._deals(donor) and not self._is_starved():
             before -= self._grace
-        overdue = (index for index, at in self._asked_at.items() if at < before)
-        return next((index for index in overdue if chunks >> index & 1), None)
+        return next(
+            (index for index, at in self._asked_at.items() if at < before and chunks >> index & 1), None
+        )
 
     def _spare(self, donor: Donor, chunks: int, age: float, take: bool) -> int:
         """Those of a bootstrap's chunks that it may be asked for now."""
@@ -312,9 +311,10 @@ class Download:
             if (index := self._choose(donor, take=True)) is None:
                 donor.link.release()
                 continue
+            again = index in self._asked_at
             donor.asking |= 1 << index
             self._asked_at[index] = time.monotonic()
-            group.create_task(self._fetch(donor, index)).add_done_callback(self._settler(donor, index))
+            group.create_task(self._fetch(donor, index, again)).add_done_callback(self._settler(donor, index))
 
     def _settler(self, donor: Donor, index: int) -> Callable[[object], None]:
         def settle(_: object) -> None:  # a callback, since a task can be cancelled before it starts
@@ -327,7 +327,7 @@ class Download:
 
         return settle
 
-    async def _fetch(self, donor: Donor, index: int) -> None:
+    async def _fetch(self, donor: Donor, index: int, again: bool) -> None:
         request = GetChunk(payload=self.ref, index=index, insist=self._insisting)
         asked, limit = time.monotonic(), self._chunk + FRAMING
         try:
@@ -343,6 +343,8 @@ class Download:
             raise self._liar(donor)
         if os.pwrite(self._file, data, offset) != len(data):
             raise OSError(errno.ENOSPC, "the disk is full; free some space")
+        if again and not self.have >> index & 1:
+            donor.won += 1
         self.have |= 1 << index
         donor.delivered += 1
         self._progressed = donor.useful_at = time.monotonic()

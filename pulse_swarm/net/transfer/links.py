@@ -50,7 +50,8 @@ class Link:
     def record(self, seconds: float, full: bool) -> None:
         """A good chunk has arrived. A payload's short last chunk says little about the link."""
         self.delivered_at = time.monotonic()
+        self.seconds = seconds if full else max(seconds, self.seconds / 2)
         if full:
-            self.seconds, self._quickest = seconds, min(seconds, self._quickest)
+            self._quickest = min(seconds, self._quickest)
             prompt = seconds < min(self._quickest, 2 * QUEUE_SECONDS) + QUEUE_SECONDS
             self.window = min(MAX_WINDOW, self.window + 1) if prompt else max(2, self.window - 1)

@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 
 from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal
 from pulse_swarm.net.limits import MAX_UPLOAD_BACKLOG_SECONDS, Bucket
-from pulse_swarm.net.transfer.download import Donors, Download, Unavailable, bitmap
+from pulse_swarm.net.transfer.donor import Donors
+from pulse_swarm.net.transfer.download import Download, Unavailable, bitmap
 from pulse_swarm.net.transport.rpc import Client
 from pulse_swarm.protocol.dealing import Deal, Dealt
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding, Refusal
