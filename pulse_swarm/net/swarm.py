@@ -37,6 +37,8 @@ from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home
 from pulse_swarm.storage.payloads import Store
 
+SYNC_SECONDS = 15.0
+
 
 class Swarm:
     """Made by `joining.join`. A peer with no role only looks: it announces and serves nothing."""
@@ -206,11 +208,11 @@ class Swarm:
         return answered
 
     async def require_sync(self) -> None:
-        if not await self.sync(15):
-            mismatch = self.client.mismatches.among(self.chain.voters)
-            raise PulseError(
-                mismatch or "no bootstrap or voter of this run answers; check that one is running"
-            )
+        if not await self.sync(SYNC_SECONDS):
+            among = self.client.mismatches.among
+            if mismatch := among(self.chain.voters) or among(self.mesh.hubs(), "bootstrap"):
+                raise PulseError(f"cannot read the run's log from {mismatch}")
+            raise PulseError("no bootstrap or voter of this run answers; check that one is running")
 
     async def fetch_plan(self, choices: list[CatchUpPlan], round: int) -> CatchUpPlan:
         """Fetch the first of the plans to a round that peers can supply."""

@@ -1,9 +1,13 @@
 """Over real streams, a run of codec 1 carries no later field, except in a kind of request that is itself new."""
 
+from functools import partial
+
 import pytest
 
 from pulse_peers.monitor.watching.view import View
 from pulse_swarm.errors import PulseError
+from pulse_swarm.net import swarm
+from pulse_swarm.net.log import replication
 from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.presence import Presence
@@ -52,9 +56,23 @@ def unmarked(kind, **fields):
     return type(kind.__name__, (kind,), {"__annotations__": {"extra": int}})(extra=1, **fields)
 
 
-async def test_each_side_says_once_who_has_to_upgrade(tmp_path, caplog):
+async def test_each_side_says_once_who_has_to_upgrade(tmp_path, caplog, monkeypatch):
     async def answer(*_):
         return unmarked(Head, round=0, sealed=0)
+
+    async def answer_log(*_):
+        return unmarked(LogPage, certificates=(), seal=None, more=False)
+
+    async def newcomer():
+        looker = await net.add(None)
+        await eventually(lambda: hub in looker.mesh.connected)
+        return looker
+
+    async def sync_failure():
+        looker = await newcomer()
+        with pytest.raises(PulseError, match=f"log from voter {short_name(hub)}") as failure:
+            await looker.require_sync()
+        return str(failure.value)
 
     def warnings(peer):
         return [text for text in caplog.messages if text.startswith(f"peer {short_name(peer.identity.id)}")]
@@ -74,6 +92,12 @@ async def test_each_side_says_once_who_has_to_upgrade(tmp_path, caplog):
         with pytest.raises(
             PulseError, match=f"voter {short_name(hub)}: .* newer pulse-swarm; upgrade this one"
         ):
-            await View(await net.add(None)).first()
+            await View(await newcomer()).first()
+
+        monkeypatch.setattr(swarm, "SYNC_SECONDS", 0.05)
+        net.bootstrap.server.route(GetLog, answer_log)
+        assert "newer pulse-swarm; upgrade this one" in await sync_failure()
+        monkeypatch.setattr(replication, "GetLog", partial(unmarked, GetLog))
+        assert "older pulse-swarm; ask the organiser to upgrade it" in await sync_failure()
     finally:
         await net.close()

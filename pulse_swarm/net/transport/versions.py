@@ -1,6 +1,7 @@
 """Peers of another release that this one has failed to understand, or to be understood by."""
 
 import logging
+from collections.abc import Iterable
 
 from pulse_swarm.net.limits import MAX_TRACKED_PEERS
 from pulse_swarm.protocol.identity import short_name
@@ -31,5 +32,5 @@ class Mismatches:
     def of(self, peer: bytes) -> str | None:
         return self._known[peer][0] if peer in self._known else None
 
-    def among(self, voters: tuple[bytes, ...]) -> str | None:
-        return next((f"voter {short_name(peer)}: {self.of(peer)}" for peer in voters if self.of(peer)), None)
+    def among(self, peers: Iterable[bytes], title: str = "voter") -> str | None:
+        return next((f"{title} {short_name(peer)}: {self.of(peer)}" for peer in peers if self.of(peer)), None)
