@@ -68,6 +68,9 @@ class SeededSteps:
         self._changed.fire()
         return Step(reward=0.0)
 
+    async def hand_over(self):
+        pass
+
     def save_optimizer(self, file):
         file.write(b"none")
 

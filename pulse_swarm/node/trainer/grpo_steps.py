@@ -60,6 +60,9 @@ class GrpoSteps:
         self._metrics.stepped(stats)
         return Step(stats.reward, len(groups))
 
+    async def hand_over(self) -> None:
+        pass
+
     def save_optimizer(self, file: BinaryIO) -> None:
         self._learner.save_optimizer(file)
 

@@ -74,6 +74,9 @@ class Steps(Protocol):
     async def take(self, give_up: Callable[[], bool]) -> Step | None:
         """Take one step. If it has to wait for something first, it returns None once `give_up` says so."""
 
+    async def hand_over(self) -> None:
+        """Steps are over for now, and others will touch `weights`. A sharded model gathers them first."""
+
     def save_optimizer(self, file: BinaryIO) -> None: ...
 
     def load_optimizer(self, path: Path) -> None:

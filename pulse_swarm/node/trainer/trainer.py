@@ -72,6 +72,7 @@ class Trainer:
         while outbox.wants_steps and not self._chain.ended and not out_of_time():
             if not await self._step(give_up):
                 break
+        await self.steps.hand_over()
         self._tally.stepped_at = time.time()
 
     async def _contribute(self, round: int) -> Offer | None:
@@ -101,6 +102,7 @@ class Trainer:
         try:
             while self.outbox.can_step_ahead and not give_up():
                 await self._step(give_up)
+            await self.steps.hand_over()
             with self._metrics.phase("waiting"):
                 return await waiting
         finally:
