@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from pulse_swarm.errors import PulseError
 
 if TYPE_CHECKING:
+    from pulse_swarm.own_loop.callback import SwarmCallback
     from pulse_swarm.own_loop.optimizer import SwarmOptimizer
     from pulse_swarm.own_loop.publisher import Publisher
     from pulse_swarm.sync import (
@@ -31,6 +32,7 @@ __all__ = [
     "PreparedPatch",
     "Publisher",
     "PulseError",
+    "SwarmCallback",
     "SwarmOptimizer",
     "apply",
     "diff",
@@ -38,7 +40,11 @@ __all__ = [
     "inspect",
     "prepare",
 ]
-_MODULES = {"Publisher": "pulse_swarm.own_loop.publisher", "SwarmOptimizer": "pulse_swarm.own_loop.optimizer"}
+_MODULES = {
+    "Publisher": "pulse_swarm.own_loop.publisher",
+    "SwarmOptimizer": "pulse_swarm.own_loop.optimizer",
+    "SwarmCallback": "pulse_swarm.own_loop.callback",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models import hub
+from pulse_swarm.models.adapters import ADAPTER_WEIGHTS, is_adapter
 from pulse_swarm.models.files import TEMPLATE_OPTIONS, WEIGHTS, model_files, processor_files
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import Model
@@ -35,14 +36,16 @@ class BaseModel:
         """Mapped afresh each time, so that the pages go when the caller is done with them."""
         if self.bare:
             return read_checkpoint(self.folder / WEIGHTS)
+        if is_adapter(self.folder):
+            return read_checkpoint(self.folder / ADAPTER_WEIGHTS)
         weights = hub.base_weights(self.folder, self.cache)
         return {name: t for name, t in weights.items() if not (self.without_head and name == hub.HEAD)}
 
 
-def open_base_model(model: Model, home: Home, store: Store) -> BaseModel:
-    folder = origin = hub.download(model.name, model.revision) if model.revision else home.path / "model"
+def open_base_model(model: Model, home: Home, store: Store, place: str = "model") -> BaseModel:
+    folder = origin = hub.download(model.name, model.revision) if model.revision else home.path / place
     if model.files or model.chat_template_kwargs:
-        folder = home.path / "model"
+        folder = home.path / place
         links = (
             {path.name: path for path in model_files(origin) + processor_files(origin)}
             if model.revision
@@ -68,7 +71,7 @@ def open_base_model(model: Model, home: Home, store: Store) -> BaseModel:
 
 
 def _link(folder: Path, targets: dict[str, Path]) -> None:
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for name, target in targets.items():
         if not (folder / name).is_symlink() or (folder / name).readlink() != target:
             (folder / name).unlink(missing_ok=True)
@@ -76,7 +79,17 @@ def _link(folder: Path, targets: dict[str, Path]) -> None:
 
 
 async def fetch_base_model(swarm: "Swarm") -> BaseModel:
-    model = swarm.run.spec.model
+    """What the run trains."""
+    return await _fetch(swarm, swarm.run.spec.model, "model")
+
+
+async def fetch_whole_model(swarm: "Swarm") -> BaseModel:
+    """The same, or if the run trains an adapter, the model that it adapts."""
+    adapted = swarm.run.spec.adapts
+    return await (_fetch(swarm, adapted, "model/adapted") if adapted else fetch_base_model(swarm))
+
+
+async def _fetch(swarm: "Swarm", model: Model, place: str) -> BaseModel:
     log.info("in run %s; getting %r", swarm.run.id.hex()[:12], model.name)
     await swarm.transfer.fetch_all([(file.payload, swarm.chain.voters) for file in model.files], "the model")
-    return await compute(open_base_model, model, swarm.home, swarm.store)
+    return await compute(open_base_model, model, swarm.home, swarm.store, place)

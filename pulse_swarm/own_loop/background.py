@@ -84,6 +84,9 @@ class Background:
             elif not self._task.cancelling():
                 self._task.cancel()
 
+        if self._thread.ident is None:  # as on a rank that is not the peer
+            self._loop.close()
+            return
         self.soon(cancel)
         self._thread.join()
 

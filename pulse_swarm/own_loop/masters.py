@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.own_loop import shards
 from pulse_swarm.sync.tensors import synchronize
 
 
@@ -23,17 +24,23 @@ class Masters:
             for parameter in parameters.values()
             if parameter.element_size() < 4
         }
-        self.weights = {name: self._masters.get(p, p).detach() for name, p in parameters.items()}
-        self._places = {p: (name, p.device, p.data_ptr()) for name, p in parameters.items()}
+        self.trained = {name: self._masters.get(p, p) for name, p in parameters.items()}
+        self.weights = {name: tensor.detach() for name, tensor in self.trained.items()}
+        self._places = {p: (name, self._place(p)) for name, p in parameters.items()}
 
-    def require_unmoved(self) -> None:
-        """`Module.to` gives parameters new memory, and the run would go on with the old."""
-        for parameter, (name, device, address) in self._places.items():
-            if parameter.device != device or (
-                parameter not in self._masters and parameter.data_ptr() != address
-            ):
+    def _place(self, parameter: Tensor) -> tuple[torch.device, int | None]:
+        """Its address matters only where the peer works on the parameter's own memory."""
+        copied = parameter in self._masters or shards.is_sharded([parameter])
+        return parameter.device, None if copied else parameter.data_ptr()
+
+    def require_unmoved(self, module: nn.Module) -> None:
+        """`Module.to` and `fully_shard` give parameters new memory, and the run would go on with the old."""
+        shards.reshard(module)
+        present = set(module.parameters())
+        for parameter, (name, place) in self._places.items():
+            if parameter not in present or self._place(parameter) != place:
                 raise PulseError(
-                    f"parameter {name} has moved; move or cast the module before wrapping its optimizer"
+                    f"parameter {name} has moved; move, cast or shard the module before wrapping its optimizer"
                 )
 
     def synchronize(self) -> None:
@@ -54,12 +61,16 @@ class Masters:
                     for key, value in state.pop(parameter).items()
                 }
 
-    def load(self, theta: Mapping[str, Tensor]) -> None:
-        if not all(weight.sum().isfinite() for weight in self.weights.values()):
-            # What spoilt the weights is in the optimizer's moments too, and would spoil every later step.
+    @torch.no_grad()
+    def mend_optimizer(self) -> None:
+        """What spoilt the weights is in the optimizer's moments too, and would spoil every later step."""
+        if not all(shards.local(weight).sum().isfinite() for weight in self.trained.values()):
             for value in (value for state in self._optimizer.state.values() for value in state.values()):
                 if isinstance(value, Tensor) and value.is_floating_point():
-                    value.nan_to_num_(0, 0, 0)
+                    shards.local(value).nan_to_num_(0, 0, 0)
+
+    def load(self, theta: Mapping[str, Tensor]) -> None:
+        self.mend_optimizer()
         for name, weight in self.weights.items():
             weight.copy_(theta[name])
         self.write_back()

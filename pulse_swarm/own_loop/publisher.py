@@ -1,6 +1,7 @@
 """Publisher: one trainer sends its weights to a run's inference peers."""
 
-import logging
+from collections import deque
+from contextlib import nullcontext
 from types import TracebackType
 from typing import Any, Self
 
@@ -10,11 +11,11 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.net.averager import SparseAverager
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.process import compute
+from pulse_swarm.own_loop import lora
 from pulse_swarm.own_loop.background import Background, PathLike, before_exit, config_for
-from pulse_swarm.own_loop.binding import bind
+from pulse_swarm.own_loop.binding import CurrentWeights, like, shapes_of
 from pulse_swarm.own_loop.patch_rounds import Publishing
-
-log = logging.getLogger(__name__)
+from pulse_swarm.own_loop.ranks import Ranks
 
 CLOSE_SECONDS = 300.0
 
@@ -24,6 +25,9 @@ class Publisher:
 
     Making one joins the run. It only ever reads the module. `join` is a join code or a file that holds one;
     `home`, `listen` and `max_upload` are the command line's options of those names.
+
+    In a torch.distributed job every rank makes one and calls it alike, and rank 0 is the peer. If the module is
+    not sharded, rank 0 may also do so alone.
     """
 
     def __init__(
@@ -35,10 +39,21 @@ class Publisher:
         listen: str | None = None,
         max_upload: str | None = None,
     ) -> None:
-        self._module, self._config = module, config_for(join, home, "publisher", listen, max_upload)
+        self._module, self._ranks = module, Ranks("Publisher")
         self._joined = self._closed = False
         self._background = Background(self._run)
-        self._background.start(lambda: self._joined)
+
+        def start() -> dict[str, list[int]]:
+            self._config = config_for(join, home, "publisher", listen, max_upload)
+            self._background.start(lambda: self._joined)
+            return self._shapes
+
+        try:
+            self._like = like(self._ranks.from_leader("Publisher", start))
+            CurrentWeights(module, self._like)  # a module that does not fit fails now
+        except BaseException:
+            self._leave()
+            raise
         before_exit(self.close)
 
     async def _run(self) -> None:
@@ -49,7 +64,8 @@ class Publisher:
             if swarm.chain.ended:
                 raise PulseError("this run has ended; extend it with `pulse-swarm amend --rounds`")
             base = await fetch_base_model(swarm)
-            self._parameters = bind(self._module, base.weights())
+            self._shapes = shapes_of(base.weights())
+            lora.require_runs_scaling(self._module, base.folder)
             self._swarm, averager = swarm, SparseAverager(swarm)
             self._publishing = await compute(
                 Publishing, swarm, base, self._config.metrics, self._background.notify
@@ -63,14 +79,28 @@ class Publisher:
 
         Weights that are still waiting their turn are replaced, so a slow link skips versions.
         """
+        if self._closed:
+            self._background.check()
+            raise PulseError("this publisher is closed")
+        self._ranks.from_leader("publish", self._require_running)
+        weights = CurrentWeights(self._module, self._like)
+        with self._ranks.together("publish") if weights.is_sharded else nullcontext():
+            if self._ranks.leads:
+                self._publishing.stage(weights)
+                self._background.soon(self._swarm.changed.fire)
+            elif weights.is_sharded:
+                deque(weights.values(), maxlen=0)  # this rank's part in gathering each
+
+    def _require_running(self) -> None:
         self._background.check()
         if self._background.done:
-            raise PulseError("this publisher is closed" if self._closed else "the run has ended")
-        self._publishing.stage(self._parameters)
-        self._background.soon(self._swarm.changed.fire)
+            raise PulseError("the run has ended")
 
     def flush(self, timeout: float | None = None) -> int:
         """Wait until the weights last published are sealed, and return their round."""
+        return self._ranks.from_leader("flush", lambda: self._flush(timeout))
+
+    def _flush(self, timeout: float | None) -> int:
         publishing = self._publishing
         if not self._background.wait(lambda: publishing.published >= publishing.staged, timeout):
             cause = "the run has ended" if self._background.done else self._swarm.check_ins.paused.text
@@ -82,15 +112,21 @@ class Publisher:
         if not self._closed:
             self._closed = True
             try:
-                self.flush(CLOSE_SECONDS)
+                if self._ranks.leads:
+                    self._flush(CLOSE_SECONDS)
             finally:
-                self._background.stop()
+                self._leave()
+
+    def _leave(self) -> None:
+        self._closed = True
+        self._background.stop()
+        self._ranks.leave()
 
     def callback(self) -> Any:
         """A transformers TrainerCallback, for TRL too, that publishes after each step and flushes at the end."""
         from pulse_swarm.own_loop.callback import AfterEachStep
 
-        return AfterEachStep(self.publish, lambda: self.flush(CLOSE_SECONDS))
+        return AfterEachStep(self._module, self.publish, lambda: self.flush(CLOSE_SECONDS))
 
     def __enter__(self) -> Self:
         return self
@@ -101,5 +137,4 @@ class Publisher:
         if error is None:
             self.close()
         else:
-            self._closed = True
-            self._background.stop()
+            self._leave()

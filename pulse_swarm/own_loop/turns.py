@@ -6,43 +6,57 @@ The loop and the peer take turns with the weights: the loop has them from a gran
 import asyncio
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from torch import Tensor
 
 from pulse_swarm.node.trainer.parts import Step
-from pulse_swarm.own_loop.masters import Masters
+from pulse_swarm.own_loop.job_weights import JobWeights
 
 
 class Turns:
     """The loop keeps its own learning rate, and saves its own optimizer."""
 
-    def __init__(self, masters: Masters, notify: Callable[[], None]) -> None:
-        self._masters, self._notify = masters, notify
+    def __init__(self, job: JobWeights, notify: Callable[[], None]) -> None:
+        self._job, self._notify = job, notify
         self._handed_back = asyncio.Event()
-        self.grants = self.taken = 0
+        self._step = Step()
+        self.grants = self.taken = self._gathered_at = 0
+        self.task: Literal["step", "gather"] = "step"  # what the newest grant is for
+        self.touched = False  # by the peer, since the loop last looked
 
     @property
     def weights(self) -> Mapping[str, Tensor]:
-        return self._masters.weights
+        return self._job.weights
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self._masters.load(weights)
+        self._job.load(weights)
+        self.touched = True
 
     def begin_round(self, lr: float) -> None:
-        self._masters.write_back()
-        self._masters.synchronize()
+        self.touched = True
 
     async def take(self, give_up: Callable[[], bool]) -> Step:
+        await self._grant("step")
+        return self._step
+
+    async def hand_over(self) -> None:
+        if self._job.is_sharded and self.taken > self._gathered_at:
+            await self._grant("gather")
+            self._gathered_at = self.taken
+        self.touched = True
+
+    async def _grant(self, task: Literal["step", "gather"]) -> None:
         self._handed_back.clear()
+        self.task = task
         self.grants += 1
         self._notify()
         await self._handed_back.wait()
-        return Step()
 
-    def hand_back(self) -> None:
-        """For the peer's thread, once the loop has taken a step."""
-        self.taken += 1
+    def hand_back(self, reward: float | None = None) -> None:
+        """For the peer's thread, once the loop has done what the grant was for."""
+        self.taken += self.task == "step"
+        self._step = Step(reward)
         self._handed_back.set()
 
     def save_optimizer(self, file: BinaryIO) -> None:

@@ -154,11 +154,17 @@ class RunSpec(Message):
     verifiers: Annotated[tuple[PeerId, ...], Field(max_length=16)]
     max_contribution: Count
     task: TaskSpec | None = None  # None where `settings.task` names a built-in one
+    adapts: Annotated[Model | None, Since(2)] = None  # where `model` is a LoRA adapter: its frozen base
+
+    @property
+    def whole_model(self) -> Model:
+        return self.adapts or self.model
 
     @property
     def files(self) -> list[Ref]:
         """The payloads that the run starts from."""
-        return [file.payload for file in self.model.files] + ([self.task.examples] if self.task else [])
+        files = self.model.files + (self.adapts.files if self.adapts else ())
+        return [file.payload for file in files] + ([self.task.examples] if self.task else [])
 
     @property
     def is_dithered(self) -> bool:

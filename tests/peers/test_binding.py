@@ -1,10 +1,15 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
 
 from pulse_swarm import PulseError
-from pulse_swarm.own_loop.binding import bind
+from pulse_swarm.own_loop.binding import CurrentWeights, bind
 from pulse_swarm.own_loop.masters import Masters
+from tests.adapters import peft
+from tests.rl.architectures import save_architecture
 
 
 def tied():
@@ -68,3 +73,67 @@ def test_a_step_that_is_not_finite_spoils_no_later_round():
         weight.grad = torch.full((4,), gradient)
         optimizer.step()
     assert weight.isfinite().all() and weight.max() < 1
+
+
+def adapted(model, config):
+    """With adapters that change the output."""
+    wrapped = peft.get_peft_model(model, config)
+    for parameter in wrapped.parameters():
+        if parameter.requires_grad:
+            parameter.data.add_(torch.randn_like(parameter))
+    return wrapped
+
+
+def language_model(kind, folder):
+    model = AutoModelForCausalLM.from_pretrained(save_architecture(kind, folder), dtype=torch.float32)
+    return model, {name: parameter.detach().bfloat16() for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {"target_modules": "all-linear", "use_rslora": True, "modules_to_save": ["lm_head"]}),
+        ("gpt2", {"fan_in_fan_out": True, "lora_alpha": 3}),
+    ],
+)
+def test_a_peft_models_weights_are_those_that_peft_merges(kind, settings, tmp_path):
+    model, run = language_model(kind, tmp_path)
+    wrapped = adapted(model, peft.LoraConfig(r=2, **settings))
+    wrapped.add_adapter("reference", peft.LoraConfig(r=2, **settings))  # inactive, as TRL's is
+    wrapped.set_adapter("default")
+    expected = {
+        n: p.detach().bfloat16() for n, p in copy.deepcopy(wrapped).merge_and_unload().named_parameters()
+    }
+    for module in (model, wrapped):  # the first is what a Publisher has if PEFT wraps it later
+        torch.testing.assert_close(dict(CurrentWeights(module, run)), expected, rtol=0, atol=0)
+    with pytest.raises(PulseError, match="found one on the adapter's folder"):
+        bind(wrapped, run)
+    wrapped.merge_adapter()
+    torch.testing.assert_close(dict(CurrentWeights(wrapped, run)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (peft.LoraConfig(use_dora=True), "DoRA"),
+        (peft.IA3Config(), "other methods"),
+        (peft.LoraConfig(target_modules=["lm_head"]), "tied to"),
+        (peft.LoraConfig(modules_to_save=["embed_tokens"]), "tied to"),
+        (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "no parameter|no tensor"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_what_cannot_be_merged_is_refused(config, cause, tmp_path):
+    model, run = language_model("qwen2", tmp_path)
+    with pytest.raises(PulseError, match=cause):
+        CurrentWeights(adapted(model, config), run)
+
+
+@pytest.mark.parametrize(("mark", "name"), [("ds_id", "ZeRO-3"), ("_fsdp_flattened", "FSDP1")])
+def test_other_ways_of_sharding_are_refused_by_name(mark, name):
+    model = tied()
+    run = dict(tied().named_parameters())
+    model.norm.weight.data = torch.empty(0)  # which is all that they leave, besides their mark
+    setattr(model.norm.weight, mark, 1)
+    with pytest.raises(PulseError, match=name):
+        bind(model, run)

@@ -3,6 +3,7 @@
 import json
 import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def example(name, *arguments):
+    if "trl" in name:
+        import_module("tests.adapters")  # TRL imports PEFT
     sys.argv = [name, *map(str, arguments)]
     torch.manual_seed("--join" in arguments)  # a joiner starts with other weights than the run's
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pulse_peers.inference.vllm import process
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node import memory
-from pulse_swarm.node.base_model import BaseModel, fetch_base_model
+from pulse_swarm.node.base_model import BaseModel, fetch_whole_model
 from pulse_swarm.node.held_weights import HeldVersion
 from pulse_swarm.node.process import compute
 from pulse_swarm.sync import Weights
@@ -25,10 +25,10 @@ class BuiltIn:
     max_gpu_memory: int | None
 
     async def open(self, swarm: Swarm) -> "tuple[BaseModel, Engine]":
-        model = swarm.run.spec.model
+        model = swarm.run.spec.whole_model
         device = memory.choose_device(self.device_name, self.max_gpu_memory, model.parameters)
         memory.require_room_to_serve(model.parameters, memory.Room.here(device, swarm.home.path))
-        base = await fetch_base_model(swarm)
+        base = await fetch_whole_model(swarm)
 
         def free_memory() -> int:
             return memory.Room.here(device, swarm.home.path).device
@@ -55,17 +55,21 @@ class Vllm:
         from pulse_peers.inference.vllm.weights import HostCopy
         from pulse_swarm.models.chat import ChatTokenizer
 
-        spec, base = swarm.run.spec, await fetch_base_model(swarm)
+        spec, base = swarm.run.spec, await fetch_whole_model(swarm)
         tokenizer, weights = await compute(lambda: (ChatTokenizer(base.folder), base.weights()))
 
         def export(out: Path, weights: Weights, version: HeldVersion) -> None:
             run = swarm.run.id.hex()
-            write_export(out, base.folder, weights, [], run, spec.model.name, *version, base=base.weights())
+            write_export(
+                out, base.folder, weights, [], run, spec.whole_model.name, *version, base=base.weights()
+            )
 
         options = list(self.options)
         if tokenizer.options:
             options[:0] = ["--default-chat-template-kwargs", json.dumps(tokenizer.options)]
         if self.rollouts and spec.settings.temperature != 1:  # vLLM's default is from before the temperature
             options.append("--logprobs-mode=processed_logprobs")
-        copy = HostCopy(weights, HeldVersion(0, spec.model.digest), export, base.cache.absolute() / "vllm")
+        copy = HostCopy(
+            weights, HeldVersion(0, spec.whole_model.digest), export, base.cache.absolute() / "vllm"
+        )
         return base, VllmEngine(copy, tokenizer, options)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models import hub
+from pulse_swarm.models import adapters, hub
 from pulse_swarm.models.checkpoint_map import UnmappableError
 from pulse_swarm.models.files import CONFIG, WEIGHTS, map_tensors, read_json, weight_files, write_export_files
 
@@ -19,7 +19,11 @@ log = logging.getLogger(__name__)
 class FolderForm:
     def __init__(self, model_folder: Path, base: Mapping[str, Tensor]) -> None:
         self._folder, self._has_own_head = model_folder, hub.HEAD in base
-        self.weights_name = WEIGHTS
+        self._is_adapter = adapters.is_adapter(model_folder)
+        self.weights_name = adapters.ADAPTER_WEIGHTS if self._is_adapter else WEIGHTS
+        self.is_run_form = True
+        if self._is_adapter:
+            return
         stored = map_tensors(weight_files(model_folder))
         try:
             self._map = hub.checkpoint_map(model_folder, base)
@@ -28,13 +32,16 @@ class FolderForm:
             # `init` refuses such a model, but the first release's did not.
             _require_no_buffers(stored, base)
             log.warning("warning: this model's folder gets transformers' own names, which only it may load")
-            self.is_run_form = True
 
     def tensors(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """For where the run's weights are not in the folder's form already."""
         return self._map.checkpoint(weights, map_tensors(weight_files(self._folder)))
 
     def write_files(self, out: Path) -> None:
+        if self._is_adapter:
+            settings = adapters.read_settings(self._folder)
+            write_atomically(out / adapters.ADAPTER_CONFIG, adapters.config_file(settings))
+            return
         write_export_files(self._folder, out)
         config = read_json(out / CONFIG) if (out / CONFIG).is_file() else {}
         if self._has_own_head and config.get("tie_word_embeddings"):

@@ -18,6 +18,7 @@ from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.follower import Follower
+from pulse_swarm.node.held_weights import Holder
 from pulse_swarm.node.listening import Listener, is_loopback, url_of
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
@@ -77,6 +78,7 @@ class Duties:
 
 async def serve(config: PeerConfig, endpoint: Endpoint, duties: Duties, kind: BuiltIn | Vllm) -> None:
     from pulse_peers.inference import create_app
+    from pulse_peers.inference.merged_adapter import MergedAdapter
 
     pinned = duties.pinned
     with endpoint.bind() as listener:
@@ -101,7 +103,11 @@ async def serve(config: PeerConfig, endpoint: Endpoint, duties: Duties, kind: Bu
                 if pinned is not None:
                     require_plans(swarm.history, swarm.store, pinned)
                 base, engine = await kind.open(swarm)
-                follower = Follower(swarm, base, engine, config.metrics)
+                holder: Holder = engine
+                if swarm.run.spec.adapts:
+                    adapted, base = base, await fetch_base_model(swarm)
+                    holder = await compute(MergedAdapter, base, adapted, engine)
+                follower = Follower(swarm, base, holder, config.metrics)
                 if not await follower.reach(wanted()) and pinned is not None:
                     raise PulseError(f"round {pinned} cannot be had now; try again when a voter is up")
                 await engine.start()

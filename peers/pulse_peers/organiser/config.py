@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from tomlkit.items import AoT, Table
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.models.files import bare_file
 from pulse_swarm.protocol.identity import parse_peer
 from pulse_swarm.protocol.spec import EXTERNAL, Reward, Settings
@@ -136,10 +137,11 @@ def _complaint(keys: list[str], detail: ErrorDetails) -> str:
 def _completed(config: Config) -> Config:
     """With what follows from the other settings filled in."""
     given = config.model_fields_set
-    bare = bare_file(Path(os.path.expanduser(config.model)))
-    if bare or config.exchange == "publish":
+    local = Path(os.path.expanduser(config.model))
+    bare, adapter = bare_file(local), is_adapter(local)
+    if bare or adapter or config.exchange == "publish":
         if "task" in given and config.task != EXTERNAL:
-            cause = "a bare weights file" if bare else 'exchange = "publish"'
+            cause = "a bare weights file" if bare else "an adapter" if adapter else 'exchange = "publish"'
             raise PulseError(
                 f"{cause} is for your own loop, which brings its own task; remove {config.task!r}"
             )

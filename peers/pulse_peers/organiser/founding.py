@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 from pulse_peers.organiser.config import Config, parse_verifiers, parse_voters, render
-from pulse_peers.organiser.model import pin_model
+from pulse_peers.organiser.model import pin_adapter, pin_model
 from pulse_peers.organiser.task import pin_task
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER, VERIFIER_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.attesting import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.invites import Invite
@@ -50,7 +51,11 @@ def _found(home: Home, config: Config) -> Run:
     verifiers = parse_verifiers(config.verifiers, home.identity().id)
     store = Store(home.payloads)
     task, settings = None, config.settings()
-    model, folder = pin_model(config, home, store)
+    folder, adapted = Path(config.model).expanduser(), None
+    if is_adapter(folder):
+        model, adapted = pin_adapter(config, home, store)
+    else:
+        model, folder = pin_model(config, home, store)
     if config.has_data:
         task, name = pin_task(config, folder, store)
         settings = settings.model_copy(update={"task": name})
@@ -69,6 +74,7 @@ def _found(home: Home, config: Config) -> Run:
         verifiers=verifiers,
         max_contribution=largest,
         task=task,
+        adapts=adapted,
     )
     run = Run.open(SignedSpec.by(owner, spec.with_codec_needed()))
     History(home.log, run).close()
