@@ -83,11 +83,17 @@ def require_access(name: str, revision: str) -> None:
 
 
 def _fetch(name: str, revision: str) -> Path:
-    listed = _known_files(name, revision) or set(HfApi().list_repo_files(name, revision=revision))
+    known = _known_files(name, revision)
+    listed = known or set(HfApi().list_repo_files(name, revision=revision))
 
     def get(files: list[str]) -> Path:
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=files))
-        if missing := [file for file in files if file in listed and not (folder / file).is_file()]:
+        wanted = sorted(listed.intersection(files))
+        cached = [try_to_load_from_cache(name, file, revision=revision) for file in wanted]
+        at_hand = bool(known and wanted) and all(isinstance(path, str) for path in cached)
+        folder = Path(
+            snapshot_download(name, revision=revision, allow_patterns=files, local_files_only=at_hand)
+        )
+        if missing := [file for file in wanted if not (folder / file).is_file()]:
             raise _IncompleteError(f"{missing[0]} did not arrive")
         return folder
 
