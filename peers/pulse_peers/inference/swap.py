@@ -18,10 +18,13 @@ class Swap:
     def within(
         cls, room: int, weights: Mapping[str, Tensor], changes: Iterable[tuple[str, Tensor, Tensor]]
     ) -> Self | None:
-        """None if the changes take more than `room` bytes of the host's memory."""
+        """None if the changes take more than `room` bytes of the host's memory, or a tensor has no flat view."""
         swap = cls()
         for name, indices, values in changes:
-            bits = weights[name].view(torch.int16)
+            try:
+                bits = weights[name].view(torch.int16).view(-1)
+            except RuntimeError:
+                return None
             indices = indices.int() if bits.numel() < 2**31 else indices
             swap._entries.append((bits, indices, values.view(torch.int16)))
             swap.nbytes += indices.nbytes + values.nbytes
@@ -33,6 +36,6 @@ class Swap:
         """A second call undoes the first."""
         for bits, indices, values in self._entries:
             places = indices.to(bits.device).long()
-            held = bits.take(places)
-            bits.put_(places, values.to(bits.device))
+            held = bits.gather(0, places)
+            bits.scatter_(0, places, values.to(bits.device))
             values.copy_(held)

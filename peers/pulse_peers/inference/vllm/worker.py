@@ -43,7 +43,8 @@ class PulseWorker:
                 view.copy_(changes[name])
             elif (indices := changes.get(f"{name} indices")) is not None:
                 values = changes[f"{name} values"].view(torch.int16).to(view.device)
-                view.view(torch.int16).put_(indices.to(view.device).long(), values)
+                # put_ starts threads for a few thousand entries, and on busy cores took 100 times as long.
+                view.view(torch.int16).view(-1).scatter_(0, indices.to(view.device).long(), values)
         if not view.is_cpu:
             torch.accelerator.synchronize()
 
@@ -81,7 +82,7 @@ def locate(model: Any, shapes: Mapping[str, Sequence[int]]) -> dict[str, Part]:
         if parameter.dtype != torch.bfloat16:
             raise NotInPlace(f"it holds {name} as {parameter.dtype}")
         # Embeddings may have spare rows at the end.
-        if parameter[start : start + shape[0]].shape != tuple(shape):
+        if parameter[start : start + shape[0]].shape != tuple(shape) or not parameter.is_contiguous():
             raise NotInPlace(f"it has repacked {name}")
         places[name] = holder, start, start + shape[0]
     held = {parameters[holder].data_ptr() for holder, _, _ in places.values()}
