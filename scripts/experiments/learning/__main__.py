@@ -8,7 +8,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from pulse_swarm.errors import PulseError
-from scripts.experiments.learning import parity, sparsity, swarms
+from scripts.experiments.learning import dither, parity, sparsity, swarms
 from scripts.experiments.learning.parts import Results
 
 
@@ -16,12 +16,16 @@ def main() -> None:
     runs = {name: partial(parity.run, arm) for name, arm in parity.RUNS.items()}
     runs |= {name: partial(swarms.run, run) for name, run in swarms.RUNS.items()}
     runs |= {name: partial(sparsity.run, sweep) for name, sweep in sparsity.RUNS.items()}
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"runs: {', '.join(runs)}")
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"runs: {', '.join([*runs, *dither.RUNS])}")
     parser.add_argument("patterns", nargs="*", default=["*"], help="which runs, such as 'pulse.*'")
     parser.add_argument("--results", type=Path, default=user_cache_path("pulse-swarm") / "learning")
     parser.add_argument("--plots", type=Path, help="draw the plots into this folder")
     parser.add_argument("--report", action="store_true", help="run nothing, and report what there is")
+    parser.add_argument(
+        "--bf16", action="store_true", help="compute in BF16, on a CPU with instructions for it"
+    )
     arguments = parser.parse_args()
+    runs |= {name: partial(dither.run, *run, arguments.bf16) for name, run in dither.RUNS.items()}
     results = Results(arguments.results)
     for pattern in [] if arguments.report else arguments.patterns:
         if not (chosen := [name for name in runs if fnmatch(name, pattern)]):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import fmean
 from typing import Any
 
@@ -18,10 +19,15 @@ from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.devices import pick_device
 from pulse_swarm.models.loading import compute_dtype, load_model
 from pulse_swarm.rl.decoder import make_decoder
-from pulse_swarm.tasks.task import Task
+from pulse_swarm.tasks.task import Example, Task
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Rows = list[dict[str, Any]]
+
+# Every Python comes with its language reference, which is mostly plain English.
+HELD_OUT_TOPIC = "objects"
+TEXT_TOKENS, TEXT_ROW = 512, 64
+_PROSE = Example([{"role": "user", "content": " ".join(topics[HELD_OUT_TOPIC].split())}], "", chat=False)
 
 
 def model_folder(name: str) -> Path:
@@ -59,6 +65,13 @@ class Examiner:
             active = [active[row] for row in rows]
             decoder.keep(rows)
             logits = decoder.step([answer[-1] for answer in active])
+
+    @torch.no_grad()
+    def text_loss(self) -> float:
+        """Of the weights that were last scored, on prose that no task trains on."""
+        tokens = torch.tensor(self._tokenizer.encode_example(_PROSE)[:TEXT_TOKENS], device=self._model.device)
+        rows = tokens.view(-1, TEXT_ROW)
+        return float(self._model(input_ids=rows, labels=rows, use_cache=False).loss)
 
 
 class Results:
