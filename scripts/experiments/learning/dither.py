@@ -15,7 +15,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.tasks.task import Task, load_task
 from scripts.experiments.learning import trial
 from scripts.experiments.learning.parts import SMOL, Rows, model_folder
-from scripts.experiments.learning.trial import Member, Trial
+from scripts.experiments.learning.trial import Member, Pretrained, Trial
 
 SEEDS = (1, 2, 3)
 EXCHANGES = ("dither", "diloco")
@@ -63,4 +63,4 @@ def run(task: str, settings: Trial, bf16: bool) -> Rows:
         for module in ("pulse_swarm.rl.grpo", "scripts.experiments.learning.parts") * bf16:
             patches.enter_context(patch(f"{module}.compute_dtype", lambda _: torch.bfloat16))
         chosen = _banking77(folder) if task == "banking77" else load_task("smaller-number")
-        return trial.run(settings, folder, chosen, partial(print, flush=True))
+        return trial.run(settings, Pretrained(folder, chosen), partial(print, flush=True))

@@ -1,6 +1,6 @@
 """A whole run in one process, with real GRPO: the dithered exchange with its real bytes, or DiLoCo."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +12,7 @@ import torch
 from pulse_swarm import loco, sync
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, pick_device
 from pulse_swarm.tasks.task import Task
+from scripts.experiments.learning.miniature import Miniature, MiniatureLearner
 from scripts.experiments.learning.parts import Examiner, Rows, visible
 
 # What a faulty trainer makes of each step's movement.
@@ -54,9 +55,24 @@ class Trial:
         return loco.RoundSettings("dither", inner_steps=self.inner_steps, step_bound=bound, lr=self.lr)
 
 
+class Pretrained:
+    """A Hugging Face model and a task, trained by the product's learner."""
+
+    def __init__(self, folder: Path, task: Task) -> None:
+        self._folder, self._task, self._examiner = folder, task, Examiner(folder, task)
+
+    def learner(self, lr: float, prompts: int, samples: int, seed: int) -> GrpoLearner:
+        return GrpoLearner(
+            self._folder, self._task, GrpoSettings(lr, prompts, samples), pick_device(None), seed
+        )
+
+    def scores(self, weights: Mapping[str, torch.Tensor]) -> dict[str, float]:
+        return {"accuracy": self._examiner.accuracy(weights), "text_loss": self._examiner.text_loss()}
+
+
 class Volunteer:
-    def __init__(self, member: Member, number: int, new_learner: Callable[[int], GrpoLearner]) -> None:
-        self.member, self.number, self.learner = member, number, new_learner(number)
+    def __init__(self, member: Member, number: int, learner: GrpoLearner | MiniatureLearner) -> None:
+        self.member, self.number, self.learner = member, number, learner
         self.rewards: list[float] = []  # of this round's steps so far
 
     def due(self, period: int, round: int) -> bool:
@@ -152,20 +168,19 @@ class Dithered:
         }
 
 
-def run(trial: Trial, folder: Path, task: Task, progress: Callable[[object], None] | None = None) -> Rows:
+def run(
+    trial: Trial, model: Pretrained | Miniature, progress: Callable[[object], None] | None = None
+) -> Rows:
     """A row for each round. Its reward is the mean of the honest trainers'."""
     torch.manual_seed(trial.seed)
-    settings = GrpoSettings(trial.lr, trial.prompts, trial.samples)
-
-    def new_learner(number: int) -> GrpoLearner:
+    volunteers = [
         # A seed gives every arm the same prompts.
-        return GrpoLearner(folder, task, settings, pick_device(None), 100 * trial.seed + number)
-
-    volunteers = [Volunteer(member, number, new_learner) for number, member in enumerate(trial.members)]
-    examiner, weights = Examiner(folder, task), volunteers[0].learner.weights
-
-    def scores(weights: dict[str, torch.Tensor]) -> dict[str, float]:
-        return {"accuracy": examiner.accuracy(weights), "text_loss": examiner.text_loss()}
+        Volunteer(
+            member, number, model.learner(trial.lr, trial.prompts, trial.samples, 100 * trial.seed + number)
+        )
+        for number, member in enumerate(trial.members)
+    ]
+    scores, weights = model.scores, volunteers[0].learner.weights
 
     def train(round: int, share: float) -> None:
         for volunteer in volunteers:
