@@ -59,11 +59,15 @@ def pack(starts: Longs, ranks: Ints, counts: Ints, firsts: Longs, limits: Ints, 
 
 
 @kernel
-def add_counts_and_signs(entries: Ints, counts: Shorts, signs: Shorts) -> None:
+def add_counts(entries: Ints, counts: Shorts) -> None:
     for i in range(len(entries)):
-        slot, count = entries[i] >> 8, np.int8(entries[i])
-        forwards(counts)[slot] += count
-        forwards(signs)[slot] += count >> 7 | 1
+        forwards(counts)[entries[i] >> 8] += np.int8(entries[i])
+
+
+@kernel
+def add_signs(entries: Ints, signs: Shorts) -> None:
+    for i in range(len(entries)):
+        forwards(signs)[entries[i] >> 8] += np.int8(entries[i]) >> 7 | 1
 
 
 @kernel

@@ -1,7 +1,12 @@
 """One block of a contribution, to bytes and back.
 
 A block's length tells its form: nothing for no entries, `raw_size` for every entry in turn, and
-anything between for the sparse code.
+anything between for the sparse code. A raw entry is FP32, except under `pulse`, where it is a byte: 0, or
+`sign << 7 | 0x40 | p` for the value 2**(p - 48). The sparse code, which `dense` never uses, is:
+
+- a byte with the number of rows in the table less one, and the rows, as `gate_values` defines them;
+- under `pulse-fp32`, the number of entries in 4 bytes, and then each one's mantissa in 3;
+- the positions and signed ranks, as a coded block.
 """
 
 import numpy as np

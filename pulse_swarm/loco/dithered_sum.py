@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
+from statistics import median_high
 
 import numpy as np
 from torch import Tensor
@@ -23,11 +24,13 @@ from pulse_swarm.loco.layout import Span
 from pulse_swarm.loco.payload import Framing, read_exactly, reading
 from pulse_swarm.loco.screening import CLIP_FACTOR, CLIP_FLOOR, CLIP_QUORUM, check_header
 from pulse_swarm.loco.settings import RoundSettings
+from pulse_swarm.loco.signs import SignSum
+from pulse_swarm.loco.strikes import REASON, Strikes
 
 # The scale of a contribution that is not clipped. Scaled sums of 16,000 contributions fit 32 bits.
 FULL = 1 << 10
-# Decoded entries that a thread keeps while it works on a block, at 4 bytes each.
-KEPT_ENTRIES = 1 << 23
+# Of the median norm per step: a contribution with no more is reported as holding next to nothing.
+SILENT_SHARE = Fraction(1, 16)
 
 
 class Sender:
@@ -38,7 +41,7 @@ class Sender:
         self.steps = framing.header.steps
         self.limits, self._top = count_limits(settings, self.steps), top_exponent(settings)
         self.norm = 0  # L1, in smallest steps
-        self.scale = FULL
+        self.counts, self.scale = True, FULL
 
     def decode(self, index: int, firsts: Longs) -> tuple[Ints, int]:
         with reading(self._path), open(self._path, "rb", buffering=0) as file:
@@ -59,18 +62,33 @@ class DitheredSum:
         self._blocks, self._base, self._counts, self._settings = blocks, base, counts, settings
         self._top = top_exponent(settings)
         self.senders: list[Sender] = []  # those whose bytes are valid, in order of peer id
-        self.agreement: dict[bytes, float] = {}
+        self.agreement: dict[bytes, int] = {}
 
     def screen(
-        self, contributions: Sequence[tuple[bytes, Path]], round: int, base: bytes
+        self, contributions: Sequence[tuple[bytes, Path]], round: int, base: bytes, strikes: Strikes
     ) -> dict[bytes, str]:
         """Check, add and clip the contributions. Returns the reason for leaving out each that is."""
         left_out = self._open(contributions, round, base)
-        while faults := self._add_all():
+        while True:
+            barred = strikes.barred([sender.peer for sender in self.senders])
+            for sender in self.senders:
+                sender.counts = sender.peer not in barred
+            if not (faults := self._add_all()):
+                break
             left_out |= faults
             self.senders = [sender for sender in self.senders if sender.peer not in faults]
-        self._clip(self.senders)
-        return left_out
+        self._clip()
+        return left_out | dict.fromkeys(sorted(barred), REASON)
+
+    @property
+    def counted(self) -> list[Sender]:
+        return [sender for sender in self.senders if sender.counts]
+
+    @property
+    def silent(self) -> list[Sender]:
+        """Even a trainer that never moves sends a little, where a patch has halved a weight's step."""
+        usual = _median_rate(self.counted)
+        return [sender for sender in self.counted if sender.norm <= usual * sender.steps * SILENT_SHARE]
 
     def _open(self, contributions: Sequence[tuple[bytes, Path]], round: int, base: bytes) -> dict[bytes, str]:
         left_out: dict[bytes, str] = {}
@@ -101,50 +119,47 @@ class DitheredSum:
             faults = found | faults
         signs = {}
         for sender, (norm, entries, dot) in zip(self.senders, totals.tolist(), strict=True):
-            sender.norm, signs[sender.peer] = norm, agreement.Signs(entries, dot, True)
-        self.agreement = {peer: parts / agreement.PARTS for peer, parts in agreement.measure(signs).items()}
+            sender.norm, signs[sender.peer] = norm, agreement.Signs(entries, dot, sender.counts)
+        self.agreement = agreement.measure(signs)
         return faults
 
     def _add_block(self, index: int) -> tuple[Longs, dict[bytes, str]]:
         """Each sender's norm, entries and dot product of signs, and the faults."""
         block = self._blocks[index]
         firsts = tally.first_slots(block.words(self._base), self._top)
-        counts = block.of(self._counts).numpy()
-        signs = scratch("signs", len(counts), np.int16)
+        counts, signs = block.of(self._counts).numpy(), SignSum(block.stop - block.start)
         counts.fill(0)
-        signs.fill(0)
         figures, faults = np.zeros((len(self.senders), 3), np.int64), {}
-        kept: dict[int, Ints | None] = {}
-        room = KEPT_ENTRIES
         for row, sender in enumerate(self.senders):
             try:
                 entries, norm = sender.decode(index, firsts)
             except BadContribution as fault:
                 faults[sender.peer] = str(fault)
                 continue
-            tally.add_counts_and_signs(entries, counts, signs)
+            if sender.counts:
+                tally.add_counts(entries, counts)
+            signs.add(row, entries, sender.counts)
             figures[row, :2] = norm, len(entries)
-            room -= len(entries)
-            kept[row] = entries if room >= 0 else None
-        for row, held in kept.items():
-            entries = self.senders[row].decode(index, firsts)[0] if held is None else held
-            figures[row, 2] = tally.dot_signs(entries, signs)
+        for row, dot in signs.dots(lambda row: self.senders[row].decode(index, firsts)[0]).items():
+            figures[row, 2] = dot
         return figures, faults
 
-    def _clip(self, senders: Sequence[Sender]) -> None:
-        """Scale down the contributions whose norms stand out from the median norm per step."""
-        settings, moving = self._settings, [sender for sender in senders if sender.norm]
+    def _clip(self) -> None:
+        """Scale the contributions whose norms stand out from the median norm per step down to it."""
+        settings, moving = self._settings, [sender for sender in self.counted if sender.norm]
         if len(moving) < CLIP_QUORUM:
             return
-        per_step = sorted(Fraction(sender.norm, sender.steps) for sender in moving)
-        rate = per_step[len(moving) // 2] * CLIP_FACTOR
+        rate = _median_rate(moving) * CLIP_FACTOR
         if settings.step_bound is not None:
             # Once a task is nearly solved, most trainers hardly move, and one with a gradient stands out.
             parameters = sum(block.stop - block.start for block in self._blocks)
             bound = Fraction(settings.step_bound) / Fraction(2) ** settings.floor_exponent
             rate = max(rate, parameters * bound * CLIP_FLOOR / settings.inner_steps)
         for sender in moving:
-            sender.scale = min(FULL, rate * max(sender.steps, settings.inner_steps) * FULL // sender.norm)
+            allowed = rate * max(sender.steps, settings.inner_steps)
+            if sender.norm > allowed:
+                # Cut only to what is allowed, one in three would still double the outer step.
+                sender.scale = allowed / CLIP_FACTOR * FULL // sender.norm
 
     def block(self, index: int) -> Sparse:
         """The sum of count times step times scale. It lasts until this thread asks for another block."""
@@ -154,8 +169,13 @@ class DitheredSum:
         added = FULL if sum(int(sender.limits[-1]) for sender in self.senders) < 2**15 else 0
         sums, values = scratch("sums", len(base), np.int32), scratch("sum values", len(base), np.float32)
         np.multiply(self._blocks[index].of(self._counts).numpy(), np.int32(added), out=sums)
-        for sender in self.senders:
+        for sender in self.counted:
             if sender.scale != added:
                 tally.add_scaled(sender.decode(index, firsts)[0], sender.scale - added, sums)
         tally.spread(base, self._top, firsts, sums, values)
         return Sparse(None, values)
+
+
+def _median_rate(senders: Sequence[Sender]) -> Fraction:
+    """The median norm per step."""
+    return median_high([Fraction(sender.norm, sender.steps) for sender in senders] or [Fraction(0)])

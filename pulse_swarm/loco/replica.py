@@ -17,10 +17,13 @@ from pulse_kernels.outer import OuterRule
 from pulse_kernels.pool import map_ordered
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco import layout, storage
+from pulse_swarm.loco.agreement import PARTS
 from pulse_swarm.loco.dithered_sum import FULL, DitheredSum
 from pulse_swarm.loco.payload import DecodedBlocks, Payload, reading
 from pulse_swarm.loco.screening import screen
 from pulse_swarm.loco.settings import RoundSettings
+from pulse_swarm.loco.strikes import Strikes
+from pulse_swarm.loco.value_sum import ValueSum
 from pulse_swarm.sync import digest
 
 HOST = torch.device("cpu")
@@ -31,7 +34,7 @@ class StepReport:
     counted: tuple[bytes, ...]  # peer ids, in the order of summing
     left_out: dict[bytes, str]  # the reason, by peer id
     clipped: dict[bytes, float]  # the scale, by peer id; these are counted too
-    silent: tuple[bytes, ...] = ()  # peers whose contributions are valid and hold nothing
+    silent: tuple[bytes, ...] = ()  # peers whose contributions count and hold nothing, or next to it
     agreement: dict[bytes, float] = field(default_factory=dict)  # from -1 to 1, where it can be measured
 
 
@@ -68,7 +71,7 @@ class Replica:
                 raise PulseError(f"{name!r} is {tensor.dtype}: convert the model's weights to BF16")
             if tensor.numel() and not all(extreme.isfinite() for extreme in torch.aminmax(tensor.detach())):
                 raise PulseError(f"{name!r} holds NaN or infinity: start from another checkpoint")
-        self._digest = None
+        self._digest, self._strikes = None, Strikes()
         self.decoded.clear()
         for name, tensor in weights.items():
             self.theta[name].copy_(self.visible[name].copy_(tensor.detach()).to(self.device))
@@ -90,7 +93,7 @@ class Replica:
         self._digest = known
 
     def state_digest(self) -> bytes:
-        """32 bytes that tell whether two honest trainers hold the same theta and momentum.
+        """32 bytes that tell whether two honest trainers hold the same theta, momentum and strikes.
 
         It is built on checksums, so it cannot vouch for a state that someone else supplies.
         """
@@ -103,6 +106,7 @@ class Replica:
             return self.kernels.checksum(block.of(self.theta), block.of(self.momentum))
 
         hasher.update(struct.pack(f"<{len(self.blocks)}Q", *map_ordered(checksum, self.blocks)))
+        hasher.update(self._strikes.pack())
         return hasher.digest()
 
     def step(
@@ -123,17 +127,18 @@ class Replica:
         if self._counts is None:
             self._counts = layout.zeros(self.visible, torch.int16, HOST, self.folder)
         total = DitheredSum(self.blocks, self.visible, self._counts, settings)
-        left_out = total.screen(contributions, round, self.digest)
-        counted = [sender for sender in total.senders if sender.peer not in left_out]
+        left_out = total.screen(contributions, round, self.digest, self._strikes)
+        counted = total.counted
         if steps := [sender.steps for sender in counted]:
             weight = min(settings.inner_steps, max(steps)) / sum(steps)
             self._move(lambda index: [total.block(index)], weight / FULL, settings)
+        self._strikes.note(total.agreement)
         return StepReport(
             tuple(sender.peer for sender in counted),
             left_out,
             {sender.peer: sender.scale / FULL for sender in counted if sender.scale != FULL},
-            tuple(sender.peer for sender in counted if not sender.norm),
-            total.agreement,
+            tuple(sender.peer for sender in total.silent),
+            {peer: parts / PARTS for peer, parts in total.agreement.items()},
         )
 
     def _step_on_values(
@@ -150,17 +155,15 @@ class Replica:
             survivors, left_out = screen(
                 contributions, open_payload, round, self.digest, self.parameters, settings
             )
-
-            def terms(index: int) -> Iterable[Sparse]:
-                return (survivor.entries(index) for survivor in survivors)
-
+            total = ValueSum(self.blocks, survivors, sparse=settings.exchange != "dense")
             if steps := [survivor.payload.header.steps for survivor in survivors]:
-                self._move(terms, max(steps) / sum(steps), settings)
+                self._move(total.terms, max(steps) / sum(steps), settings)
         return StepReport(
             tuple(survivor.peer for survivor in survivors),
             left_out,
             {survivor.peer: survivor.scale for survivor in survivors if survivor.scale != 1},
             tuple(survivor.peer for survivor in survivors if not survivor.norm),
+            {peer: parts / PARTS for peer, parts in total.agreement().items()},
         )
 
     def _move(self, terms: Callable[[int], Iterable[Sparse]], weight: float, settings: RoundSettings) -> None:
@@ -186,12 +189,16 @@ class Replica:
 
     def save(self, file: BinaryIO) -> None:
         """Write the snapshot. Equal states give equal bytes."""
-        storage.save(self._snapshot(), file, "snapshot")
+        strikes = self._strikes.pack().hex()
+        storage.save(self._snapshot(), file, "snapshot", **({"strikes": strikes} if strikes else {}))
 
     def restore(self, path: Path) -> None:
         """Become the snapshot at `path`, or raise PulseError and stay the same."""
-        storage.restore(self._snapshot(), path, "snapshot")
-        self._digest = None
+        with storage.opened(path, "snapshot") as saved:
+            strikes = Strikes(bytes.fromhex(str(saved.notes.get("strikes", ""))))
+            saved.require(self._snapshot())
+            saved.read_into(self._snapshot())
+        self._digest, self._strikes = None, strikes
         self.decoded.clear()
         for block in self.blocks:
             block.of(self.visible).copy_(block.of(self.theta).to(torch.bfloat16))

@@ -38,8 +38,7 @@ class Survivor:
     norm: Fraction  # the sum of magnitudes
     scale: float = 1.0
 
-    def entries(self, index: int) -> Sparse:
-        entries = self.payload.entries(index)
+    def scaled(self, entries: Sparse) -> Sparse:
         if self.scale == 1:
             return entries
         return Sparse(entries.positions, entries.values * np.float32(self.scale))

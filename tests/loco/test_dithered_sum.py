@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pulse_kernels.codec_reference import decode
-from pulse_swarm.loco import DitheredWeights, Replica, UnreadableContribution, dithered_sum
+from pulse_swarm.loco import DitheredWeights, Replica, UnreadableContribution, signs
 from tests.loco import golden, plain
 from tests.loco.dithering import SETTINGS, Trainer
 from tests.loco.rounds import EXCHANGES, STEP, flat, make_weights, settings_for, state, train, write
@@ -44,14 +44,14 @@ def offers(tmp_path, weights, sizes, steps=4, settings=SETTINGS, common=0.0):
     return listed, sent
 
 
-@pytest.mark.parametrize("room", [dithered_sum.KEPT_ENTRIES, 100])
+@pytest.mark.parametrize("room", [signs.KEPT_ENTRIES, 100])
 def test_a_contribution_thirty_times_too_large_is_clipped(tmp_path, monkeypatch, room):
-    monkeypatch.setattr(dithered_sum, "KEPT_ENTRIES", room)
+    monkeypatch.setattr(signs, "KEPT_ENTRIES", room)
     replica = Replica(weights := make_weights())
     listed, sent = offers(tmp_path, weights, [STEP / 2, 15 * STEP, STEP / 2, 0], common=STEP / 4)
     report = replica.step(listed[::-1], 1, SETTINGS)
     norms = [np.abs(values).sum(dtype=np.float64) for values in sent]
-    scale = np.floor(4 * max(norms[0], norms[2]) / norms[1] * 1024) / 1024
+    scale = np.floor(max(norms[0], norms[2]) / norms[1] * 1024) / 1024
     assert report.clipped == {listed[1][0]: scale} and scale < 0.5
     assert report.silent == (listed[3][0],) and len(report.counted) == 4
     assert np.array_equal(flat(replica.momentum), (sent[0] + sent[1] * np.float32(scale) + sent[2]) / 4)

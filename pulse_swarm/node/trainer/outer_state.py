@@ -172,7 +172,6 @@ class OuterState:
             for entry in left_out:
                 log.warning("round %d leaves out %s: %s", commit.round, short_name(entry.peer), entry.reason)
             self._averager.report_left_out(left_out)
-        self._metrics.screened(commit.round, report)
         self._metrics.write(
             self._event,
             round=commit.round,

@@ -1,0 +1,45 @@
+"""The sum of the contributions' signs in one block, from which their agreement follows."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pulse_kernels import tally
+from pulse_kernels.gate import Sparse
+from pulse_kernels.pool import scratch
+from pulse_kernels.ranks import Ints
+
+# Decoded entries that a thread keeps while it works on a block, at 4 bytes each.
+KEPT_ENTRIES = 1 << 23
+
+
+def packed_signs(entries: Sparse) -> Ints:
+    """The signs of values, packed as `tally` packs counts."""
+    positions, values = entries
+    if positions is None:
+        positions = np.flatnonzero(values).astype(np.int32)
+        values = values[positions]
+    return positions << 8 | values.view(np.int32) >> 31 & 255
+
+
+class SignSum:
+    """A thread may have one at a time."""
+
+    def __init__(self, length: int) -> None:
+        self._signs = scratch("signs", length, np.int16)
+        self._signs.fill(0)
+        self._kept: dict[int, Ints | None] = {}
+        self._room = KEPT_ENTRIES
+
+    def add(self, row: int, entries: Ints, summed: bool = True) -> None:
+        if summed:
+            tally.add_signs(entries, self._signs)
+        self._room -= len(entries)
+        self._kept[row] = entries if self._room >= 0 else None
+
+    def dots(self, decode_again: Callable[[int], Ints]) -> dict[int, int]:
+        """Each row's dot product with the sum."""
+        return {
+            row: tally.dot_signs(decode_again(row) if entries is None else entries, self._signs)
+            for row, entries in self._kept.items()
+        }
