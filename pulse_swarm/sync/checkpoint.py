@@ -65,8 +65,11 @@ def map_patch(path: Path) -> Buffer:
     if not path.is_file():
         raise PatchError(f"{path} is not a file; give a patch made by `pulse-swarm patch diff`")
     with open(path, "rb") as file:
-        empty = not os.fstat(file.fileno()).st_size
-        return b"" if empty else memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if not (size := os.fstat(file.fileno()).st_size):
+            return b""
+        # Python's mappings each keep a descriptor, and a long chain would use them all up. Torch's keep none.
+        mapped = torch.from_file(f"/dev/fd/{file.fileno()}", False, size, dtype=torch.uint8, device="cpu")
+        return mapped.numpy().data.toreadonly()
 
 
 def _require_output(out: Path, inputs: Sequence[Path], folder: bool) -> None:

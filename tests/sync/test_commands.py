@@ -1,4 +1,5 @@
 import json
+import resource
 import subprocess
 import sys
 
@@ -7,7 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from pulse_peers.cli.main import main
+from pulse_peers.inference.folder import write_export
 from pulse_swarm import diff, digest
+from pulse_swarm.sync.checkpoint import read_checkpoint
 from tests.sync.models import bits, history
 
 
@@ -108,4 +111,23 @@ for line in ("patch diff v0 v1 -o a", "patch inspect a", "patch apply v0 a -o ou
 assert not {"hivemind", "transformers"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "v1").read_bytes()
+
+
+def test_a_chain_may_be_longer_than_the_limit_on_open_files(run, versions, tmp_path):
+    there, back = diff(versions[0], versions[1]).data, diff(versions[1], versions[0]).data
+    names = [f"p{i}" for i in range(1101)]
+    for i, name in enumerate(names):
+        (tmp_path / name).write_bytes(back if i % 2 else there)
+    (tmp_path / "bare").mkdir()
+    (tmp_path / "bare" / "model.safetensors").symlink_to(tmp_path / "v0")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        assert run(f"patch apply v0 {' '.join(names)} -o out")[0] == 0
+        patches, result = [tmp_path / name for name in names], digest(versions[1])
+        write_export(tmp_path / "export", tmp_path / "bare", versions[0], patches, "run", "m", 1101, result)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert digest(read_checkpoint(tmp_path / "export")) == result
     assert (tmp_path / "out").read_bytes() == (tmp_path / "v1").read_bytes()
