@@ -133,17 +133,18 @@ def compare(folder: Path, options: argparse.Namespace) -> bool:
     }
     print(" ".join(f"{key}={value:.4g}" for key, value in inputs.items()))
     print(f"peak memory of a trainer: {max(event['peak_memory_bytes'] for event in events) / 1e9:.1f} GB")
-    cost = make_plan(inputs)["methods"]["pulse"]
+    cost = make_plan(inputs)["methods"][options.exchange]
     hub = cost["round_bytes"]["bootstrap"]
     rows = [
         ("contribution, MB", cost["contribution_bytes"] / 1e6, mean("contribution_bytes") / 1e6),
         ("patch, MB", cost["patch_bytes"] / 1e6, fmean(patch.patch_bytes for patch in patches) / 1e6),
-        ("exchange, s", cost["exchange_seconds"], phases("waiting", "fetching")),
         ("round, s", cost["round_seconds"], mean("seconds")),
         ("utilisation", cost["utilisation"], phases("steps") / mean("seconds")),
         ("bootstrap sent, MB", hub["sent"] / 1e6, sent / 1e6),
         ("bootstrap received, MB", hub["received"] / 1e6, received / 1e6),
     ]
+    if options.exchange == "pulse":  # a dithered trainer steps meanwhile, so it times no wait
+        rows.append(("exchange, s", cost["exchange_seconds"], phases("waiting", "fetching")))
     print(f"{'':24}{'planned':>9}{'measured':>10}{'error':>8}")
     for title, planned, measured in rows:
         print(f"{title:24}{planned:9.2f}{measured:10.2f}{planned / measured - 1:+8.0%}")
@@ -157,6 +158,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--model", help="a hub model, in place of the tests' own widened to 20M parameters")
+    parser.add_argument("--exchange", choices=["dither", "pulse"], default="dither")
     parser.add_argument("--trainers", type=int, default=2, help="each takes a thread")
     parser.add_argument("--rounds", type=int, default=5, help=f"measured, after {WARM_UP} that are not")
     parser.add_argument("--upload", type=int, default=2, help="a home's, in Mbit/s")
@@ -170,6 +172,7 @@ def main() -> None:
             chosen = {
                 "model": options.model or str(widened_model(folder / "model")),
                 "lr": 5e-6 if options.model else 5e-7,
+                "exchange": options.exchange,
                 "rounds": WARM_UP + options.rounds,
                 "start_trainers": options.trainers,
             }

@@ -45,6 +45,21 @@ def test_a_plan_by_hand():
     assert (ours["most_trainers"], diloco["most_trainers"]) == (53, 0)
 
 
+def test_a_dithered_plan_by_hand():
+    ours, crowd = (plan(f"{GIVEN} --trainers {n}")["methods"]["dither"] for n in (5, 1000))
+    # 8.5 MB up takes 8.5 s, 11 CPU seconds on four cores 2.75 s, and 11 MB down 1.1 s: all within the steps.
+    assert ours["exchange_seconds"] == pytest.approx((8.5 + 1.1) / 0.93 + 2.75 + 0.6)
+    assert (ours["round_seconds"], ours["steps_per_round"], ours["bottleneck"]) == (204, 10, "upload")
+    assert ours["round_bytes"]["trainer"] == pytest.approx({"sent": 8.5e6, "received": 11e6})
+    assert ours["round_bytes"]["bootstrap"] == pytest.approx({"sent": 77e6, "received": 42.5e6})
+    assert ours["disk_bytes"]["bootstrap"] == 52e9
+    # A crowd costs a trainer no bytes. It lengthens the round, and more steps fill it.
+    assert crowd["round_bytes"]["trainer"] == ours["round_bytes"]["trainer"]
+    assert crowd["steps_per_round"] == pytest.approx(((85 + 110.22) / 0.93 + 52.5 + 0.6) / 20)
+    quick = plan(f"{GIVEN} --step-seconds 0.01")["methods"]["dither"]
+    assert quick["utilisation"] == pytest.approx(1.6 / (ours["exchange_seconds"] + 4))
+
+
 def test_a_crowd_of_inference_peers_can_be_what_holds_a_round():
     ours = plan(f"{GIVEN} --inference-peers 10000")["methods"]["pulse"]
     assert ours["bottleneck"] == "bootstrap"

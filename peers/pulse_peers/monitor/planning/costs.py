@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from pulse_swarm.node.disk_needs import NEEDS
+from pulse_swarm.loco import MAX_STEPS_FACTOR
+from pulse_swarm.node.disk_needs import NEEDS, VERIFIER_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.chain import SNAPSHOT_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.records import MAX_ENTRIES
 
@@ -10,6 +11,9 @@ GOODPUT = 0.93  # of a link's rate, after the headers of Ethernet, TCP and libp2
 LATENCY_SECONDS = 0.3  # of an exchange: announcements, first chunks and the vote
 MONTH_SECONDS = 30 * 86400
 ANCHOR_BYTES_PER_PARAMETER = 2
+# A dithered round's CPU time on the bootstrap, as scripts/bench_verifier measures it.
+VERIFYING_SECONDS_PER_PARAMETER, VERIFYING_SECONDS_PER_ENTRY = 1e-8, 2e-8
+VERIFIER_CORES = 4
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Method:
     weight_bytes: float  # for each weight of a new version
     sparse: bool
     every_step: bool = False
+    dithered: bool = False
 
 
 METHODS = {
@@ -41,7 +46,8 @@ METHODS = {
     "diloco": Method("DiLoCo", 4, 2, sparse=False),
     "paper": Method("paper", 4.1, 3.4, sparse=True),
     # As in the runs of docs/learning.md at a few percent of entries. Sparser payloads take up to 0.8.
-    "pulse": Method("ours", 0.65, 0.55, sparse=True),
+    "pulse": Method("pulse", 0.65, 0.55, sparse=True),
+    "dither": Method("dither", 0.85, 0.55, sparse=True, dithered=True),
 }
 
 
@@ -63,6 +69,7 @@ class Cost:
     patch_bytes: float
     exchange_seconds: float
     round_seconds: float
+    steps_per_round: float
     utilisation: float
     bottleneck: str
     snapshots_keep_up: bool | None  # if not, the log outgrows `disk_bytes`
@@ -93,6 +100,8 @@ def _traffic(setup: Setup, up: float, down: float, published: float, patch: floa
 def predict(setup: Setup, method: Method) -> Cost:
     contribution = setup.parameters * method.entry_bytes * (setup.sent if method.sparse else 1)
     patch = setup.parameters * method.weight_bytes * (setup.changed if method.sparse else 1)
+    if method.dithered:
+        return _predict_dithered(setup, contribution, patch)
     exchanges = setup.inner_steps if method.every_step else 1
     up = exchanges * contribution
     if method.sparse:
@@ -123,6 +132,7 @@ def predict(setup: Setup, method: Method) -> Cost:
         patch_bytes=patch,
         exchange_seconds=exchange,
         round_seconds=seconds,
+        steps_per_round=setup.inner_steps,
         utilisation=steps / seconds,
         bottleneck=max(links, key=links.__getitem__),
         snapshots_keep_up=carried == snapshots if method.sparse else None,
@@ -131,6 +141,39 @@ def predict(setup: Setup, method: Method) -> Cost:
         disk_bytes={role: needs.disk * setup.parameters for role, needs in NEEDS.items()}
         if method.sparse
         else None,
+    )
+
+
+def _predict_dithered(setup: Setup, contribution: float, patch: float) -> Cost:
+    """The bootstrap is the verifier, so it makes the patches and the snapshots itself."""
+    traffic = _traffic(setup, contribution, patch, 0, patch)
+    up, down = traffic["trainer"].seconds(setup.upload, setup.download)
+    spreading, gathering = traffic["bootstrap"].seconds(setup.bootstrap_link, setup.bootstrap_link)
+    per_parameter = (
+        VERIFYING_SECONDS_PER_PARAMETER + setup.trainers * setup.sent * VERIFYING_SECONDS_PER_ENTRY
+    )
+    verifying = setup.parameters * per_parameter / VERIFIER_CORES
+    exchange = max(up, gathering) + verifying + max(down, spreading) + 2 * LATENCY_SECONDS
+    waits = {"upload": up, "download": down, "bootstrap": max(gathering, spreading), "verifier": verifying}
+
+    # Trainers step through the exchange, past H if it takes longer, and stop only to code.
+    least = setup.inner_steps * setup.step_seconds
+    stepping = min(max(least, exchange), MAX_STEPS_FACTOR * least)
+    seconds = max(least, exchange) + setup.coding_seconds
+    disk = {role: float(needs.disk * setup.parameters) for role, needs in NEEDS.items()}
+    disk["bootstrap"] += VERIFIER_BYTES_PER_PARAMETER * setup.parameters
+    return Cost(
+        contribution_bytes=contribution,
+        patch_bytes=patch,
+        exchange_seconds=exchange,
+        round_seconds=seconds,
+        steps_per_round=stepping / setup.step_seconds,
+        utilisation=stepping / seconds,
+        bottleneck=max(waits, key=waits.__getitem__),
+        snapshots_keep_up=True,
+        round_bytes=traffic,
+        month_bytes={role: volume.times(MONTH_SECONDS / seconds) for role, volume in traffic.items()},
+        disk_bytes=disk,
     )
 
 

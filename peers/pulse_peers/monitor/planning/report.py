@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from pulse_peers.monitor.planning.costs import METHODS, Setup, most_trainers, predict
+from pulse_peers.monitor.planning.costs import METHODS, VERIFIER_CORES, Setup, most_trainers, predict
 from pulse_peers.monitor.planning.memory import memory_table, plan_memory
 from pulse_peers.terminal import plain_console, table
 from pulse_swarm.protocol.records import MAX_ENTRIES
@@ -92,8 +92,9 @@ def _rows(costs: list[dict[str, Any]]) -> Iterator[list[str]]:
     yield row("patch, or full weights", lambda cost: _size(cost["patch_bytes"]))
     yield row("exchange", lambda cost: _duration(cost["exchange_seconds"]))
     yield row("round", lambda cost: _duration(cost["round_seconds"]))
+    yield row("steps in a round", lambda cost: f"{cost['steps_per_round']:.0f}")
     yield row("utilisation", lambda cost: _share(cost["utilisation"]))
-    yield row("slowest link", lambda cost: cost["bottleneck"])
+    yield row("slowest part", lambda cost: cost["bottleneck"])
     most = {0: "none", MAX_ENTRIES: f"{MAX_ENTRIES}+"}
     yield row(
         "most trainers at 50%", lambda cost: most.get(cost["most_trainers"], str(cost["most_trainers"]))
@@ -126,12 +127,14 @@ def show(plan: Plan) -> None:
     columns = ["", *(method.title for method in METHODS.values())]
     console.print(table(columns, _rows(list(plan["methods"].values())), left={""}), end="\n\n")
     console.print(memory_table(plan["memory"]), end="\n\n")
-    paper, ours = METHODS["paper"], METHODS["pulse"]
+    paper, pulse, dither = METHODS["paper"], METHODS["pulse"], METHODS["dither"]
     console.print(
         "Also assumed: every volunteer is behind NAT, and all are equally fast.\n"
         "Memory is for a dithered run, and a model shaped like Qwen's. The other exchanges keep 14.5 more\n"
         "bytes a parameter, in host memory or in mapped files.\n"
         "DDP and DiLoCo send FP32 to a server that sums it, and need no log.\n"
-        f"A sent entry takes {ours.entry_bytes} bytes ({paper.entry_bytes} in the paper's encoding), "
-        f"and a changed weight {ours.weight_bytes} ({paper.weight_bytes})."
+        f"Under dither, the default, trainers step through the exchange, and {VERIFIER_CORES} cores verify.\n"
+        f"A sent entry takes {dither.entry_bytes} bytes under dither and {pulse.entry_bytes} under pulse, "
+        f"and a changed weight {pulse.weight_bytes}.\n"
+        f"In the paper's encoding they take {paper.entry_bytes} and {paper.weight_bytes}."
     )
