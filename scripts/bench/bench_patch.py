@@ -143,6 +143,12 @@ def print_comparison(lr: float, run: dict[str, Any]) -> None:
     for name in ("read both models", "digest of one model", "scatter alone"):
         times = ", ".join(f"{1000 * seconds[name]:.0f} ms on {t}t" for t, seconds in run["seconds"].items())
         print(f"{name}: {times}")
+    seconds = run["seconds"][min(run["seconds"])]
+    for rival in PAPER, f"{PAPER}, with BLAKE3":
+        slower = sum(seconds[f"{OURS}: {step}"] - seconds[f"{rival}: {step}"] for step in ("encode", "apply"))
+        saved = 8 * (run["bytes"][rival] - run["bytes"][OURS]) / 1e6
+        links = f"links under {saved / slower:,.0f} Mbit/s" if slower > 0 else "any link"
+        print(f"encoding, sending and applying take less time than with {rival} on {links}")
 
 
 def print_target(name: str, value: float, least: float = 0, most: float = float("inf")) -> None:
@@ -155,7 +161,12 @@ def print_targets(run: dict[str, Any], scale: dict[int, dict[str, float]]) -> No
     print_target("bytes per changed weight", run["bytes"][OURS] / run["changed"], most=0.85)
     print_target("times smaller than full BF16", run["weight_bytes"] / run["bytes"][OURS], least=450)
     for threads, seconds in run["seconds"].items():
-        for step, rival, least in (("encode", PAPER, 2), ("encode", XOR, 1), ("apply", PAPER, 3)):
+        for step, rival, least in (
+            ("encode", PAPER, 2),
+            ("encode", XOR, 1),
+            ("apply", PAPER, 3),
+            ("apply", f"{PAPER}, with BLAKE3", 1),
+        ):
             ratio = seconds[f"{rival}: {step}"] / seconds[f"{OURS}: {step}"]
             print_target(f"{step} speed against {rival}, {threads}t", ratio, least)
     for step in ("encode", "apply"):

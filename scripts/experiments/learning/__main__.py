@@ -8,7 +8,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from pulse_swarm.errors import PulseError
-from scripts.experiments.learning import dither, parity, sparsity, swarms
+from scripts.experiments.learning import crowds, dither, dither_report, parity, sparsity, swarms
 from scripts.experiments.learning.parts import Results
 
 
@@ -16,7 +16,10 @@ def main() -> None:
     runs = {name: partial(parity.run, arm) for name, arm in parity.RUNS.items()}
     runs |= {name: partial(swarms.run, run) for name, run in swarms.RUNS.items()}
     runs |= {name: partial(sparsity.run, sweep) for name, sweep in sparsity.RUNS.items()}
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"runs: {', '.join([*runs, *dither.RUNS])}")
+    small = [f"{model}.{group}.*" for model in crowds.MODELS for group in crowds.TRIALS]
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=f"runs: {', '.join([*runs, *dither.RUNS, *small])}"
+    )
     parser.add_argument("patterns", nargs="*", default=["*"], help="which runs, such as 'pulse.*'")
     parser.add_argument("--results", type=Path, default=user_cache_path("pulse-swarm") / "learning")
     parser.add_argument("--plots", type=Path, help="draw the plots into this folder")
@@ -26,14 +29,16 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     runs |= {name: partial(dither.run, *run, arguments.bf16) for name, run in dither.RUNS.items()}
+    runs |= {name: partial(crowds.run, *run, arguments.results) for name, run in crowds.RUNS.items()}
     results = Results(arguments.results)
     for pattern in [] if arguments.report else arguments.patterns:
         if not (chosen := [name for name in runs if fnmatch(name, pattern)]):
             parser.error(f"no run matches {pattern!r}; --help lists them")
         for name in chosen:
-            results.produce(name, runs[name])
+            results.produce(name, runs[name], small=name in crowds.RUNS)
     from scripts.experiments.learning import report
 
+    dither_report.tables(results)
     report.tables(results)
     if arguments.plots:
         report.plots(results, arguments.plots)

@@ -20,7 +20,7 @@ from scripts.experiments.learning.trial import Member, Pretrained, Trial
 SEEDS = (1, 2, 3)
 EXCHANGES = ("dither", "diloco")
 TASKS = {
-    "demo": Trial("dither", score_every=5),
+    "demo": Trial("dither", score_every=10),
     "banking77": Trial("dither", rounds=8, prompts=8, score_every=8),
 }
 BANKING77 = Path(__file__).parents[3] / "configs" / "banking77.toml"
@@ -32,16 +32,22 @@ RUNS = {
     for seed in SEEDS
     for exchange in EXCHANGES
 }
-RUNS["demo.low-rate"] = ("demo", Trial("dither", rounds=8, lr=1e-6, score_every=8))
-RUNS["demo.100-rounds"] = ("demo", Trial("dither", rounds=100, score_every=10))
+SINGLE = {
+    "demo.low-rate": Trial("dither", rounds=8, lr=1e-6, score_every=8),
+    "demo.crashes": Trial("dither", (Member(crashes=3),) * 2, score_every=5),
+    "demo.unequal": Trial("dither", (Member(steps=1), Member(steps=12)), score_every=5),
+    "demo.100-rounds": Trial("dither", rounds=100, score_every=10),
+}
+RUNS |= {name: ("demo", settings) for name, settings in SINGLE.items()}
+COUNTS, RATES = (1, 2, 4), (2.5e-6, 5e-6, 1e-5)
 # One prompt a step makes the task hard for a lone trainer.
 RUNS |= {
     f"demo.trainers.{count}.{lr:g}": (
         "demo",
         Trial("dither", (Member(),) * count, rounds=30, lr=lr, prompts=1, score_every=1, goal=0.9),
     )
-    for lr in (5e-6, 1e-5, 2.5e-6)
-    for count in (1, 2, 4)
+    for lr in RATES
+    for count in COUNTS
 }
 
 

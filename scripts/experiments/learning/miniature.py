@@ -48,6 +48,10 @@ def _prompt(example: Example) -> str:
     return "? {} or {}: ".format(*_numbers(example))
 
 
+def _answers(examples: Iterable[Example], easy: bool) -> Tensor:
+    return _encode(_numbers(example)[0] if easy else example.answer for example in examples)
+
+
 def _then(contexts: Tensor, tokens: Tensor) -> Tensor:
     return torch.cat([contexts[:, 1:], tokens[:, None]], 1)
 
@@ -78,11 +82,13 @@ def base(steps: int = 1500) -> Tensor:
 class MiniatureLearner:
     """Each step is on policy, so GRPO's clipping never acts and its gradient is the plain policy gradient."""
 
-    def __init__(self, lr: float, prompts: int, samples: int, seed: int) -> None:
-        self._prompts, self._samples = prompts, samples
+    def __init__(self, lr: float, prompts: int, samples: int, seed: int, easy: bool) -> None:
+        self._prompts, self._samples, self._easy = prompts, samples, easy
         self._examples, self._generator = TASK.examples(seed), torch.Generator().manual_seed(seed)
         self.weights = {NAME: base().float()}
-        self._optimizer = torch.optim.AdamW(self.weights.values(), lr, (0.9, 0.95), weight_decay=0, fused=True)
+        self._optimizer = torch.optim.AdamW(
+            self.weights.values(), lr, (0.9, 0.95), weight_decay=0, fused=True
+        )
 
     def save_optimizer(self, file: BinaryIO) -> None:
         torch.save(self._optimizer.state_dict(), file)
@@ -96,7 +102,7 @@ class MiniatureLearner:
     def step(self) -> StepStats:
         examples = list(islice(self._examples, self._prompts))
         contexts = _encode(map(_prompt, examples)).repeat_interleave(self._samples, 0)
-        answers = _encode(example.answer for example in examples).repeat_interleave(self._samples, 0)
+        answers = _answers(examples, self._easy).repeat_interleave(self._samples, 0)
         visible, logprobs = self.weights[NAME].bfloat16().float().requires_grad_(), []
         for _ in range(answers.shape[1]):
             logits = _logits(visible, contexts)
@@ -113,11 +119,12 @@ class MiniatureLearner:
 
 
 class Miniature:
-    def __init__(self) -> None:
-        held_out = TASK.held_out()
-        self._contexts, self._answers = _encode(map(_prompt, held_out)), _encode(e.answer for e in held_out)
+    """With `easy`, the right answer is the first number, which it soon gives every time."""
 
-    learner = MiniatureLearner
+    def __init__(self, easy: bool = False) -> None:
+        held_out = TASK.held_out()
+        self._contexts, self._answers = _encode(map(_prompt, held_out)), _answers(held_out, easy)
+        self.learner = functools.partial(MiniatureLearner, easy=easy)
 
     def scores(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
         visible, contexts, prose = weights[NAME].bfloat16().float(), self._contexts, _prose(True)[:1024]

@@ -2,7 +2,7 @@
 
 import json
 import multiprocessing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -36,6 +36,13 @@ def model_folder(name: str) -> Path:
 
 def visible(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: weight.detach().to("cpu", torch.bfloat16) for name, weight in weights.items()}
+
+
+def print_table(title: str, head: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
+    if rows := list(rows):
+        print(f"\n{title}\n")
+        for row in (head, ["---"] * len(head), *rows):
+            print("| " + " | ".join(map(str, row)) + " |")
 
 
 class Examiner:
@@ -74,6 +81,12 @@ class Examiner:
         return float(self._model(input_ids=rows, labels=rows, use_cache=False).loss)
 
 
+def _in_own_process(run: Callable[[], Rows]) -> Rows:
+    """A trainer's gigabytes outlive it in reference cycles."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(run).result()
+
+
 class Results:
     """One JSON file for each finished run. Several processes may share the folder, and so the work."""
 
@@ -85,11 +98,9 @@ class Results:
         path = self._folder / f"{name}.json"
         return json.loads(path.read_bytes()) if path.exists() else None
 
-    def produce(self, name: str, run: Callable[[], Rows]) -> None:
+    def produce(self, name: str, run: Callable[[], Rows], small: bool = False) -> None:
         with suppress(Timeout), FileLock(self._folder / f"{name}.lock", blocking=False):
             if self.get(name) is None:
                 print(f"running {name}", flush=True)
-                # A process for each run, since a trainer's gigabytes outlive it in reference cycles.
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    rows = pool.submit(run).result()
+                rows = run() if small else _in_own_process(run)
                 write_atomically(self._folder / f"{name}.json", json.dumps(rows, indent=1).encode())

@@ -1,25 +1,17 @@
 """The experiments' tables, as Markdown, and their plots."""
 
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
 from scripts.experiments.learning import parity, sparsity, swarms
-from scripts.experiments.learning.parts import Results, Rows
+from scripts.experiments.learning.parts import Results, Rows, print_table
 
 UPLINK = 20e6 / 8  # bytes a second
 GOALS = (0.6, 0.75)
 PUBLISHED = {1: (0.989, 0.994), 8: (0.982, 0.991)}  # the PULSE authors' shares unchanged, at this rate:
 PUBLISHED_LR = 3e-6
-
-
-def _table(title: str, head: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
-    if rows := list(rows):
-        print(f"\n{title}\n")
-        for row in (head, ["---"] * len(head), *rows):
-            print("| " + " | ".join(map(str, row)) + " |")
 
 
 def _arms(results: Results) -> dict[str, list[Rows]]:
@@ -52,7 +44,7 @@ def _reaching(runs: list[Rows], goal: float, step_seconds: float, inner_steps: i
 def _parity_tables(arms: dict[str, list[Rows]]) -> None:
     some = next(iter(arms.values()))
     dense, inner_steps = 4 * some[0][0]["parameters"], parity.Arm(None).inner_steps
-    _table(
+    print_table(
         "Held-out accuracy by round: mean (lowest to highest seed)",
         ["arm", "seeds", *_curves(some)[0][1:]],
         (
@@ -64,7 +56,7 @@ def _parity_tables(arms: dict[str, list[Rows]]) -> None:
             for name, runs in arms.items()
         ),
     )
-    _table(
+    print_table(
         "Mean training reward by round",
         ["arm", *_curves(some)[0][1:]],
         (
@@ -75,7 +67,7 @@ def _parity_tables(arms: dict[str, list[Rows]]) -> None:
     sizes = {name: _by_round(runs, "bytes")[1:] for name, runs in arms.items() if "bytes" in runs[0][1]}
     if "pulse-fp32" in arms:
         sizes["pulse-fp32, coded the paper's way"] = _by_round(arms["pulse-fp32"], "papers_bytes")[1:]
-    _table(
+    print_table(
         "A trainer's contribution",
         ["arm", "mean MB", "against dense", "in the last round", "against DDP"],
         (
@@ -85,7 +77,7 @@ def _parity_tables(arms: dict[str, list[Rows]]) -> None:
         ),
     )
     step = fmean(row["step_cpu_seconds"] for runs in arms.values() for run in runs for row in run[1:])
-    _table(
+    print_table(
         f"Time to accuracy at 20 Mbit/s, with the measured {step:.1f} CPU seconds a step",
         ["arm", *GOALS],
         (
@@ -106,7 +98,7 @@ def tables(results: Results) -> None:
     for name in (*parity.SINGLE, *swarms.RUNS):
         if rows := results.get(name):
             dense = 4 * rows[0]["parameters"]
-            _table(
+            print_table(
                 f"{name}, from accuracy {rows[0]['accuracy']:.2f}",
                 ["round", "reward", "accuracy", "sent", "against dense", "patch against full", "remote"],
                 (
@@ -126,7 +118,7 @@ def tables(results: Results) -> None:
     def cell(rows: Rows) -> str:
         return f"{fmean(row['unchanged'] for row in rows):.2%}, {fmean(row['ratio'] for row in rows):.0f}x"
 
-    _table(
+    print_table(
         "Weights unchanged, and the patch against full BF16, by steps between versions",
         ["model", "learning rate", *sparsity.GAPS, "mean reward"],
         (
