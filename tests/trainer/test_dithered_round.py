@@ -189,6 +189,20 @@ async def test_a_returning_trainer_drops_work_past_the_age_limit(tmp_path, monke
         assert np.abs(absent.unaccounted()).max() < 2e-7
 
 
+async def test_a_resumed_trainer_that_is_rounds_behind_is_not_waited_for(tmp_path, monkeypatch):
+    said, announce = [], MemoryAverager.announce
+    async with DitheredSwarm(tmp_path, rounds=5) as swarm:
+        steady, absent = swarm.add("steady"), swarm.add("absent", allowed=1)
+        await swarm.until(lambda: absent.steps.taken == 1)
+        await absent.stop()
+        for _ in range(3):
+            await swarm.round(steady)
+        monkeypatch.setattr(MemoryAverager, "announce", lambda *all: said.append(all[1:3]) or announce(*all))
+        absent.start()
+        await swarm.finish(steady, absent)
+        assert absent.since == 0 and [round for state, round in said if state == "catching up"] == [0]
+
+
 async def test_steps_that_leave_nan_are_dropped(tmp_path, monkeypatch):
     monkeypatch.setattr("pulse_swarm.node.trainer.trainer.RETRY_SECONDS", 0.01)
     async with DitheredSwarm(tmp_path, rounds=1) as swarm:

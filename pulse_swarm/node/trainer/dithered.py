@@ -82,7 +82,7 @@ class DitheredExchange:
 
     async def advance(self) -> None:
         while (round := self._chain.sealed_round) > self.round:
-            if self._floor is None:
+            if self._floor is None or self._chain.round > self.round + 1:  # or rounds would wait for it
                 self._averager.announce("catching up", self.round, self.digest)
             with self._metrics.phase("applying"):
                 reached = await self._follower.reach(round)
