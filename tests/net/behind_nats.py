@@ -104,8 +104,9 @@ def main(scratch):
             add("ipv6", 3),
             add("off", 0, direct_links=False),
         ]
+        housemates = [add(name, 4) for name in ("one", "other")]
         doctors = [start(homes[home], doctor, code) for home in (0, 4)]
-        for driver in everyone:
+        for driver in everyone + housemates:
             driver.reply()
         assert [driver.reply() for driver in doctors] == [["ok"], ["warn"]]
 
@@ -116,6 +117,8 @@ def main(scratch):
         )
         assert [one["nat"] for one in found] == ["stable", "stable", "random", "random", None]
         await_links([shifting, ipv6], lambda found: all(one["links"] == {ids[0]} for one in found))
+        one, other = await_links(housemates, lambda found: all(mate["links"] for mate in found))
+        assert (one["nat"], one["links"], other["links"]) == ("random", {other["id"]}, {one["id"]})
         assert ask([shifting], (refusals, ids[0])) == ["malformed"]
 
         linked = [keeping, shifting, ipv6]

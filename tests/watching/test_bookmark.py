@@ -98,6 +98,7 @@ async def test_a_second_status_reads_only_new_rounds_and_agrees_with_a_first(
     monkeypatch.setattr(History, "add", lambda *both: added.append(0) or add(*both))
     count, second = await counted_look()
     assert count == 7 and second["totals"]["contributions"] == 537 + 268
+    assert await counted_look() == (0, second)
 
     (path,) = (tmp_path / "pulse-swarm" / "bookmarks").iterdir()
     saved = bookmark.Bookmark.decode(path.read_bytes())
