@@ -16,6 +16,7 @@ import network_lab as lab
 import network_peers as peers
 import network_rejoin
 import network_status
+import network_upload
 import record_payloads
 from network_lab import Driver, ask, crew, judge
 from network_stock import averager
@@ -34,6 +35,7 @@ PARTS = {
     "large": "the 18 MB exchange",
     "direct": "direct links and a 20 MB patch",
     "rejoin": "a trainer that comes back on a slow link",
+    "upload": "a contribution over a far, lossy link",
     "status": "`status` on a long log",
 }
 SOURCES = {"bootstrap": "the bootstrap", "trainer": "a trainer"}
@@ -187,7 +189,11 @@ def measure(arguments: argparse.Namespace, parts: list[str]) -> bool:
             sources = [SOURCES[name] for name in arguments.sources]
             verdicts += network_direct.measure(Path(scratch, "direct"), arguments.networks, sources)
         if "rejoin" in parts:
-            verdicts += network_rejoin.measure(Path(scratch, "rejoin"), arguments.exchanges)
+            verdicts += network_rejoin.measure(
+                Path(scratch, "rejoin"), arguments.exchanges, arguments.losses, arguments.lr
+            )
+        if "upload" in parts:
+            verdicts += network_upload.measure(Path(scratch, "upload"))
         if "status" in parts:
             verdicts += network_status.measure(Path(scratch, "status"), arguments.rounds)
     return all(verdicts)
@@ -213,6 +219,8 @@ def main() -> None:
     )
     exchanges = network_rejoin.EXCHANGES
     parser.add_argument("--exchanges", nargs="+", default=exchanges, choices=exchanges, help="for `rejoin`")
+    parser.add_argument("--losses", nargs="+", type=float, default=network_rejoin.LOSSES, help="for `rejoin`")
+    parser.add_argument("--lr", type=float, default=1e-3, help="for `rejoin`; less makes rounds smaller")
     parser.add_argument("--rounds", type=int, default=network_status.LONG, help="for `status`")
     arguments = parser.parse_args()
     parts = [part for part in arguments.only if part not in arguments.skip]

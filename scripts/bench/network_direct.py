@@ -10,14 +10,13 @@ from typing import Any
 import network_lab as lab
 import network_peers as peers
 import psutil
-from network_lab import Driver, ask, crew, judge
+from network_lab import ROUND_TRIP, Driver, ask, crew, judge
 from network_members import await_links, member
 
 from pulse_swarm.net.options import Options
 from pulse_swarm.protocol.nat import WANTED_LINKS
 
 HOMES, PATCH_BYTES, PARAMETERS = 16, 20_000_000, 1_500_000_000
-ROUND_TRIP = 0.1
 # The homes behind NATs that keep a mapping, the loss, and the target for copies that the bootstrap sends.
 NETWORKS = {"all": (16, 0.0, 2.5), "mixed": (12, 0.0, 6.0), "lossy": (16, 0.01, 2.5)}
 TRANSFERS, PAIRS, CONNECTED, HEARD_SECONDS = 3, 100, 0.95, 1.0  # the other targets

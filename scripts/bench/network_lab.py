@@ -19,6 +19,7 @@ from network_wire import Wire
 from pulse_swarm.errors import PulseError
 
 UP, DOWN, SERVER = 20, 100, 200  # Mbit/s
+ROUND_TRIP = 0.1  # seconds, in the parts that have delay
 SUBNET = "198.18.0"  # reserved for benchmarks
 SERVER_IP = f"{SUBNET}.1"
 SERVER_IP6 = "2001:db8::1"  # reserved for documentation
@@ -171,6 +172,11 @@ def limit_downlink(index: int, bytes_per_second: float) -> None:
     _run(
         f"tc -n router{index} qdisc replace dev lan root tbf rate {bytes_per_second:.0f}bps burst 16kb latency 200ms"
     )
+
+
+def use_reno(home: str) -> None:
+    """Of TCP's ways to pace itself, the one that loss slows most."""
+    _set(home, "ipv4/tcp_congestion_control", "reno")
 
 
 def enter(namespace: str) -> None:

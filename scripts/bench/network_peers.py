@@ -27,7 +27,7 @@ ADDRESS = Address("ip4", SERVER_IP, 4001)
 TENSORS = 272
 
 
-def found(folder: Path, parameters: int, trainers: int) -> JoinCode:
+def found(folder: Path, parameters: int, trainers: int, **settings: float) -> JoinCode:
     """Make the bootstrap's home, for a run in which it is the one voter."""
     home, owner = Home(folder), Identity(secrets.token_bytes(32))
     with home.locked():
@@ -39,7 +39,7 @@ def found(folder: Path, parameters: int, trainers: int) -> JoinCode:
             codec=CODEC,
             owner=owner.id,
             model=model,
-            settings=Settings(start_trainers=trainers),
+            settings=Settings(start_trainers=trainers, **settings),
             voters=(voter,),
             verifiers=(),
             max_contribution=max_contribution_size(parameters, TENSORS, "pulse"),

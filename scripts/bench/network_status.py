@@ -75,7 +75,7 @@ def _looks(folder: Path, rounds: int) -> float:
 
 
 def measure(scratch: Path, rounds: int) -> list[bool]:
-    lab.build(1)
+    lab.build(1, lab.ROUND_TRIP)
     os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
     short, long = (_looks(scratch / str(count), count) for count in (SHORT, rounds))
     claim = f"a later status at {rounds} rounds takes {long / short:.2f} times one at {SHORT} (target {TARGET:.0f})"
