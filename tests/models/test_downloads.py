@@ -93,7 +93,7 @@ def test_bad_names_get_one_line(mock_hub):
 
 def test_a_busy_hub_is_asked_again_and_the_export_is_whole(mock_hub, model, tmp_path):
     mock_hub.busy = {"info": 429, "tree": 503, "resolve": 503}
-    run = found_run(tmp_path / "run", load_config(None, {"model": NAME}))
+    run = found_run(tmp_path / "run", load_config(None, {"model": NAME, "exchange": "pulse"}))
     assert (run.spec.model.revision, run.spec.codec, mock_hub.busy) == (COMMIT, 1, {})
     export_from_home(Home(tmp_path / "run"), tmp_path / "out", None)
     assert names(tmp_path / "out") == names(model) | {"README.md"}

@@ -90,10 +90,14 @@ def test_a_family_is_founded_trained_and_exported(kind, tmp_path):
 def test_template_options_reach_peers_exports_and_the_next_run(tmp_path, capsys):
     model, task = save_family("qwen3", tmp_path / "model"), tmp_path / "task.csv"
     task.write_text("question,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in range(40)))
-    found(model, tmp_path / "thinking", task=str(task))
+    found(model, tmp_path / "thinking", task=str(task), exchange="pulse")
     assert "The model thinks before it replies" in capsys.readouterr().out
     spec, opened = found(
-        model, tmp_path / "run", task=str(task), chat_template_kwargs={"enable_thinking": False}
+        model,
+        tmp_path / "run",
+        task=str(task),
+        exchange="pulse",
+        chat_template_kwargs={"enable_thinking": False},
     )
     assert "thinks" not in capsys.readouterr().out
     assert [Home(tmp_path / name).run().spec.codec for name in ("thinking", "run")] == [1, 2]

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -39,10 +40,17 @@ def assert_all_end(processes):
 def check_whole_demo(install, model, folder):
     demo = start_demo(install, model, folder, "--rounds", "3", "--json", "demo.json", "--dashboard")
     seen, lines, pages = set(), [], None
+
+    def watch():
+        with suppress(psutil.NoSuchProcess):
+            while is_running(demo):
+                seen.update(demo.children(recursive=True))
+                time.sleep(0.2)
+
+    watching = threading.Thread(target=watch, daemon=True)
+    watching.start()
     for line in demo.stdout:
         lines.append(line)
-        with suppress(psutil.NoSuchProcess):
-            seen.update(demo.children(recursive=True))
         if line.startswith("Starting 2 trainers"):
             (url,) = [line.split()[-1] for line in lines if "dashboard is at" in line]
             with httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE) as client:
@@ -50,6 +58,7 @@ def check_whole_demo(install, model, folder):
                 while not (status := client.get("/status.json").json()):
                     time.sleep(0.1)
     assert demo.wait() == 0
+    watching.join()
     assert len(seen) >= 9  # four peers, each with its daemon, and the dashboard's daemon
     assert_all_end(seen)
     assert not list(folder.glob("pulse-swarm-*/*.key")) and not list(folder.glob("pulse-swarm-demo-*"))
@@ -59,6 +68,7 @@ def check_whole_demo(install, model, folder):
     assert not set(released("demo")) - key_paths(result)
     assert result["parameters"] == status["parameters"] == 90_880
     assert result["accuracy_after"] > result["accuracy_before"]
+    assert any(line.startswith("Time outside steps: ") for line in lines)
     assert len(result["rounds"]) == sum("agree" in line for line in lines) == 3
     assert (
         len(result["rounds"][-1]["digests"]) == 3

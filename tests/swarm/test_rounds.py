@@ -94,9 +94,9 @@ def test_verifiers_alone_seal_an_open_run(cluster):
     bootstrap = cluster.bootstrap()
     for_inference_only = cluster.command("invite", cluster.run, "--role", "inference")
     trainer = cluster.add("train", "stranger", join=for_inference_only)
-    cluster.advance(3, trainer)
-    assert cluster.status()["sealed_round"] == 0
-    assert "does not name" in cluster.failure("verify", cluster.join, "--home", cluster.folder / "other")
+    auditor = cluster.add("verify", "auditor")
+    cluster.advance(3, trainer, auditor)
+    assert cluster.status()["sealed_round"] == 0 and "so it audits" in auditor.log
 
     cluster.add("verify", "verifier")
     server = cluster.add("serve", "server")

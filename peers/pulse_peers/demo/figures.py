@@ -36,6 +36,14 @@ class Round:
         )
 
 
+def outside_steps(trainers: Sequence[Child]) -> float:
+    """The share of the whole run that a trainer spent outside its steps: the largest of the trainers' shares."""
+    return max(
+        1 - sum(event["step_seconds"] for event in rounds) / sum(event["seconds"] for event in rounds)
+        for rounds in (trainer.events("trained") for trainer in trainers)
+    )
+
+
 def gather(round: int, trainers: Sequence[Child], server: Child) -> Round | None:
     """The round's figures, once every peer has got that far."""
     reports = [(child, kind) for child in trainers for kind in ("commit", "trained")] + [(server, "applied")]

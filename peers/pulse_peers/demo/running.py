@@ -120,10 +120,13 @@ class Demo:
             say(rounds[-1].row(parameters))
         after = await _accuracy(url, run.spec.model.name, task)
         say(f"\nHeld-out accuracy: {before:.2f} before, {after:.2f} after")
+        outside = figures.outside_steps(trainers)
+        say(f"Time outside steps: {outside:.1%}")
         return {
             "version": 1,
             "accuracy_before": before,
             "accuracy_after": after,
+            "outside_steps": outside,
             "parameters": parameters,
             "rounds": [asdict(round) for round in rounds],
         }
