@@ -2,6 +2,7 @@ import asyncio
 import gc
 import signal
 import socket
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -133,7 +134,10 @@ async def test_a_swarm_leaves_no_task_descriptor_process_or_socket_file(tmp_path
     await net.close()
     assert children() <= processes
     assert not any(path.exists() for path in files)
-    await eventually(lambda: asyncio.all_tasks() == tasks and process.num_fds() <= descriptors, 20)
+    with suppress(TimeoutError):
+        await eventually(lambda: asyncio.all_tasks() == tasks and process.num_fds() <= descriptors, 20)
+    assert asyncio.all_tasks() == tasks
+    assert process.num_fds() <= descriptors, (process.open_files(), process.net_connections("all"))
 
 
 # Last, so that the module's run is not under way while leaks are counted.
