@@ -32,6 +32,7 @@ class Agenda:
         self.version: Version | None = None
         self.snapshot: Snapshot | None = None
         self.amendment: SignedAmendment | None = None
+        self._proposer: frozenset[bytes] = frozenset()  # who sent the amendment, and may have its payloads
 
     def hear(self, peer: bytes, presence: Presence, now: float) -> None:
         if peer in self._heard or len(self._heard) < MAX_PEERS or self._is_named(peer):
@@ -58,9 +59,9 @@ class Agenda:
             return None
         return f"{up} of {len(named)} verifiers are up, and a seal needs {len(named) // 2 + 1}"
 
-    def propose(self, amendment: SignedAmendment) -> None:
+    def propose(self, amendment: SignedAmendment, sender: bytes | None = None) -> None:
         if self._chain.is_next(amendment):
-            self.amendment = amendment
+            self.amendment, self._proposer = amendment, frozenset([sender] if sender else [])
 
     def observe(self, now: float) -> None:
         for peer in [peer for peer, heard in self._heard.items() if now - heard.at > FORGET_SECONDS]:
@@ -78,6 +79,8 @@ class Agenda:
             yield ref, frozenset([peer])
         if self.version:
             yield self.version.patch, self._chain.attesters
+        for ref in self.amendment.body.payloads() if self.amendment else ():
+            yield ref, self._proposer
 
     def held_snapshot(self) -> Snapshot | None:
         snapshot = self.snapshot
@@ -89,6 +92,8 @@ class Agenda:
 
     def _ripe_amendment(self, now: float) -> SignedAmendment | None:
         """New voters take over only once most of them hold the history, so a mistyped id stops nothing."""
+        if not self.amendment or not all(map(self._holds, self.amendment.body.payloads())):
+            return None
         ready = sum(
             self.has_archived(peer, self._chain.round - ARCHIVE_LAG)
             and now - self._heard[peer].at < LIVE_SECONDS
@@ -96,11 +101,21 @@ class Agenda:
         )
         return self.amendment if not self.candidates or 2 * ready > len(self.candidates) else None
 
+    def is_deadlocked(self, now: float, voters_split: bool) -> bool:
+        """A dithered run whose verifiers disagree gets a further round with no contributions, in which they
+        are asked again. The wait doubles each time, so that the log stays short if they go on disagreeing."""
+        chain = self._chain
+        if not chain.awaits_seal or not (voters_split or self._attestations.disagree):
+            return False
+        return now > self.closing.opened + LIVE_SECONDS * (1 << min(chain.round - chain.sealed_round - 1, 16))
+
     def is_ready(self, now: float, owes_seal: bool) -> bool:
         """An amendment, or a version that only a commit can still seal, does not wait for absent trainers."""
         if self.closing.is_ready(now):
             return True
-        amendment = self.amendment and self._ripe_amendment(now)
+        amendment = self._ripe_amendment(now)
+        if amendment and amendment.body.rollback:  # it discards the round's work, so it waits for none
+            return True
         if not owes_seal and not amendment:
             return False
         settled = now > self.closing.opened + self._chain.run.spec.settings.slack_seconds
@@ -108,7 +123,8 @@ class Agenda:
 
     def commit(self, sealed: Version | None, snapshot: Snapshot | None, now: float) -> Commit:
         chain = self._chain
-        entries = self.closing.entries()
+        amendment = self._ripe_amendment(now)
+        entries = [] if amendment and amendment.body.rollback else self.closing.entries()
         admissions = self._admissions({entry.peer for entry in entries})
         admitted = {admission.peer for admission in admissions if admission.ticket.grant == "trainer"}
         counted = [
@@ -122,7 +138,7 @@ class Agenda:
             sealed=sealed,
             snapshot=snapshot,
             admissions=tuple(admissions),
-            amendment=self._ripe_amendment(now),
+            amendment=amendment,
         )
         return commit.for_codec(chain.run.spec.codec)
 

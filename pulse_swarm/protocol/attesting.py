@@ -49,6 +49,10 @@ class Attestations:
         self._version = _agreed(self._versions, chain.attesters)
         return self._version
 
+    @property
+    def disagree(self) -> bool:
+        return not self._version and len(set(self._versions.values())) > 1
+
     def snapshot(self) -> Snapshot | None:
         freeze, spec = self._chain.freeze, self._chain.run.spec
         if freeze is None:

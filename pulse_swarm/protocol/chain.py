@@ -9,15 +9,17 @@ from pulse_swarm.protocol.records import (
     Amendment,
     Certificate,
     Commit,
+    Rollback,
     Seal,
     Sealing,
     Signatures,
     SignedAmendment,
     Snapshot,
+    TaskChange,
     Version,
     Vote,
 )
-from pulse_swarm.protocol.spec import Run
+from pulse_swarm.protocol.spec import Ref, Run, RunSpec
 from pulse_swarm.protocol.wire import BadMessage, Message
 
 SNAPSHOT_BYTES_PER_PARAMETER = 8
@@ -50,6 +52,8 @@ class Chain:
         self.snapshot: Snapshot | None = None
         self.freeze: Freeze | None = None
         self.amendments = 0
+        self.rolled_back = 0  # the round of the newest commit that carries a rollback
+        self.task_changes: list[TaskChange] = []  # in the order in which they take effect
         self.last_round = run.spec.settings.rounds
         self.members: dict[bytes, Grant] = {}
         self.uses: Counter[bytes] = Counter()
@@ -86,6 +90,22 @@ class Chain:
     def lr(self, round: int) -> float:
         return next(rate for start, rate in reversed(self._rates) if start <= round)
 
+    def spec_at(self, round: int) -> RunSpec:
+        """The run's spec with the task and the batch that the owner has set for a round."""
+        spec = self.run.spec
+        for change in self.task_changes:
+            if change.start <= round:
+                batch = change.model_dump(include={"prompts_per_step", "group_size"}, exclude_none=True)
+                name, task = (change.name, change.task) if change.name else (spec.settings.task, spec.task)
+                settings = spec.settings.model_copy(update=batch | {"task": name})
+                spec = spec.model_copy(update={"settings": settings, "task": task})
+        return spec
+
+    @property
+    def files(self) -> list[Ref]:
+        """The model's files and every task's, which are never pruned."""
+        return self.run.spec.files + [change.task.examples for change in self.task_changes if change.task]
+
     def vote(self, ballot: int, commit: Commit) -> Vote:
         return Vote(voters=self.voters, round=commit.round, ballot=ballot, commit=commit.hash())
 
@@ -102,6 +122,8 @@ class Chain:
             raise BadMessage(f"commit {commit.round} has fields that this run's codec lacks")
         if commit.amendment and not self.is_next(commit.amendment):
             raise BadMessage("the amendment is out of order, revokes too much or is not the owner's")
+        if commit.amendment and commit.amendment.body.rollback and commit.entries:
+            raise BadMessage(f"commit {commit.round} rolls back, and so can have no contributions")
 
     def check_seal(self, seal: Seal) -> None:
         if seal.version.round != self.round:
@@ -111,13 +133,16 @@ class Chain:
             raise BadMessage("the seal has fields that this run's codec lacks")
 
     def _check_majority(self, message: Message, signatures: Signatures) -> None:
+        if not self.has_majority(message, signatures):
+            raise BadMessage("not signed by a majority of the voters")
+
+    def has_majority(self, message: Message, signatures: Signatures) -> bool:
         signers = {
             voter
             for voter, signature in signatures
             if voter in self.voters and is_signed(voter, self.run.id, message, signature)
         }
-        if len(signers) < self.majority:
-            raise BadMessage("not signed by a majority of the voters")
+        return len(signers) >= self.majority
 
     def is_next(self, amendment: SignedAmendment) -> bool:
         """No amendment may leave a revoked peer among the voters, since no one would listen to it, or
@@ -140,6 +165,7 @@ class Chain:
             self.freeze, self._patience = None, 1
         if commit.sealed:
             self.base = commit.sealed
+        if commit.sealed and commit.sealed.round != self.rolled_back:  # that one is a snapshot already
             size = SNAPSHOT_BYTES_PER_PARAMETER * self.run.spec.model.parameters
             if self._logged >= size * self._patience:
                 # Each freeze gets twice as long as one that failed, so a snapshot lands however slow it is.
@@ -174,6 +200,23 @@ class Chain:
             self.last_round = amendment.rounds
         if amendment.revoke:
             self.revoked.add(amendment.revoke)
+        if change := amendment.task_change:
+            change = change.model_copy(update={"start": max(change.start, self.round + 1)})
+            self.task_changes = sorted([*self.task_changes, change], key=lambda change: change.start)
+        if amendment.rollback:
+            self._roll_back(amendment.rollback)
+
+    def _roll_back(self, rollback: Rollback) -> None:
+        """The round needs no attester and nothing from before it, so this mends a wrong seal too.
+
+        The certificate stands for the seal. The patch is the version's, from the base model, and also the
+        whole of a snapshot, since the outer state starts again from these weights with no momentum.
+        """
+        digest, patch = rollback.digest, rollback.patch
+        version = Version(round=self.round, digest=digest, state=digest, base=0, patch=patch)
+        self.rolled_back, self.seal = self.round, Seal(version=version, signatures=())
+        self.snapshot = Snapshot(round=self.round, digest=digest, state=patch, anchor=patch)
+        self.freeze, self._patience, self._logged = None, 1, 0
 
     def has_room(self, ticket: Ticket, claimed: int = 0) -> bool:
         return not ticket.uses or self.uses[ticket.key] + claimed < ticket.uses

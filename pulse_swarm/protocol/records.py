@@ -6,8 +6,8 @@ from pydantic import Field
 
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Ticket
-from pulse_swarm.protocol.spec import Rate, Ref, Voters
-from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Signature
+from pulse_swarm.protocol.spec import Rate, Ref, TaskSpec, Voters
+from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Signature, Since, Text
 
 MAX_ENTRIES = 1024
 MAX_ADMISSIONS = 256
@@ -42,6 +42,24 @@ class Admission(Message):
     ticket: Ticket
 
 
+class Rollback(Message):
+    """An earlier version's weights, as a patch from the base model. The commit's round ends on them."""
+
+    round: Count
+    digest: Hash
+    patch: Ref
+
+
+class TaskChange(Message):
+    """What trainers work on from round `start`. None leaves a thing as it is by then."""
+
+    start: Count
+    name: Text | None = None
+    task: TaskSpec | None = None  # goes with `name`; with none, that names a built-in task
+    prompts_per_step: Annotated[int, Field(ge=1, le=4096)] | None = None
+    group_size: Annotated[int, Field(ge=2, le=1024)] | None = None
+
+
 class Amendment(Message):
     """The owner's change to a run. It holds from the round after the commit that carries it."""
 
@@ -51,6 +69,12 @@ class Amendment(Message):
     rounds: Count | None = None
     revoke: PeerId | None = None  # a peer's key, or a ticket's
     verifiers: Annotated[tuple[PeerId, ...], Field(min_length=1, max_length=16)] | None = None
+    rollback: Annotated[Rollback | None, Since(2)] = None
+    task_change: Annotated[TaskChange | None, Since(2)] = None
+
+    def payloads(self) -> list[Ref]:
+        task = self.task_change.task if self.task_change else None
+        return ([self.rollback.patch] if self.rollback else []) + ([task.examples] if task else [])
 
 
 SignedAmendment = Signed[Amendment]
@@ -72,7 +96,7 @@ class Commit(Message):
             refs.append(self.sealed.patch)
         if self.snapshot:
             refs += [self.snapshot.state, self.snapshot.anchor]
-        return refs
+        return refs + (self.amendment.body.payloads() if self.amendment else [])
 
 
 class Vote(Message):

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from pulse_swarm.protocol.identity import Signed
-from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId
+from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Since
 
 MAX_PROMPT_TOKENS = 32768
 
@@ -13,11 +13,14 @@ Token = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class GetRollouts(Message):
-    """One group. Its size, length and temperature are the run's."""
+    """One group. Its temperature is the run's."""
 
     source: PeerId  # a bootstrap that is not the source passes the request on
     prompt: Annotated[tuple[Token, ...], Field(min_length=1, max_length=MAX_PROMPT_TOKENS)]
     nonce: Count
+    # 0 is what the run was founded with.
+    size: Annotated[Count, Since(2)] = 0
+    tokens: Annotated[Count, Since(2)] = 0
 
 
 class Sample(Message):

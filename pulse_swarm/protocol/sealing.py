@@ -32,6 +32,10 @@ class Tally:
     def reported(self) -> Version | None:
         return next(iter(self._witnessed.values()), None)
 
+    @property
+    def is_split(self) -> bool:
+        return not self.agreed and len(set(self._witnessed.values())) > 1
+
     def count(self, voter: bytes, message: Witness | SealVote) -> Seal | None:
         chain, version = self._chain, message.version
         if chain.seal or version.round != chain.round:

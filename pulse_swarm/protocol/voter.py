@@ -65,6 +65,7 @@ class Voter:
         self._next_beat = now
         self._round = chain.round + 1
         self._output = Output()
+        self.halted: str | None = None  # why the caller has told it to stop voting
         self._reset()
 
     def _reset(self) -> None:
@@ -77,6 +78,10 @@ class Voter:
 
     @property
     def disability(self) -> str | None:
+        if self.halted:
+            return self.halted
+        if self._amnesia and len(self._chain.voters) == 1:
+            return "it has no record of its votes, so the organiser has to run `pulse-swarm recover`"
         if self._amnesia:
             return "its record of votes is damaged, so it sits out until the other voters have moved on"
         if self._votes.round > self._chain.round + 1:
@@ -264,6 +269,7 @@ class Voter:
         votes, version = self._votes, self._version
         # A promise ends the signing of seals, so once one is given only a commit can seal the round.
         owes_seal = bool(votes.promised and version and not self._chain.seal and self._holds(version.patch))
+        owes_seal |= self.agenda.is_deadlocked(now, self._tally.is_split)
         if not votes.accepted and not self.agenda.is_ready(now, owes_seal):
             self._ready_at = None
             return

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from pulse_swarm.protocol import nat, reports
+from pulse_swarm.protocol import forks, keeping, nat, reports
 from pulse_swarm.protocol import requests as r
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.bootstraps import Bootstraps, KnownBootstraps, SignedBootstraps, SwapBootstraps
@@ -12,7 +12,7 @@ from pulse_swarm.protocol.dealing import Deal, Dealt
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.paxos import Accept, Accepted, Outbid, Prepare, Promise, Votes
 from pulse_swarm.protocol.presence import LeftOut, Offer, Presence, Score, SignedOffer, SignedPresence, Work
-from pulse_swarm.protocol.records import Admission, Snapshot
+from pulse_swarm.protocol.records import Admission, Rollback, Snapshot, TaskChange
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
 from pulse_swarm.protocol.sealing import SealVote, Witness
 from pulse_swarm.protocol.spec import Reward, Run, SignedSpec, TaskSpec
@@ -85,6 +85,11 @@ _verdict = reports.Verdict(peer=key("t").id, left_out="why", clipped=True, empty
 _credit = reports.Credit(
     peer=key("t").id, name="t", steps=8, judged=3, clipped=2, left_out=1, agreement=0.5, marks=("clipped",)
 )
+_keeping = keeping.SignedKeeping.by(
+    key("owner"), RUN.id, keeping.Keeping(number=1, every=5, pinned=(3,), budget=0)
+)
+_best = keeping.BestScore(peer=key("u").id, score=Score(round=3, digest=digest("weights"), accuracy=0.5))
+_kept = keeping.KeptVersion(round=3, digest=digest("weights"), reason="pinned", patch=ref("kept"))
 
 MESSAGES = {
     type(message).__name__: message
@@ -153,5 +158,18 @@ MESSAGES = {
         GetRollouts(source=key("u").id, prompt=(1, 70000), nonce=2**61),
         SignedRollouts.by(key("u"), RUN.id, _rollouts),
         TaskSpec(examples=ref("task"), rewards=(_reward,), max_new_tokens=64),
+        Rollback(round=3, digest=digest("weights"), patch=ref("kept")),
+        TaskChange(
+            start=9,
+            name="harder",
+            task=TaskSpec(examples=ref("task"), rewards=(_reward,), max_new_tokens=64),
+            prompts_per_step=2,
+            group_size=3,
+        ),
+        keeping.SwapKept(rules=_keeping),
+        keeping.Kept(signed=_keeping, scores=(_best,), versions=(_kept,)),
+        forks.TellFork(certificate=CERTIFICATE),
+        forks.Ruling(on="given up"),
+        forks.ForkRecord(other=9, excused=4, recovering=True, given_up=True),
     )
 }

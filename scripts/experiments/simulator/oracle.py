@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 from pulse_swarm.protocol.paxos import Accept, Accepted, Promise, Votes
 from pulse_swarm.protocol.records import Certificate, Commit, Version
-from pulse_swarm.protocol.spec import Run
+from pulse_swarm.protocol.spec import Run, RunSpec
+
+FOR_EVER = 2**62  # the round of a payload that no snapshot replaces
 
 
 class Violation(Exception):
@@ -21,10 +23,11 @@ def _require(condition: object, kind: str, detail: str) -> None:
 
 class Oracle:
     def __init__(self, run: Run, stores: dict[bytes, set[bytes]]) -> None:
-        self._stores = stores
+        self._stores, self._spec = stores, run.spec
         self.log: list[Certificate] = []
         self.voters = [run.spec.voters]  # voters[r] decide round r + 1, and seal round r
         self.sealed: dict[int, Version] = {}
+        self._group_sizes = {0: run.spec.settings.group_size}  # by the round from which each holds
         self._last_round = run.spec.settings.rounds
         self._trainers: set[bytes] = set()
         self._uses: Counter[bytes] = Counter()
@@ -91,6 +94,7 @@ class Oracle:
         self._follow_seals(commit)
         self._follow_members(commit)
         self._follow_payloads(commit, voters)
+        self._follow_owner(commit, voters)
 
     def seal(self, version: Version) -> None:
         round = version.round
@@ -109,6 +113,25 @@ class Oracle:
             line = (commit.sealed.round, commit.sealed.base) == (round, max(self.sealed, default=0))
             _require(line, "seal fork", f"round {round} has a wrong base")
             self.sealed[round] = commit.sealed
+        blind = self._spec.is_dithered and commit.entries and round and round not in self.sealed
+        _require(not blind, "blind contribution", f"round {commit.round} follows one that is not sealed")
+
+    def _follow_owner(self, commit: Commit, voters: tuple[bytes, ...]) -> None:
+        change = commit.amendment.body if commit.amendment else None
+        if change and (back := change.rollback):
+            _require(not commit.entries, "rollback", f"round {commit.round} credits work that it discards")
+            self.sealed[commit.round] = Version(
+                round=commit.round, digest=back.digest, state=back.digest, base=0, patch=back.patch
+            )
+            self._need(back.patch.id, commit.round, voters)
+        if change and (new := change.task_change) and new.task and new.group_size:
+            self._group_sizes[max(new.start, commit.round + 1)] = new.group_size
+            self._need(new.task.examples.id, FOR_EVER, voters)
+
+    def check_task(self, round: int, spec: RunSpec) -> None:
+        start = max(start for start in self._group_sizes if start <= round)
+        right = spec.settings.group_size == self._group_sizes[start] and bool(spec.task) == bool(start)
+        _require(right, "wrong task", f"in round {round}")
 
     def _follow_members(self, commit: Commit) -> None:
         for admission in commit.admissions:
@@ -134,12 +157,14 @@ class Oracle:
             self._needed = {id: need for id, need in self._needed.items() if need[0] > snapshot.round}
             for ref in (snapshot.state, snapshot.anchor):
                 self._need(ref.id, snapshot.round, voters)
+        if commit.amendment and commit.amendment.body.rollback:
+            self._needed = {id: need for id, need in self._needed.items() if need[0] == FOR_EVER}
         for id, (round, keepers) in list(self._needed.items()):
             if keepers != voters:  # new voters answer for the whole history from their first commit on
                 self._need(id, round, voters)
         for entry in commit.entries:
             self._need(entry.payload.id, commit.round, voters)
-        if commit.sealed:
+        if commit.sealed and not (commit.amendment and commit.amendment.body.rollback):
             self._need(commit.sealed.patch.id, commit.sealed.round, voters)
 
     def _need(self, id: bytes, round: int, keepers: tuple[bytes, ...]) -> None:

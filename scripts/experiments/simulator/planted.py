@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+from pulse_swarm.protocol.agenda import Agenda
 from pulse_swarm.protocol.amnesia import Amnesia
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.paxos import Accept, Ballot, Votes
-from pulse_swarm.protocol.records import Seal
+from pulse_swarm.protocol.records import Amendment, Seal
 from pulse_swarm.protocol.sealing import SealVote, Tally, Witness
 from pulse_swarm.protocol.voter import Voter
 from scripts.experiments.simulator.oracle import Violation
@@ -67,5 +68,9 @@ BUGS = {
     "leaves a seal out of the commit": Bug(Voter, "_sealed", lambda *_: None, ("seal fork",)),
     "signs what no majority witnessed": Bug(Tally, "count", _sign_unwitnessed, ("seal fork",)),
     "overspends an invite": Bug(Chain, "has_room", lambda *_: True, ("admission",)),
+    "rolls back to weights that it lacks": Bug(Amendment, "payloads", lambda _: [], ("lost commit",)),
+    "waits for ever on verifiers that disagree": Bug(
+        Agenda, "is_deadlocked", lambda *_: False, ("no progress",)
+    ),
     "never recovers from lost votes": Bug(Amnesia, "is_over", lambda _: False, ("no progress",)),
 }

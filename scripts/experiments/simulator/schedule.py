@@ -5,11 +5,11 @@ from random import Random
 from typing import Any
 
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from scripts.experiments.simulator.keys import found_run, issue_pass, name, signing
 from scripts.experiments.simulator.oracle import Violation
+from scripts.experiments.simulator.organiser import Organiser, rollback, task_change
 from scripts.experiments.simulator.server import Server
-from scripts.experiments.simulator.trainer import Lie, Trainer, Work
+from scripts.experiments.simulator.trainer import Follower, Lie, Trainer, Verifier, Work
 from scripts.experiments.simulator.world import Weather, World
 
 STORM_SECONDS = 20
@@ -17,6 +17,14 @@ RECOVERY_SECONDS = 120
 PARAMETERS = 1000  # with payloads this large, a snapshot falls due every few rounds
 PAYLOAD_BYTES = 3000
 LIES: tuple[Lie, ...] = ("withholds", "hurries", "equivocates")
+CHANGES = {
+    "voters": "voter change",
+    "verifiers": "verifier change",
+    "revoke": "revocation",
+    "rounds": "end of run",
+    "rollback": "rollback",
+    "task_change": "task change",
+}
 
 # A batch of schedules proves nothing about a fault that never fired or a path that was never taken.
 EXPECTED = (
@@ -33,6 +41,8 @@ EXPECTED = (
     *("lost votes", "lost log tail", "trainer crash", "clean leave", "withheld contribution"),
     *("false attestation", "voter change", "revocation", "end of run", "snapshot", "pruned payload"),
     *("contested round", "1 voter", "3 voters", "5 voters"),
+    *("dithered run", "verifier crash", "verifier gone for good", "verifier change"),
+    *("rollback", "task change", "recovery"),
 )
 
 
@@ -49,7 +59,9 @@ class Schedule:
         if changing:
             self._voter_sets.append(tuple(random.sample(ids, random.choice((1, 3, min(5, seats + 2))))))
             self._changes["voters"] = self._voter_sets[1]
-        run = found_run(self._owner, self._voter_sets[0], PARAMETERS, inner_steps=2, slack_seconds=1.0)
+        named = tuple(name("verifier", seed, index) for index in range(random.choice((0, 0, 0, 1, 3))))
+        settings: dict[str, Any] = {"exchange": "dither" if named else "pulse", "slack_seconds": 1.0}
+        run = found_run(self._owner, self._voter_sets[0], PARAMETERS, named, inner_steps=2, **settings)
         self.world = world = World(run, random)
         world.events["1 voter" if seats == 1 else f"{seats} voters"] += 1
         self._servers = [Server(world, identity) for identity in keys]
@@ -65,8 +77,22 @@ class Schedule:
             self._changes["revoke"] = self._trainers[0].id
         if random.random() < 0.1:
             self._changes["rounds"] = random.randint(1, 6)
+        self._verifiers = [
+            Verifier(world, id, issue_pass(run, self._owner, invite, 0, id), Work(seconds, PAYLOAD_BYTES))
+            for id, seconds in zip(named, (random.uniform(0.1, 3) for _ in named), strict=True)
+        ]
+        if len(named) > 1 and random.random() < 0.2:
+            self._changes["verifiers"] = named[:1]
+        if random.random() < 0.2:
+            self._changes["rollback"] = rollback("kept")
+        if random.random() < 0.15:
+            self._changes["task_change"] = task_change(random.randint(0, 8))
+        self._organiser = Organiser(world, self._owner, self._servers)
         self._unreliable: set[bytes] = set()  # voters with a damaged disk, or gone for good
         self._lie = random.choice(LIES) if random.random() < 0.3 else None
+        self._liar: Follower = (
+            self._verifiers[0] if named and self._lie == "equivocates" else self._trainers[-1]
+        )
 
     def play(self) -> Counter[str]:
         self._storm()
@@ -76,7 +102,8 @@ class Schedule:
         events["commit"], events["seal"] = len(oracle.log), len(oracle.sealed)
         events["snapshot"] = sum(bool(certificate.commit.snapshot) for certificate in oracle.log)
         events["contested round"] = sum(certificate.ballot >= 16 for certificate in oracle.log)
-        for change, event in (("voters", "voter change"), ("revoke", "revocation"), ("rounds", "end of run")):
+        events["dithered run"] = int(bool(self._verifiers))
+        for change, event in CHANGES.items():
             events[event] = int(change in self._changes)
         return events
 
@@ -90,24 +117,18 @@ class Schedule:
             backlog=random.choice((1, 3, 10)),
             ambush=random.choice((0, 0.1, 0.25)),
         )
-        self._trainers[-1].lie = self._lie
+        self._liar.lie = self._lie
         faults = (self._crash, self._crash, self._partition, self._partition, self._damage, self._damage)
         for _ in range(random.randint(1, 6)):
             fault = random.choice((*faults, self._fill_disk, self._stop_trainer, self._stop_trainer))
             world.after(random.uniform(0, STORM_SECONDS), fault)
+        for _ in range(random.randint(0, 2 * len(self._verifiers))):
+            world.after(random.uniform(0, STORM_SECONDS), self._stop_verifier)
+        if len(self._servers) == 1 and random.random() < 0.5:
+            world.after(random.uniform(0, STORM_SECONDS), self._organiser.recover, self._servers[0])
         if self._changes:
-            amendment = SignedAmendment.by(self._owner, world.run.id, Amendment(number=1, **self._changes))
-            world.after(random.uniform(0, STORM_SECONDS * 0.7), self._amend, amendment)
+            world.after(random.uniform(0, STORM_SECONDS * 0.7), self._organiser.amend, self._changes)
         world.run_for(STORM_SECONDS)
-
-    def _amend(self, amendment: SignedAmendment) -> None:
-        world = self.world
-        world.candidates = amendment.body.voters or ()
-        if not world.chain.amendments:
-            for server in self._servers:
-                if server.up and not world.happens("lost message", world.weather.loss):
-                    server.amend(amendment)
-            world.after(2, self._amend, amendment)
 
     def _crash(self) -> None:
         everyone = self._random.random() < 0.15
@@ -136,6 +157,12 @@ class Schedule:
             self.world.events["clean leave" if clean else "trainer crash"] += 1
             trainer.leave() if clean else trainer.crash()
             self.world.after(self._random.uniform(1, 15), trainer.restart)
+
+    def _stop_verifier(self) -> None:
+        verifier = self._random.choice(self._verifiers)
+        self.world.events["verifier crash"] += verifier.up
+        verifier.crash()
+        self.world.after(self._random.uniform(1, 15), verifier.restart)
 
     def _can_spare(self, server: Server) -> bool:
         unreliable = self._unreliable | {server.id}
@@ -167,8 +194,8 @@ class Schedule:
         world, random = self.world, self._random
         world.weather = Weather()
         world.cuts.clear()
-        self._trainers[-1].lie = None
-        for peer in (*self._servers, *self._trainers):
+        self._liar.lie = None
+        for peer in (*self._servers, *self._trainers, *self._verifiers):
             peer.restart()
         for server in self._servers:
             server.disk_full = False
@@ -181,6 +208,10 @@ class Schedule:
             gone.crash()
             gone.restart = lambda: None  # type: ignore[method-assign]
             world.events["voter gone for good"] += 1
+        if len(self._verifiers) > 1 and random.random() < 0.5:
+            self._verifiers[-1].crash()
+            self._verifiers[-1].restart = lambda: None  # type: ignore[method-assign]
+            world.events["verifier gone for good"] += 1
         if self._lie == "withholds":
             self._trainers[-1].crash()  # its offer of the open round stands until it makes another
             self._trainers[-1].restart()
@@ -192,15 +223,15 @@ class Schedule:
             world.run_for(1)
             sealed = max(world.oracle.sealed, default=0)
             # Voters that were told different things about the last round may never seal it.
-            excused = chain.ended and (not chain.attesters or self._lie == "equivocates")
+            told_apart = self._lie == "equivocates" and not self._verifiers
+            excused = chain.ended and (not chain.attesters or told_apart)
             moved = sealed == chain.round if chain.ended else sealed > calm_round and chain.contributors
             handed_over = chain.ended or not chain.handing_over
             healed = chain.ended or not any(
                 server.up and server.id in chain.voters and server.voter.disability
                 for server in self._servers
             )
-            amended = chain.amendments or not self._changes
-            if (moved or excused) and amended and handed_over and healed:
+            if (moved or excused) and not self._organiser.waiting and handed_over and healed:
                 return
         raise Violation("no progress", f"at round {chain.round}, {RECOVERY_SECONDS} s after the last fault")
 

@@ -4,12 +4,14 @@ from random import Random
 
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.closing import CHECK_IN_SECONDS
+from pulse_swarm.protocol.forks import proves_fork
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.paxos import Doubts, Votes
 from pulse_swarm.protocol.presence import Presence
 from pulse_swarm.protocol.records import Certificate, Seal, SignedAmendment
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.protocol.voter import Beat, Output, Voter, VoterMessage
+from scripts.experiments.simulator.oracle import Violation
 from scripts.experiments.simulator.world import Peer, World
 
 TICK_SECONDS = 0.5
@@ -19,7 +21,7 @@ SWEEP_SECONDS = 3.0  # far sooner than a real store drops what nothing pins, so 
 class Server(Peer):
     def __init__(self, world: World, identity: Identity) -> None:
         super().__init__(world, identity.id)
-        self._identity = identity
+        self.identity = identity
         self.log: list[Certificate] = []
         self.seal: Seal | None = None
         self.votes: Votes | None = Votes()
@@ -33,7 +35,7 @@ class Server(Peer):
         self.round = 0
         for certificate in self.log:
             self._extend(certificate)
-        self.chain.seal = self.seal
+        self.chain.seal = self.chain.seal or self.seal
         self._votes = self.votes
         if self._votes is None and not self.log_damaged and self.chain.voters == (self.id,):
             self._votes = Votes()
@@ -48,7 +50,7 @@ class Server(Peer):
 
     def _renew_voter(self) -> None:
         random = Random(self.world.random.getrandbits(32))
-        self.voter = Voter(self._identity, self.chain, self._votes, self._holds, random, self.world.now)
+        self.voter = Voter(self.identity, self.chain, self._votes, self._holds, random, self.world.now)
 
     def _holds(self, ref: Ref) -> bool:
         return ref.id in self.store
@@ -145,7 +147,10 @@ class Server(Peer):
             self.seal = chain.seal = record
             self.world.oracle.seal(record.version)
             return True
-        if record.commit.round != chain.round + 1 or self._write_fails():
+        round = record.commit.round
+        if proves_fork(chain, record, self.log[round - 1].commit if round <= chain.round else None):
+            raise Violation("false alarm", f"a certificate of round {round} is taken for a fork")
+        if round != chain.round + 1 or self._write_fails():
             return False
         chain.check(record)
         self.world.logged(record)
@@ -164,6 +169,8 @@ class Server(Peer):
         if commit.sealed:
             self._needed[commit.sealed.patch.id] = commit.sealed.round
         self._needed |= {entry.payload.id: commit.round for entry in commit.entries}
+        if self.chain.rolled_back == commit.round and self.chain.snapshot:
+            self._needed = {self.chain.snapshot.state.id: commit.round}
 
     def _pull(self, peer: Peer) -> None:
         world = self.world
@@ -192,6 +199,7 @@ class Server(Peer):
     def _tend_store(self) -> None:
         world, chain, voter = self.world, self.chain, self.voter
         needed = self._needed.keys() | ({chain.seal.version.patch.id} if chain.seal else set())
+        needed |= (files := {ref.id for ref in chain.files})
         wanted: set[bytes] = set()
         if self.id in chain.voters:
             wanted = {ref.id for ref in voter.wanted()}
@@ -205,7 +213,7 @@ class Server(Peer):
             )
         archived = None
         if archivist and not voter.disability:
-            missing = (self._needed.get(id, self.round) for id in needed - self.store)
+            missing = (self._needed.get(id, 1 if id in files else self.round) for id in needed - self.store)
             archived = min(missing, default=self.round + 1) - 1
         if (archived, self.round) != (self._presence.archived, self._presence.round):
             self._presence = self._presence.model_copy(update={"archived": archived, "round": self.round})

@@ -1,4 +1,4 @@
-"""Modelled trainers and inference peers: they check in, offer and attest, and compute nothing."""
+"""Modelled trainers, verifiers and inference peers: they check in, offer and attest, and compute nothing."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -42,6 +42,7 @@ class Follower(Peer):
     def __init__(self, world: World, id: bytes, shown: Pass) -> None:
         super().__init__(world, id)
         self._shown = shown
+        self.lie: Lie | None = None
         self.start()
 
     def start(self) -> None:
@@ -62,8 +63,28 @@ class Follower(Peer):
         self.presence = self.presence.model_copy(update=fields)
         self._check_in()
 
+    def leave(self) -> None:
+        self._update(state="leaving")
+        self.crash()
+
     def _told(self, seat: int) -> Presence:
+        version = self.presence.version
+        if self.lie == "equivocates" and version:
+            other = _version(version.round, version.base, version.patch.size, seat % 2)
+            self.store.add(other.patch.id)
+            self.world.events["false attestation"] += seat % 2
+            return self.presence.model_copy(update={"version": other})
         return self.presence
+
+    def _attest(self, size: int) -> None:
+        view = self.world.views[self.round]
+        version = _version(self.round, view.base, size) if self.round and not view.rolled_back else None
+        frozen = view.freeze.version if view.freeze else None
+        snapshot = _snapshot(frozen.round, frozen.digest, size) if frozen else None
+        self.store.clear()
+        self.store.update([version.patch.id] if version else [])
+        self.store.update([snapshot.state.id, snapshot.anchor.id] if snapshot else [])
+        self._update(**self._standing(), version=version, snapshot=snapshot)
 
     def _check_in(self) -> None:
         world = self.world
@@ -102,15 +123,35 @@ class Follower(Peer):
         return {"round": self.round, "digest": name(self.round), "shown": None if admitted else self._shown}
 
 
+class Verifier(Follower):
+    """Takes its time over each commit, and attests only the newest."""
+
+    role = "verifier"
+
+    def __init__(self, world: World, id: bytes, shown: Pass, work: Work) -> None:
+        self._work = work
+        super().__init__(world, id, shown)
+
+    def _follow(self) -> None:
+        self.later(self._work.step_seconds, self._verified, self.round)
+
+    def _verified(self, round: int) -> None:
+        if round == self.round:
+            self._attest(self._work.payload_bytes)
+
+
 class Trainer(Follower):
-    """Follows the real Trainer: at least one step, no more than fit, and late work goes first."""
+    """Follows the real Trainer: at least one step, no more than fit, and late work goes first.
+
+    In a dithered run it attests nothing, and offers only once it knows the seal of the round before.
+    """
 
     role = "trainer"
     period = CHECK_IN_SECONDS
 
     def __init__(self, world: World, id: bytes, shown: Pass, work: Work) -> None:
         self.work = work
-        self.lie: Lie | None = None
+        self._sealed = 0  # the newest round whose seal it has heard of
         super().__init__(world, id, shown)
 
     def start(self) -> None:
@@ -119,22 +160,27 @@ class Trainer(Follower):
         self._offer: Offer | None = None
         super().start()
 
-    def leave(self) -> None:
-        self._update(state="leaving")
-        self.crash()
+    def overhear(self, sender: Peer, record: Certificate | Seal) -> None:
+        super().overhear(sender, record)
+        if isinstance(record, Seal):
+            self._learn_seal(record.version.round)
+
+    @property
+    def _awaits_seal(self) -> bool:
+        world = self.world
+        sealed = self._sealed >= self.round or world.views[self.round].rolled_back
+        return world.run.spec.is_dithered and not sealed
+
+    def _learn_seal(self, round: int) -> None:
+        if round == self.round and self._awaits_seal:
+            self._sealed = round
+            self._follow()
 
     def _answered(self, voter: Server) -> None:
+        if self._awaits_seal and voter.chain.seal:
+            self.later(0.1, self._learn_seal, voter.round)
         if self._stepping and voter.round == self.round and voter.id in voter.chain.voters:
             self._deadline = voter.voter.due(self.world.now)
-
-    def _told(self, seat: int) -> Presence:
-        version = self.presence.version
-        if self.lie == "equivocates" and version:
-            other = _version(version.round, version.base, version.patch.size, seat % 2)
-            self.store.add(other.patch.id)
-            self.world.events["false attestation"] += seat % 2
-            return self.presence.model_copy(update={"version": other})
-        return self.presence
 
     def _follow(self) -> None:
         if self._stepping:
@@ -144,14 +190,12 @@ class Trainer(Follower):
             entries = world.oracle.log[self._offer.round - 1].commit.entries
             self._carrying = all(entry.peer != self.id for entry in entries)
             self._offer = None
-        version = _version(self.round, view.base, size) if self.round else None
-        frozen = view.freeze.version if view.freeze else None
-        snapshot = _snapshot(frozen.round, frozen.digest, size) if frozen else None
-        self.store.clear()
-        self.store.update([version.patch.id] if version else [])
-        self.store.update([snapshot.state.id, snapshot.anchor.id] if snapshot else [])
-        self._update(**self._standing(), version=version, snapshot=snapshot)
-        if view.ended:
+        if world.run.spec.is_dithered:
+            self.store.clear()
+            super()._follow()
+        else:
+            self._attest(size)
+        if view.ended or self._awaits_seal:
             return
         self._stepping = True
         if self._carrying or self.lie == "hurries":

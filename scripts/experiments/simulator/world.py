@@ -35,6 +35,7 @@ class View:
     freeze: Freeze | None
     ended: bool
     members: frozenset[bytes]
+    rolled_back: bool = False
 
 
 class Peer:
@@ -132,4 +133,6 @@ class World:
         if certificate.commit.round > chain.round:
             chain.extend(certificate.commit)
             base = chain.base.round if chain.base else 0
-            self.views.append(View(base, chain.freeze, chain.ended, frozenset(chain.members)))
+            members, rolled_back = frozenset(chain.members), chain.rolled_back == chain.round
+            self.views.append(View(base, chain.freeze, chain.ended, members, rolled_back))
+            self.oracle.check_task(chain.round + 1, chain.spec_at(chain.round + 1))

@@ -17,7 +17,7 @@ from pulse_swarm.disk import write_atomically
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.protocol.chain import Freeze
 from pulse_swarm.protocol.invites import Grant
-from pulse_swarm.protocol.records import Seal, Snapshot, Version
+from pulse_swarm.protocol.records import Seal, Snapshot, TaskChange, Version
 from pulse_swarm.protocol.requests import MAX_PAGE, GetLog, LogPage
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import PRIVATE
@@ -57,6 +57,8 @@ class _Chain(_Attributes):
     snapshot: Snapshot | None
     freeze: Freeze | None
     amendments: int
+    rolled_back: int
+    task_changes: list[TaskChange]
     last_round: int
     members: dict[bytes, Grant]
     uses: Counter[bytes]
