@@ -42,6 +42,10 @@ def _starting_code(home: Home, join: JoinCode | None, options: Options) -> JoinC
             f"{home.path} is not a run folder; make one with `pulse-swarm init`, or give --join to add a "
             "bootstrap to a run"
         )
+    if join is None and run is None and home.owner_key.exists():
+        raise PulseError(
+            f"{home.path} is a backup, with no log; rebuild the voter with `pulse-swarm recover {home.path}`"
+        )
     code = join or read_join(str(home.join_file))
     if code.is_loopback != loopback:
         remedy = "leave --listen out" if code.is_loopback else f"give {OPEN_UP}"

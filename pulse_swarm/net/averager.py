@@ -71,6 +71,9 @@ class SparseAverager:
         """Such a peer needs all of its link for older rounds. A bootstrap fetches for others."""
         return self._swarm.check_ins.presence.state == "catching up" and self._swarm.role != "bootstrap"
 
+    def is_attester(self) -> bool:
+        return self._swarm.identity.id in self._chain.attesters
+
     def attest(self, version: Version | None) -> None:
         if version:
             self._swarm.update(version=version)

@@ -16,6 +16,7 @@ from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.interfaces import for_udp
 from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure, Refused
 from pulse_swarm.protocol.addresses import Address
+from pulse_swarm.protocol.forks import ForkRecord
 from pulse_swarm.protocol.invites import Grant
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Role
@@ -23,7 +24,7 @@ from pulse_swarm.protocol.requests import Hello, Welcome
 from pulse_swarm.protocol.spec import Run
 from pulse_swarm.protocol.wire import Count, Message
 from pulse_swarm.storage.history import History
-from pulse_swarm.storage.home import Home
+from pulse_swarm.storage.home import FORK, Home
 
 CONTACT_SECONDS = 15.0
 PORTS = range(20000, 32000)  # below the ports that outgoing connections take
@@ -145,6 +146,9 @@ async def join(
             run = await _first_contact(code, daemon, client)
             home.save("spec", run.signed)
         client.codec = run.spec.codec
+        if (fork := home.load(FORK, ForkRecord)) and fork.given_up:
+            home.set_log_aside()
+            home.remove(FORK)
         history = History(home.log, run)
         stack.callback(history.close)
         swarm = Swarm(code, home, role, options, daemon, client, history)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.net.transport.rpc import PeerFailure, Refused
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.requests import Refusal, Welcome
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, SignedRollouts
 
@@ -24,11 +25,17 @@ def sources(swarm: Swarm) -> list[bytes]:
     ]
 
 
+def largest_group(chain: Chain) -> tuple[int, int]:
+    """The most samples, and the most tokens in each, that any of the run's rounds asks for."""
+    specs = [chain.run.spec, *(chain.spec_at(change.start) for change in chain.task_changes)]
+    tokens = max(spec.task.max_new_tokens if spec.task else 16 for spec in specs)
+    return max(spec.settings.group_size for spec in specs), tokens
+
+
 async def _call(swarm: Swarm, peer: bytes, request: GetRollouts) -> SignedRollouts:
-    spec = swarm.run.spec
-    tokens = spec.task.max_new_tokens if spec.task else 16
+    size, tokens = largest_group(swarm.chain)
     # msgpack takes up to 5 bytes for a token and 9 for its log-probability.
-    limit = MAX_REPLY_BYTES + 14 * tokens * spec.settings.group_size
+    limit = MAX_REPLY_BYTES + 14 * tokens * size
     return await swarm.client.call(
         peer, request, SignedRollouts, BASE_SECONDS + SECONDS_PER_TOKEN * tokens, limit
     )

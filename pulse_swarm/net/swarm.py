@@ -13,6 +13,7 @@ from pulse_swarm.net.discovery.mesh import Mesh
 from pulse_swarm.net.discovery.reach import Reach
 from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.figures import Figures
+from pulse_swarm.net.log.forks import Forks
 from pulse_swarm.net.log.replication import Replication
 from pulse_swarm.net.log.voting import Voting
 from pulse_swarm.net.nat.introducer import Introducer
@@ -27,6 +28,7 @@ from pulse_swarm.net.transport.rpc import PROTOCOL, Client
 from pulse_swarm.net.transport.server import Server
 from pulse_swarm.protocol.bootstraps import SwapBootstraps
 from pulse_swarm.protocol.dealing import Deal
+from pulse_swarm.protocol.forks import TellFork
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Presence, Role
 from pulse_swarm.protocol.records import Certificate, Seal
@@ -68,6 +70,7 @@ class Swarm:
         self.voting = Voting(
             self.identity, home, history, self.store, client, self.transfer, self.replication
         )
+        self.forks = Forks(home, history, client, self.voting)
         presence = Presence(sequence=0, role=role or "inference")
         self.check_ins = CheckIns(
             self.identity,
@@ -112,11 +115,11 @@ class Swarm:
         server.route(GetLog, self.replication.answer_log)
         server.route(Certificate, self.replication.answer_record)
         server.route(Seal, self.replication.answer_record)
-        server.route(Have, self.transfer.answer_have, need="inference")
-        server.route(GetChunk, self.transfer.answer_chunk, need="inference")
         server.route(GetFigures, self._figures.answer)
         server.route(DialBack, self._reach.answer)
         server.route(SwapBootstraps, self.mesh.named.answer)
+        server.route(TellFork, self.forks.answer)
+        self.replication.is_of_a_fork = self.forks.examine
         self.voting.route(server)
         if self.role == "bootstrap":
             server.route(Deal, self.transfer.answer_deal, need="inference")
@@ -129,9 +132,10 @@ class Swarm:
         self.roster.listeners.append(self._figures.hear)
         self.changed.listeners.append(self.voting.wake)
         self.transfer.stored.listeners.append(self.voting.wake)
-        await self.daemon.handle(PROTOCOL, server.serve)
+        await self.serve()
         self.spawn(self.replication.run())
         self.spawn(self.voting.run())
+        self.spawn(self.forks.run())
         self.spawn(self.mesh.named.run(self.client, self.mesh))
         self.spawn(self.check_ins.run())
         self.spawn(self._figures.run())
@@ -142,6 +146,12 @@ class Swarm:
                 self._is_archivist, lambda: self.voting.is_disabled, lambda round: self.update(archived=round)
             )
         )
+
+    async def serve(self) -> None:
+        """Start to answer. A peer with no role may call this, to hand out payloads and nothing else."""
+        self.server.route(Have, self.transfer.answer_have, need="inference")
+        self.server.route(GetChunk, self.transfer.answer_chunk, need="inference")
+        await self.daemon.handle(PROTOCOL, self.server.serve)
 
     async def stop(self) -> None:
         """Runs to its end even if cancelled, or the supervisor would outlive the daemon and start another."""

@@ -82,6 +82,10 @@ class PeerConfig:
             home = self.home or Path(stack.enter_context(TemporaryDirectory(prefix="pulse-swarm-")))
             async with join(self.code, Home(home), role, self.options) as swarm:
                 self.metrics.attach(swarm)
+                if role:
+                    from pulse_swarm.node.keeper import Keeper
+
+                    Keeper(swarm).start()
                 if role not in (None, "verifier") and swarm.run.spec.is_dithered:
                     swarm.spawn(_verify_once_named(swarm, self.metrics))
                 yield swarm

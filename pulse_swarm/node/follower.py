@@ -2,15 +2,13 @@
 
 import asyncio
 import logging
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.swarm import Swarm
-from pulse_swarm.node.anchors import store_anchor
+from pulse_swarm.node.anchors import built, store_anchor
 from pulse_swarm.node.base_model import BaseModel
 from pulse_swarm.node.held_weights import Holder
 from pulse_swarm.node.lag import Lag
@@ -19,7 +17,7 @@ from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at, local_plan, plans, require_plans
 from pulse_swarm.sync import PatchError
-from pulse_swarm.sync.checkpoint import apply_to_checkpoint, read_checkpoint, write_safetensors
+from pulse_swarm.sync.checkpoint import read_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -99,23 +97,9 @@ class Follower:
         with self._built(plan) as weights:
             self._holder.replace(weights, round, digest)
 
-    @contextmanager
-    def _built(self, plan: CatchUpPlan) -> Iterator[Path]:
-        """The plan's result as one file, so that the holder never goes back to an older version on the way."""
-        scratch = self._swarm.home.path / "scratch"
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        try:
-            path = self._store.path(plan.whole) if plan.whole else scratch / "base.safetensors"
-            if not plan.whole:
-                with path.open("wb") as file:
-                    write_safetensors(file, self._base.weights())
-            if plan.patches:
-                apply_to_checkpoint(path, self._paths(plan), scratch / "result.safetensors")
-                path = scratch / "result.safetensors"
-            yield path
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    def _built(self, plan: CatchUpPlan) -> AbstractContextManager[Path]:
+        """As one file, so that the holder never goes back to an older version on the way."""
+        return built(self._store, self._swarm.home, self._base.weights, plan)
 
     async def _keep_trail(self) -> None:
         """Build each new anchor from the patches at hand rather than download it, and let those go."""

@@ -1,8 +1,10 @@
 """Getting the run's task, with its file from other peers and its rewards from this machine."""
 
+import asyncio
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
+from pulse_swarm.concurrency import Notice
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec
@@ -12,6 +14,8 @@ from pulse_swarm.tasks.task import Task, load_task
 
 if TYPE_CHECKING:
     from pulse_swarm.net.swarm import Swarm
+
+SYNC_SECONDS, RETRY_SECONDS = 5.0, 2.0
 
 
 def refuse_publishing(spec: RunSpec, command: str) -> None:
@@ -27,13 +31,47 @@ def refuse_external(spec: RunSpec, remedy: str) -> None:
         raise PulseError(f"this run has no task, since its trainers bring their own loop; {remedy}")
 
 
-async def fetch_task(swarm: "Swarm") -> Task:
-    return await compute(open_task, swarm.run.spec, await fetch_task_file(swarm))
+class RunTask:
+    """The task of one round, and the spec as the owner has amended it for that round."""
+
+    def __init__(self, swarm: "Swarm", spec: RunSpec, task: Task) -> None:
+        self._swarm, self.spec, self.task = swarm, spec, task
+        self._lacking = Notice("the new task has arrived")
+
+    @classmethod
+    async def fetch(cls, swarm: "Swarm") -> Self:
+        """That of the open round."""
+        if swarm.run.spec.codec > 1:  # a newcomer should need no task that the run has left behind
+            await swarm.sync(SYNC_SECONDS)
+        spec = swarm.chain.spec_at(swarm.chain.round + 1)
+        return cls(swarm, spec, await compute(open_task, spec, await fetch_task_file(swarm, spec)))
+
+    async def move_to(self, round: int) -> bool:
+        """Whether anything has changed. The files of later tasks are fetched meanwhile."""
+        from pulse_swarm.net.transfer.download import Unavailable
+
+        swarm, chain = self._swarm, self._swarm.chain
+        later = [
+            change.task.examples for change in chain.task_changes if change.task and change.start > round
+        ]
+        swarm.transfer.want("tasks", dict.fromkeys(later, frozenset(chain.voters)), background=True)
+        if (spec := chain.spec_at(round)) == self.spec:
+            return False
+        while (spec.task, spec.settings.task) != (self.spec.task, self.spec.settings.task):
+            try:
+                self.task = await compute(open_task, spec, await fetch_task_file(swarm, spec))
+                break
+            except (Unavailable, OSError) as error:
+                self._lacking.set(f"waiting for the task of round {round}: {error}")
+                await asyncio.sleep(RETRY_SECONDS)
+        self._lacking.set(None)
+        self.spec = spec
+        return True
 
 
-async def fetch_task_file(swarm: "Swarm") -> Path | None:
+async def fetch_task_file(swarm: "Swarm", spec: RunSpec) -> Path | None:
     """None for a built-in task."""
-    if (task := swarm.run.spec.task) is None:
+    if (task := spec.task) is None:
         return None
     await swarm.transfer.fetch_all([(task.examples, swarm.chain.voters)], "the task")
     return swarm.store.path(task.examples)

@@ -43,7 +43,7 @@ def essential(history: History) -> dict[Ref, int]:
     """What rebuilds the run, oldest first with its round: its files, the newest snapshot, and all since."""
     chain = history.chain
     floor = chain.snapshot.round if chain.snapshot else 0
-    rounds = dict.fromkeys(chain.run.spec.files, 0)
+    rounds = dict.fromkeys(chain.files, 0)
     if chain.snapshot:
         rounds |= {chain.snapshot.anchor: floor, chain.snapshot.state: floor}
     rounds |= _since_snapshot(history).payloads
@@ -114,6 +114,8 @@ def plans(history: History, store: Store, start: int, target: int) -> list[Catch
             found.append(
                 CatchUpPlan(round, anchor, tuple(reversed(path)), history.chain.run.spec.is_dithered)
             )
+        if kept := history.kept.get(round):
+            found.append(CatchUpPlan(round, kept, tuple(reversed(path)), coded=True))
         version = history.version(round) if round != start else None
         if version is None or not (version.patch in retained or store.holds(version.patch)):
             return sorted(found, key=lambda plan: cost(plan.payloads, store))
@@ -142,5 +144,7 @@ def require_plans(history: History, store: Store, target: int) -> list[CatchUpPl
     found = plans(history, store, 0, target)
     if not found:
         oldest = history.chain.snapshot.round if history.chain.snapshot else 0
-        raise PulseError(f"round {target} has been pruned; choose a round from {oldest} on")
+        nearest = sorted(sorted(history.kept, key=lambda round: abs(round - target))[:4])
+        others = f", or a kept one, such as {', '.join(map(str, nearest))}" if nearest else ""
+        raise PulseError(f"round {target} has been pruned; choose a round from {oldest} on{others}")
     return found

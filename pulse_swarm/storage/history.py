@@ -1,12 +1,15 @@
 """A peer's copy of the log: every certificate in SQLite, and the chain that they add up to."""
 
 import logging
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pulse_swarm.disk import write_atomically
+from pulse_swarm.protocol.attesting import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.keeping import KeptVersion
 from pulse_swarm.protocol.later import is_from_later_release
 from pulse_swarm.protocol.records import Certificate, Commit, Seal, Snapshot, Version
 from pulse_swarm.protocol.spec import Run
@@ -14,6 +17,7 @@ from pulse_swarm.protocol.wire import BadMessage, M, NewerFormat, UnknownField, 
 
 log = logging.getLogger(__name__)
 
+_LEAST_ROOM = 1 << 20
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
@@ -29,12 +33,20 @@ def _is_damage(error: Exception) -> bool:
     return name in (None, "SQLITE_ERROR") or str(name).startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
 
 
+def _cause(path: Path, error: Exception) -> str:
+    """SQLite says "disk I/O error" when it has no room for its index of the journal."""
+    if shutil.disk_usage(path.parent).free < _LEAST_ROOM:
+        return "the disk is full; free some space"
+    return f"{error}; check that its disk has room, and that it is writable and not in use"
+
+
 class History:
     """Nothing enters the chain before it is checked and on disk. A failed write is an OSError."""
 
     def __init__(self, path: Path, run: Run) -> None:
         self.chain = Chain(run)
         self.snapshots: list[Snapshot] = []
+        self.kept: dict[int, Snapshot] = {}  # old rounds that a hub has, with an anchor that is a patch
         self._skipped = 0  # rounds of which a reader that began at a bookmark has no certificates
         self._skipped_versions: dict[int, Version] = {}
         self._doubt = path.with_suffix(".doubt")
@@ -49,8 +61,7 @@ class History:
             raise
         except (sqlite3.DatabaseError, BadMessage, TypeError) as error:
             if not _is_damage(error):
-                advice = "check that its disk has room, and that it is writable and not in use"
-                raise OSError(f"cannot open {path} ({error}); {advice}") from error
+                raise OSError(f"cannot open {path}: {_cause(path, error)}") from error
             self._salvage(path)
 
     def _load(self) -> None:
@@ -106,6 +117,22 @@ class History:
         self._skipped = self.chain.round
         self._skipped_versions = {version.round: version for version in versions}
 
+    def genuine(self, versions: Iterable[KeptVersion]) -> dict[int, Snapshot]:
+        """Those that have a patch, and that this log has sealed. A patch is checked when it is applied."""
+        largest, found = self.chain.run.spec.max_size(PATCH_BYTES_PER_PARAMETER), {}
+        for kept in versions:
+            if kept.patch and kept.patch.size <= largest:
+                sealed = self.kept.get(kept.round) or self.version(kept.round)
+                if sealed and sealed.digest == kept.digest:
+                    patch = kept.patch
+                    found[kept.round] = Snapshot(
+                        round=kept.round, digest=kept.digest, state=patch, anchor=patch
+                    )
+        return found
+
+    def note_kept(self, versions: Iterable[KeptVersion]) -> None:
+        self.kept = self.genuine(versions)
+
     def close(self) -> None:
         self._db.close()
 
@@ -113,7 +140,7 @@ class History:
         try:
             self._db.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", (key, data))
         except sqlite3.DatabaseError as error:
-            raise OSError(f"cannot write the log: {error}") from error
+            raise OSError(f"cannot write the log: {_cause(self._path, error)}") from error
 
     def _extend(self, commit: Commit) -> None:
         self.chain.extend(commit)
@@ -151,6 +178,9 @@ class History:
 
     def commit(self, round: int) -> Commit:
         return next(self.commits(round - 1))
+
+    def certificate(self, round: int) -> Certificate | None:
+        return next(self.certificates(round - 1), None) if round > self._skipped else None
 
     def version(self, round: int) -> Version | None:
         """The round's version, if it is sealed."""

@@ -16,10 +16,12 @@ from pulse_swarm.protocol.spec import CODEC, Run, SignedSpec
 from pulse_swarm.protocol.wire import BadMessage, M, Message, NewerFormat, decode
 
 PRIVATE = 0o600
+KEPT, FORK = "kept", "fork"  # records that several parts of a peer read
 # What any peer may delete or replace in its home.
 OWN_NAMES = (
     *("lock", "spec", "votes", "peers", "port", "parked", "log.sqlite", "log.doubt", "log.damaged"),
     *("figures.sqlite", "payloads", "model", "converted", "scratch", "bootstraps", "flags"),
+    *(KEPT, FORK, "log.forked"),
 )
 
 
@@ -111,6 +113,13 @@ class Home:
     def remove(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)
         sync_folder(self.path)
+
+    def set_log_aside(self) -> None:
+        """For a history that has been given up. Whatever was made for its rounds goes too."""
+        for name in ("parked", "figures.sqlite", "log.sqlite-wal", "log.sqlite-shm"):
+            self.remove(name)
+        if self.log.exists():
+            self.log.replace(self.log.with_suffix(".forked"))
 
     def identity(self) -> Identity:
         return read_key(self.key)

@@ -1,4 +1,6 @@
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -131,3 +133,16 @@ def test_a_home_tells_lost_votes_from_none_and_refuses_a_newer_layout(tmp_path):
     (tmp_path / "pulse-swarm-home").write_text(f"{CODEC + 1}\n")
     with pytest.raises(PulseError, match="upgrade"), home.locked():
         pass
+
+
+def test_a_full_disk_at_the_start_is_named(history, tmp_path):
+    history.close()
+    (tmp_path / "disk").mkdir()
+    program = "from pathlib import Path; from pulse_swarm.storage.history import History; " + (
+        "from tests.protocol.parts import make_run; History(Path(f'{disk}/log.sqlite'), make_run())"
+    )
+    script = """mount -t tmpfs -o size=256k none "$1/disk" && cp "$1/log.sqlite" "$1/disk" &&
+        { cat /dev/zero > "$1/disk/filler"; "$2" -c "disk = '$1/disk'; $3"; }"""
+    command = ["unshare", "-rm", "sh", "-c", script, "sh", tmp_path, sys.executable, program]
+    errors = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    assert errors.endswith("log.sqlite: the disk is full; free some space\n"), errors

@@ -102,6 +102,8 @@ def test_a_bare_weights_file_founds_a_run_for_an_own_loop(tmp_path):
     export_from_home(Home(tmp_path / "run"), tmp_path / "out", None)
     (file,) = (tmp_path / "out").iterdir()
     torch.testing.assert_close(load_file(file), {k: v.bfloat16() for k, v in weights.items()}, atol=0, rtol=0)
+    again = found_run(tmp_path / "again", load_config(None, {"model": str(tmp_path / "out")})).spec
+    assert again.model.is_bare and again.model.digest == spec.model.digest
 
     assert load_config(None, {"task": "external", "bound_factor": 8.0}).bound_factor == 8
     save_file({"a": torch.tensor([1e39], dtype=torch.float64)}, path)

@@ -20,13 +20,14 @@ from pulse_swarm.node.trainer.outer_state import OuterState
 from pulse_swarm.node.trainer.parts import Step
 from pulse_swarm.node.trainer.stop_record import load_stop_record
 from pulse_swarm.node.trainer.trainer import Trainer
-from pulse_swarm.protocol.records import Commit, Entry
+from pulse_swarm.protocol.forks import decide_alone
+from pulse_swarm.protocol.records import Commit, Entry, Rollback
 from pulse_swarm.protocol.spec import CODEC, Model, Run, RunSpec, Settings, SignedSpec
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home
 from pulse_swarm.storage.payloads import Store
 from tests.loco.rounds import flat, make_weights
-from tests.protocol.parts import certify, ids, key, seal
+from tests.protocol.parts import amendment, certify, ids, key, seal
 
 CPU = torch.device("cpu")
 H, LR = 2, 1e-5
@@ -100,6 +101,7 @@ class MemoryAverager:
     snapshot: object = None
     round: int = -1
     due: float = math.inf
+    attests: bool = False
     left_out: list = field(default_factory=list)
 
     def deadline(self, round):
@@ -114,10 +116,16 @@ class MemoryAverager:
     async def gather(self, commit):
         return [(entry.peer, self.swarm.archive / entry.payload.id.hex()) for entry in commit.entries]
 
+    async def fetch(self, ref, what):
+        assert self.store.holds(ref)
+
     def announce(self, state, round, digest):
         if state == "ready":
             self.round = round
             self.swarm.changed.fire()
+
+    def is_attester(self):
+        return self.attests or not self.history.chain.verifiers
 
     def attest(self, version):
         self.version = version
@@ -260,6 +268,16 @@ class MemorySwarm:
         ((version, _),) = Counter(attester.averager.version for attester in attesters).items()
         shutil.copy(attesters[0].store.path(version.patch), self.archive)
         assert self.history.add(seal(self.chain, version, "V"))
+        self.changed.fire()
+
+    def roll_back(self, round, weights, *verifiers):
+        patch = sync.diff(make_weights(), weights)
+        for peer in [*self.peers, *verifiers]:
+            ref, _ = peer.store.add(lambda file: file.write(patch.data))
+        shutil.copy(peer.store.path(ref), self.archive)
+        back = Rollback(round=round, digest=patch.result, patch=ref)
+        signed = amendment(self.chain.run, self.chain.amendments + 1, rollback=back)
+        assert self.history.add(decide_alone(key("V"), self.chain, signed))
         self.changed.fire()
 
     async def round(self, *peers):

@@ -55,6 +55,7 @@ class Dithered(Peer):
             **{name: getattr(swarm, name) for name in ("history", "chain", "changed")},
             run=swarm.chain.run,
             store=self.store,
+            home=self.home,
             archive=SimpleNamespace(pins=[], wishes=[]),
             fetch_plan=fetch_plan,
             update=lambda **_: None,

@@ -33,6 +33,7 @@ def init(
     from pulse_peers.monitor.planning.memory import cards_that_can_join
     from pulse_peers.organiser.config import load_config
     from pulse_peers.organiser.founding import disk_needed, found_run
+    from pulse_swarm.protocol.keeping import Keeping
     from pulse_swarm.protocol.spec import EXTERNAL
 
     given = {"model": model, "inner_steps": inner_steps, "lr": lr, "rounds": rounds}
@@ -41,6 +42,11 @@ def init(
     pinned, free = run.spec.model, shutil.disk_usage(folder).free
     print(f"Founded run {run.id.hex()[:12]} on {pinned.name} ({pinned.parameters:,} parameters).")
     print(f"Each voter needs about {decimal(disk_needed(run))} of disk; {decimal(free)} is free here.")
+    print(f"Kept versions take up to {decimal(Keeping().budget_for(run.spec))} more, while there is room.")
+    if run.spec.codec == 1 and run.spec.settings.exchange != "publish":
+        print(
+            "First-release peers can join, so it cannot roll back or change its task; codec = 2 allows that."
+        )
     if run.spec.settings.task != EXTERNAL and run.spec.settings.exchange != "publish":
         print(cards_that_can_join(pinned.parameters, run.spec.is_dithered))
     print(f"Back up {folder / 'owner.key'}: only it can invite to the run or amend it.")

@@ -18,6 +18,7 @@ from pulse_peers.cli import (
     owner,
     patch,
     plan,
+    recovery,
     serve,
     train,
     watch,
@@ -67,7 +68,20 @@ def demo(
     process.completed(run_demo(rounds, model, lr, json_file, dashboard, device))
 
 
-for commands in (evaluate, init, bootstrap, owner, train, serve, export, watch, doctor, plan, patch):
+for commands in (
+    evaluate,
+    init,
+    bootstrap,
+    owner,
+    recovery,
+    train,
+    serve,
+    export,
+    watch,
+    doctor,
+    plan,
+    patch,
+):
     app.add_typer(commands.app)
 
 

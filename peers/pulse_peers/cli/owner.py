@@ -76,7 +76,8 @@ def invite(
 def revoke(
     folder: o.RunFolder,
     target: Annotated[
-        str, typer.Argument(metavar="JOIN_OR_PEER", help="A join code, its file, or a peer id.")
+        str,
+        typer.Argument(metavar="JOIN_OR_PEER", help="A join code, its file, or a peer's whole or short id."),
     ],
 ) -> None:
     """Stop a join code from admitting more peers, or remove a peer."""
@@ -91,20 +92,35 @@ def amend(
     voters: Voters = None,
     verifiers: Verifiers = None,
     lr: Rate = None,
-    rounds: Rounds = None,
+    rounds: Annotated[
+        int | None, typer.Option(help="The last round; 0 means no end. It reopens a run that has ended.")
+    ] = None,
     end: Annotated[bool, typer.Option("--end", help="End the run at the next commit.")] = False,
     bootstraps: Bootstraps = None,
+    rollback: Annotated[
+        int | None, typer.Option(min=0, metavar="ROUND", help="Go on from the weights of this kept round.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A TOML file with a new task, rewards, length or batch.")
+    ] = None,
+    from_round: Annotated[
+        int | None, typer.Option(min=1, max=2**31, help="When --config takes effect. By default at once.")
+    ] = None,
 ) -> None:
-    """Change the voters, the verifiers, the bootstraps, the learning rate or the end of a run."""
+    """Change a run's voters, verifiers, bootstraps, learning rate, task or end, or roll it back."""
     from pulse_peers.organiser.config import load_config, parse_verifiers, parse_voters
     from pulse_peers.organiser.owner import Owner
+    from pulse_peers.organiser.task_change import NewSettings
     from pulse_swarm.node import process
     from pulse_swarm.protocol.identity import parse_peer
 
-    logged = (voters, verifiers, lr, rounds, end) != (None, None, None, None, False)
+    if from_round and not config:
+        raise PulseError("--from-round says when --config takes effect; give both")
+    logged = end or any(given is not None for given in (voters, verifiers, lr, rounds, rollback, config))
     if not (logged or bootstraps is not None) or (end and rounds is not None):
         raise PulseError(
-            "say what to change: --voters, --verifiers, --bootstraps, --lr, and either --rounds or --end"
+            "say what to change: --voters, --verifiers, --bootstraps, --lr, --rollback, --config, "
+            "and either --rounds or --end"
         )
     if split_ids(verifiers) == []:
         raise PulseError("--verifiers names no peer; give one or more peer ids")
@@ -112,11 +128,15 @@ def amend(
     names, own = split_ids(voters), Owner(folder).home.identity().id
     sealers = parse_verifiers(split_ids(verifiers) or [], own) or None
     seats = None if names is None else parse_voters(names, own)
+    settings = NewSettings.read(config, folder / "run.toml", from_round) if config else None
     if (further := split_ids(bootstraps)) is not None:
         process.completed(Owner(folder).name_bootstraps(list(map(parse_peer, further))))
         print("The run has its list of bootstraps.")
     if logged:
-        _amend(folder, voters=seats, verifiers=sealers, lr=lr, rounds=1 if end else rounds)
+        last = 1 if end else rounds
+        _amend(
+            folder, voters=seats, verifiers=sealers, lr=lr, rounds=last, back_to=rollback, settings=settings
+        )
 
 
 def _amend(folder: Path, **changes: Any) -> None:
@@ -128,4 +148,8 @@ def _amend(folder: Path, **changes: Any) -> None:
         raise PulseError(
             "stopped before a commit carried the change; it may yet take effect, so check `status`"
         )
-    print(f"In effect after round {round}.")
+    if changes.get("back_to") is not None:
+        print(f"Round {round} has the weights of round {changes['back_to']}.")
+    start = changes["settings"].start if changes.get("settings") else None
+    later = f"; the new task starts at round {start}" if start and start > round + 1 else ""
+    print(f"In effect after round {round}{later}.")

@@ -99,7 +99,7 @@ def _own_task(config: Config, folder: Path) -> Task:
 def _export(source: Source, scratch: Path, with_task: bool) -> tuple[RunSpec, str, Path | None]:
     """Writes the run's model to `scratch`. Returns its spec, the version's name, and where its task file is."""
     from pulse_peers.inference.weights_file import verified_version
-    from pulse_peers.organiser.exporting import export_from_home, export_from_swarm
+    from pulse_peers.organiser.exporting import export_from_home, export_from_swarm, stored_spec
 
     out, text = scratch / "model", source.text or ""
 
@@ -112,7 +112,9 @@ def _export(source: Source, scratch: Path, with_task: bool) -> tuple[RunSpec, st
     async def from_swarm(peer: PeerConfig) -> tuple[RunSpec, Path | None]:
         async with peer.join(None) as swarm:
             check(swarm.run.spec)
-            found = swarm.run.spec, await fetch_task_file(swarm) if with_task else None
+            await swarm.require_sync()
+            spec = swarm.chain.spec_at(swarm.chain.sealed_round if source.round is None else source.round)
+            found = spec, await fetch_task_file(swarm, spec) if with_task else None
         await export_from_swarm(peer, out, source.round)
         return found
 
@@ -126,7 +128,9 @@ def _export(source: Source, scratch: Path, with_task: bool) -> tuple[RunSpec, st
             if not home.join_file.exists():
                 raise HomeInUse(f"a peer is running in {text}; stop it, or give the join code") from None
             return None
-        return run.spec, Store(home.payloads).path(run.spec.task.examples) if run.spec.task else None
+        written = verified_version(out / WEIGHTS)
+        spec = stored_spec(home, written.round if written else 0)
+        return spec, Store(home.payloads).path(spec.task.examples) if spec.task else None
 
     spec, task_file = from_home(Home(Path(text).expanduser())) or process.completed(
         from_swarm(PeerConfig(read_join(text), source.home or scratch / "home"))

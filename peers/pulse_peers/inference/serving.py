@@ -14,6 +14,7 @@ from pulse_peers.http_server import HttpServer
 from pulse_peers.inference.engines import BuiltIn, Vllm
 from pulse_peers.inference.supplying import Supplier, require_trainer_invite
 from pulse_swarm.errors import PulseError
+from pulse_swarm.net.kept import learn_kept
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
@@ -22,9 +23,9 @@ from pulse_swarm.node.held_weights import Holder
 from pulse_swarm.node.listening import Listener, is_loopback, url_of
 from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.run_task import fetch_task, refuse_external
+from pulse_swarm.node.run_task import RunTask, refuse_external
 from pulse_swarm.storage.catch_up import require_plans
-from pulse_swarm.tasks.task import Task, load_task
+from pulse_swarm.tasks.task import load_task
 
 if TYPE_CHECKING:
     from pulse_peers.inference import Engine
@@ -60,7 +61,7 @@ class Duties:
         if self.rollouts and self.pinned is not None:
             raise PulseError("trainers take rollouts of the newest versions only; drop --round or --rollouts")
 
-    async def check(self, swarm: Swarm) -> Task | None:
+    async def check(self, swarm: Swarm) -> RunTask | None:
         """Refuse what cannot work, before the model is fetched. Returns the task, if it is to be scored."""
         spec = swarm.run.spec
         if spec.model.is_bare:
@@ -73,7 +74,7 @@ class Duties:
         if not self.evaluate_every:
             return None
         refuse_external(spec, "drop --evaluate-every")
-        return await fetch_task(swarm)
+        return await RunTask.fetch(swarm)
 
 
 async def serve(config: PeerConfig, endpoint: Endpoint, duties: Duties, kind: BuiltIn | Vllm) -> None:
@@ -101,6 +102,7 @@ async def serve(config: PeerConfig, endpoint: Endpoint, duties: Duties, kind: Bu
             try:
                 await swarm.sync(SYNC_SECONDS)
                 if pinned is not None:
+                    await learn_kept(swarm)
                     require_plans(swarm.history, swarm.store, pinned)
                 base, engine = await kind.open(swarm)
                 holder: Holder = engine
@@ -114,7 +116,7 @@ async def serve(config: PeerConfig, endpoint: Endpoint, duties: Duties, kind: Bu
                 serving = engine
                 log.info("serving round %d at %s", engine.round, url)
                 if task and duties.evaluate_every:
-                    swarm.spawn(_evaluate(task, engine, duties.evaluate_every, config.metrics))
+                    swarm.spawn(_evaluate(swarm, task, engine, duties.evaluate_every, config.metrics))
                 if duties.rollouts:
                     spec = swarm.run.spec
                     Supplier(swarm, engine, (spec.task or load_task(spec.settings.task)).max_new_tokens)
@@ -140,18 +142,30 @@ async def shut_down(server: HttpServer, http: asyncio.Task[None], close: Callabl
     await http
 
 
-async def _evaluate(task: Task, engine: "Engine | VllmEngine", every: int, metrics: Metrics) -> None:
-    """Score the first version served in each stretch of `every` rounds. The presence signs the result."""
+async def _evaluate(
+    swarm: Swarm, tasks: RunTask, engine: "Engine | VllmEngine", every: int, metrics: Metrics
+) -> None:
+    """Score the first version served in each stretch of `every` rounds, and the last of the run, each on its
+    round's task. The presence signs the result."""
+    chain = swarm.chain
+
+    def is_due(scored: int) -> bool:
+        is_last = chain.ended and scored < engine.round == chain.sealed_round
+        return is_last or engine.round // every != scored // every
+
     while True:
         round = engine.round
         try:
-            round, digest, accuracy = await asyncio.to_thread(engine.evaluate, task)
+            await tasks.move_to(round)
+            round, digest, accuracy = await asyncio.to_thread(engine.evaluate, tasks.task)
         except PulseError as error:
             log.warning("round %d is not scored: %s", round, error)
         else:
+            if chain.spec_at(round).task != tasks.spec.task:  # the weights have moved on meanwhile
+                continue
             log.info("round %d: held-out accuracy %.3f", round, accuracy)
             metrics.write("evaluated", round=round, digest=digest.hex(), accuracy=accuracy)
-        while engine.round // every == round // every:
+        while not is_due(round):
             await asyncio.sleep(0.2)
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from pulse_peers.inference.interface import Generator, Piece, QueueFullError, Sampling
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import MAX_GROUPS, MAX_GROUPS_PER_TRAINER
+from pulse_swarm.net.rollouts import largest_group
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.protocol.requests import Refusal
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
@@ -29,6 +30,9 @@ class Supplier:
         swarm = self._swarm
         if request.source != swarm.identity.id:
             return Refusal(code="missing", text="only a bootstrap passes requests on")
+        size, tokens = largest_group(swarm.chain)
+        if request.size > size or request.tokens > tokens:
+            return Refusal(code="busy", text="no round in this peer's log asks for so large a group")
         share = MAX_GROUPS if swarm.mesh.is_bootstrap(peer) else MAX_GROUPS_PER_TRAINER
         if self._under_way.total() >= MAX_GROUPS or self._under_way[peer] >= share:
             return Refusal(code="busy", text="too many groups are under way")
@@ -55,9 +59,9 @@ class Supplier:
 
     async def _generate(self, request: GetRollouts) -> list[list[Piece]]:
         """A group that is larger than the engine's batch is made in parts."""
-        settings, limit = self._swarm.run.spec.settings, self._max_new_tokens
+        settings, limit = self._swarm.run.spec.settings, request.tokens or self._max_new_tokens
         at_once, rows = self._engine.batch_size(len(request.prompt) + limit), list[list[Piece]]()
-        while count := min(at_once, settings.group_size - len(rows)):
+        while count := min(at_once, (request.size or settings.group_size) - len(rows)):
             rows += await self._part(request, Sampling(limit, count, settings.temperature))
         return rows
 

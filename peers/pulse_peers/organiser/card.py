@@ -23,7 +23,7 @@ async def about_run(history: History, hubs: Iterable[Ask], round: int) -> str:
             scores = await _scores(ask, round) | scores
             if await contributors.read(ask):
                 break
-    text = f"- Task: {_task(history.chain.run.spec)}\n- Held-out accuracy: {_score(scores, round)}\n"
+    text = f"- Task: {_task(history.chain.spec_at(round))}\n- Held-out accuracy: {_score(scores, round)}\n"
     if rows := contributors.rows(None):
         text += "\n## Contributors\n\nNames are the trainers' own choice.\n\n"
         text += "| name | peer | contributions | rounds |\n| --- | --- | ---: | --- |\n"

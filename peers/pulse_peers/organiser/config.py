@@ -15,7 +15,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.models.files import bare_file
 from pulse_swarm.protocol.identity import parse_peer
-from pulse_swarm.protocol.spec import EXTERNAL, Reward, Settings
+from pulse_swarm.protocol.spec import CODEC, EXTERNAL, Reward, Settings
 from pulse_swarm.protocol.wire import Text
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.task import SmallerNumber
@@ -54,6 +54,15 @@ class Config(Settings):
         max_length=16,
         description="Peer ids whose word seals a version. In a dithered run, by default the voters.",
     )
+    codec: int = Field(
+        1,
+        ge=1,
+        le=CODEC,
+        description="The least that peers must know. Rollbacks and task changes need 2, as a dithered run does.",
+    )
+    keep_every: int = Field(
+        0, ge=0, lt=2**31, description="Keep the weights of every Nth round; 0 means no such rule."
+    )
     chat_template_kwargs: dict[Text, bool | Annotated[int, Field(ge=0, lt=2**62)] | Text] = Field(
         {},
         max_length=32,
@@ -75,23 +84,25 @@ class Config(Settings):
         return Settings(**self.model_dump(include=set(Settings.model_fields)))
 
 
+def read_values(path: Path) -> dict[str, Any]:
+    """A file that a key names is looked for beside this one first."""
+    try:
+        values = tomllib.loads(decode_text(path.read_bytes()))
+    except OSError as error:
+        raise PulseError(f"cannot read {path} ({error.strerror}); check the path") from None
+    except ValueError as error:
+        raise PulseError(f"{path} is not valid TOML: {error}; correct it and save it as UTF-8") from None
+    for table, key in ((values, "model"), (values, "task"), (values.get("data"), "held_out")):
+        name = table.get(key) if isinstance(table, dict) else None
+        beside = isinstance(name, str) and name not in ("", EXTERNAL) and os.path.exists(path.parent / name)
+        if table and beside:
+            table[key] = os.path.abspath(path.parent / table[key])
+    return values
+
+
 def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
     """Values that are None in `overrides` were not given."""
-    values: dict[str, Any] = {}
-    if path:
-        try:
-            values = tomllib.loads(decode_text(path.read_bytes()))
-        except OSError as error:
-            raise PulseError(f"cannot read {path} ({error.strerror}); check the path") from None
-        except ValueError as error:
-            raise PulseError(f"{path} is not valid TOML: {error}; correct it and save it as UTF-8") from None
-        for table, key in ((values, "model"), (values, "task"), (values.get("data"), "held_out")):
-            name = table.get(key) if isinstance(table, dict) else None
-            beside = (
-                isinstance(name, str) and name not in ("", EXTERNAL) and os.path.exists(path.parent / name)
-            )
-            if table and beside:
-                table[key] = os.path.abspath(path.parent / table[key])
+    values = read_values(path) if path else {}
     given = {key: value for key, value in overrides.items() if value is not None}
     if "data" in given and isinstance(values.setdefault("data", {}), dict):
         values["data"] |= given.pop("data")

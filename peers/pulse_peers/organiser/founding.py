@@ -13,9 +13,10 @@ from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER, VERIFIER_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.attesting import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.invites import Invite
+from pulse_swarm.protocol.keeping import Keeping, Kept, SignedKeeping
 from pulse_swarm.protocol.spec import Run, RunSpec, SignedSpec
 from pulse_swarm.storage.history import History
-from pulse_swarm.storage.home import Home, create_key
+from pulse_swarm.storage.home import KEPT, Home, create_key
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.tasks.data.sources import kind_of
 
@@ -66,7 +67,7 @@ def _found(home: Home, config: Config) -> Run:
         largest = max_contribution_size(model.parameters, model.tensors, config.exchange)
     owner = create_key(home.owner_key)
     spec = RunSpec(
-        codec=1,
+        codec=config.codec,
         owner=owner.id,
         model=model,
         settings=settings,
@@ -79,6 +80,9 @@ def _found(home: Home, config: Config) -> Run:
     run = Run.open(SignedSpec.by(owner, spec.with_codec_needed()))
     History(home.log, run).close()
     home.save("invite", Invite.issue(owner, run.id, secrets.token_bytes(16), "trainer", 0))
+    if config.keep_every:
+        rules = Keeping(number=1, every=config.keep_every)
+        home.save(KEPT, Kept(signed=SignedKeeping.by(owner, run.id, rules)))
     if not (record := home.path / "run.toml").exists():
         write_atomically(record, render(config).encode())
     home.save("spec", run.signed)

@@ -1,24 +1,29 @@
-"""`invite`, `revoke` and `amend`: what the holder of the owner's key does to a run that is under way."""
+"""`invite`, `revoke`, `amend` and `keep`: what the holder of the owner's key does to a run that is under way."""
 
 import asyncio
 import logging
+import re
 import secrets
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pulse_peers.monitor.watching.kept import kept_status
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.config import PeerConfig, read_join
 from pulse_swarm.protocol.bootstraps import MAX_BOOTSTRAPS, Bootstraps, SignedBootstraps
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.identity import parse_peer
+from pulse_swarm.protocol.identity import parse_peer, short_name
 from pulse_swarm.protocol.invites import Grant, Invite
 from pulse_swarm.protocol.joincode import JoinCode
+from pulse_swarm.protocol.keeping import MAX_PINS, Keeping, SignedKeeping
 from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from pulse_swarm.protocol.requests import Amend, Head
+from pulse_swarm.storage.catch_up import require_plans
 from pulse_swarm.storage.home import Home, read_key
 
 if TYPE_CHECKING:
+    from pulse_peers.organiser.task_change import NewSettings
     from pulse_swarm.net.swarm import Swarm
 
 log = logging.getLogger(__name__)
@@ -37,7 +42,10 @@ class Owner:
         invite = Invite.issue(self._key, self._code.run, secrets.token_bytes(16), grant, uses)
         return replace(self._code, invite=invite)
 
-    def key_of(self, code_or_peer: str) -> bytes:
+    def key_of(self, code_or_peer: str) -> bytes | str:
+        """A short id stays as it is, until the run says whose it is."""
+        if re.fullmatch("[1-9A-HJ-NP-Za-km-z]{8}", code_or_peer) and not Path(code_or_peer).exists():
+            return code_or_peer
         if code_or_peer.startswith("12D3Koo"):
             return parse_peer(code_or_peer)
         code = read_join(code_or_peer)
@@ -60,7 +68,41 @@ class Owner:
                 raise PulseError("no bootstrap or voter took the list; upgrade them, and try again")
         return True
 
-    async def amend(self, **changes: Any) -> int:
+    async def keep(
+        self, every: int | None, pin: list[int], unpin: list[int], budget: int | None
+    ) -> dict[str, Any]:
+        """Change the rules that are given. Returns what `status` says of the kept versions."""
+        from pulse_swarm.net.kept import ask_hubs
+
+        async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
+            await swarm.require_sync()
+            if (kept := await ask_hubs(swarm)) is None:
+                raise PulseError("no bootstrap or voter of this run keeps versions; upgrade them")
+            swarm.history.note_kept(kept.versions)
+            old = kept.rules
+            if stray := set(unpin).difference(old.pinned):
+                raise PulseError(f"round {min(stray)} is not pinned; `pulse-swarm keep` lists those that are")
+            for round in pin:
+                if round <= swarm.chain.sealed_round:
+                    require_plans(swarm.history, swarm.store, round)
+            if len(pinned := {*old.pinned, *pin}.difference(unpin)) > MAX_PINS:
+                raise PulseError(f"up to {MAX_PINS} rounds can be pinned; unpin some, or use --every")
+            rules = Keeping(
+                number=old.number,
+                every=old.every if every is None else every,
+                pinned=tuple(sorted(pinned)),
+                budget=old.budget if budget is None else budget,
+            )
+            if rules != old:
+                rules = rules.model_copy(update={"number": old.number + 1})
+                kept = await ask_hubs(swarm, SignedKeeping.by(self._key, swarm.run.id, rules))
+                if kept is None or kept.rules != rules:
+                    raise PulseError("no bootstrap or voter took the rules; try again")
+            return kept_status(swarm.chain, kept)
+
+    async def amend(
+        self, back_to: int | None = None, settings: "NewSettings | None" = None, **changes: Any
+    ) -> int:
         """Submit until a commit carries the amendment, and return that commit's round."""
         async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
             await swarm.require_sync()
@@ -69,7 +111,11 @@ class Owner:
                 # Or the run would stop when the old voters do.
                 changes["verifiers"] = changes.get("verifiers") or changes["voters"]
                 log.info("the old voters were also the verifiers, so that duty moves too")
+            if isinstance(changes.get("revoke"), str):
+                changes["revoke"] = _peer_named(swarm, changes["revoke"])
             _check(chain, Amendment(number=0, **changes))
+            if back_to is not None or settings:
+                changes |= await _with_payloads(swarm, back_to, settings)
             waiting = (
                 " and for most of the new voters to be up and hold the history"
                 if changes.get("voters")
@@ -81,6 +127,8 @@ class Owner:
                 for commit in swarm.history.commits(start):
                     if commit.amendment in sent:
                         await _await_handover(swarm, commit.round)
+                        if chain.ended and (back_to is not None or settings):
+                            log.info("the run has ended; `pulse-swarm amend --rounds` opens it again")
                         return commit.round
                 start = chain.round
                 amendment = Amendment(number=chain.amendments + 1, **changes)
@@ -89,6 +137,39 @@ class Owner:
                     await swarm.client.attempt(voter, Amend(amendment=signed), Head)
                 await asyncio.sleep(0.5)
                 await swarm.sync(1)
+
+
+async def _with_payloads(
+    swarm: "Swarm", back_to: int | None, settings: "NewSettings | None"
+) -> dict[str, Any]:
+    """The changes that bring a file, which the voters then fetch from us."""
+    from pulse_peers.organiser.rollback import fetch_rollback
+
+    if swarm.run.spec.codec == 1:
+        raise PulseError(
+            "this run admits peers of the first release, which can follow no rollback or change of task; "
+            "`export` a round, and found a run on it with codec = 2 in its config"
+        )
+    changes = {
+        "task_change": await settings.pin(swarm) if settings else None,
+        "rollback": None if back_to is None else await fetch_rollback(swarm, back_to),
+    }
+    await swarm.serve()
+    return changes
+
+
+def _peer_named(swarm: "Swarm", short: str) -> bytes:
+    chain = swarm.chain
+    known = {*chain.members, *chain.voters, *chain.verifiers, *(s.signer for s in swarm.roster.present())}
+    if chain.run.spec.settings.open:  # its log admits no one
+        known.update(entry.peer for commit in swarm.history.commits(0) for entry in commit.entries)
+    found = [peer for peer in known if short_name(peer) == short]
+    if len(found) != 1:
+        raise PulseError(
+            f"{len(found) or 'no'} peers of this run have an id that ends in {short}; "
+            "give a whole id from `status --json`"
+        )
+    return found[0]
 
 
 def _check(chain: Chain, change: Amendment) -> None:

@@ -34,7 +34,7 @@ def pin_task(config: Config, model_folder: Path, store: Store) -> tuple[TaskSpec
 
 def read_task(config: Config, model_folder: Path) -> tuple[BuiltTask, str]:
     """The task as this model can take it, and what to tell the organiser of it."""
-    longest, tokenizer = _longest_prompt(config, model_folder), tokenizer_for(config, model_folder)
+    longest, tokenizer = longest_prompt(config, model_folder), tokenizer_for(config, model_folder)
     fits = _Fits(tokenizer, longest)
     try:
         built = build_task(config.task, config.data, config.rewards, config.max_new_tokens, fits)
@@ -49,7 +49,7 @@ def read_task(config: Config, model_folder: Path) -> tuple[BuiltTask, str]:
     return built, "\n".join(lines)
 
 
-def _longest_prompt(config: Config, model_folder: Path) -> int:
+def longest_prompt(config: Config, model_folder: Path) -> int:
     described = read_json(model_folder / CONFIG)
     if isinstance(described.get("text_config"), dict):
         described |= described["text_config"]

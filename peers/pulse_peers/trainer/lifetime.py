@@ -10,19 +10,20 @@ from pulse_swarm.node import memory
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.process import compute
+from pulse_swarm.node.run_task import RunTask
 from pulse_swarm.node.trainer.building import build_trainer
+from pulse_swarm.node.trainer.curriculum import Curriculum
 from pulse_swarm.node.trainer.grpo_steps import GrpoSteps
 from pulse_swarm.node.trainer.remote_groups import RemoteGroups
 from pulse_swarm.node.trainer.taking_part import take_part
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
-from pulse_swarm.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 
-async def train(swarm: Swarm, config: PeerConfig, task: Task, choices: TrainerOptions) -> None:
-    spec, run, home = swarm.run.spec, swarm.run.spec.settings, swarm.home.path
+async def train(swarm: Swarm, config: PeerConfig, tasks: RunTask, choices: TrainerOptions) -> None:
+    spec, run, task, home = tasks.spec, tasks.spec.settings, tasks.task, swarm.home.path
     device = memory.choose_device(choices.device, choices.max_gpu_memory, spec.model.parameters)
     place(spec, task, choices, device, home, None)  # so that a machine which is too small downloads nothing
     base = await fetch_base_model(swarm)
@@ -40,7 +41,8 @@ async def train(swarm: Swarm, config: PeerConfig, task: Task, choices: TrainerOp
     trainer = await build_trainer(swarm, base, steps, device, placed.outer_state, config.metrics)
     if choices.rollouts != "local":
         remote_only = choices.rollouts == "remote"
-        steps.remote = RemoteGroups(swarm, trainer.exchange, learner, task, seed, remote_only)
+        steps.remote = RemoteGroups(swarm, trainer.exchange, learner, tasks, seed, remote_only)
+    steps.before_step = Curriculum(swarm, trainer, tasks, learner, steps.remote, seed).follow
     log.info("training on %s as %s; %s", device, peer_name(swarm.identity.id), placed)
     choices.when_loaded()
     await take_part(swarm, trainer)

@@ -5,7 +5,7 @@ from importlib import import_module
 from pulse_peers.trainer.options import TrainerOptions
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.run_task import fetch_task, refuse_external, refuse_publishing
+from pulse_swarm.node.run_task import RunTask, refuse_external, refuse_publishing
 from pulse_swarm.node.trainer.stop_record import parked_payloads
 
 
@@ -14,8 +14,8 @@ async def train(config: PeerConfig, choices: TrainerOptions) -> None:
         swarm.archive.pins.append(lambda: parked_payloads(swarm.home, swarm.run.spec))
         refuse_publishing(swarm.run.spec, "train")
         refuse_external(swarm.run.spec, "join with the organiser's training script")
-        task = await fetch_task(swarm)
+        tasks = await RunTask.fetch(swarm)
         await compute(import_module, "pulse_peers.trainer.lifetime")
         from pulse_peers.trainer import lifetime
 
-        await lifetime.train(swarm, config, task, choices)
+        await lifetime.train(swarm, config, tasks, choices)

@@ -60,12 +60,13 @@ class Replication:
         self._background = BackgroundTasks()
         self.disk = Notice("the log can be written again")
         self._outdated = Notice("")
+        self.is_of_a_fork: Callable[[bytes, Certificate], bool] = lambda *_: False
 
     def add(self, record: Certificate | Seal) -> bool:
         try:
             added = self._history.add(record)
         except OSError as error:
-            self.disk.set(f"{error}; free some space")
+            self.disk.set(str(error))
             return False
         if added:
             self.disk.set(None)
@@ -108,6 +109,8 @@ class Replication:
                 await self.answer_record(origin, record)
 
     async def answer_record(self, sender: bytes, record: Certificate | Seal) -> Done:
+        if isinstance(record, Certificate) and self.is_of_a_fork(sender, record):
+            return Done()
         if not self.add(record) and sender in self._history.chain.voters:
             self.hint(sender, record.version.round if isinstance(record, Seal) else record.commit.round)
         return Done()
@@ -127,6 +130,8 @@ class Replication:
                 before = chain.round
                 page = await self._client.call(peer, GetLog(after=before), LogPage, 30)
                 for certificate in page.certificates:
+                    if self.is_of_a_fork(peer, certificate):
+                        return False
                     self.add(certificate)
                     await asyncio.sleep(0)
                 if page.seal:

@@ -48,6 +48,7 @@ class Voting:
         if self._votes is None and history.intact and self._chain.voters == (identity.id,):
             # A lone voter's vote binds nothing until it is a certificate, and those are in the log.
             self._votes = Votes()
+        self._halted: str | None = None
         self._voter = self._new_voter()
         self._doubts = Doubts()
 
@@ -55,7 +56,11 @@ class Voting:
         now = time.monotonic()
         voter = Voter(self._identity, self._chain, self._votes, self._store.holds, random.SystemRandom(), now)
         voter.agenda.closing.arrived = self._transfer.received
+        voter.halted = self._halted
         return voter
+
+    def halt(self, reason: str | None) -> None:
+        self._halted = self._voter.halted = reason
 
     @property
     def is_voter(self) -> bool:
@@ -142,8 +147,8 @@ class Voting:
         self.wake()
         return Done()
 
-    async def _answer_amend(self, _: bytes, request: Amend) -> Head:
-        self._voter.agenda.propose(request.amendment)
+    async def _answer_amend(self, peer: bytes, request: Amend) -> Head:
+        self._voter.agenda.propose(request.amendment, peer)
         return self.head()
 
     def head(self) -> Head:

@@ -62,7 +62,7 @@ class Archive:
 
     def make_room(self, size: int) -> None:
         """Drop what this peer can do without, if `size` more bytes would not fit and that makes them."""
-        staying = {*self._pinned(), *self._history.chain.run.spec.files}
+        staying = {*self._pinned(), *self._history.chain.files}
         droppable = self._store.used - sum(ref.size for ref in staying if self._store.holds(ref))
         if self._store.shortage(size) and not self._store.shortage(size - droppable):
             self._prune(list(essential(self._history)), size)
@@ -84,7 +84,7 @@ class Archive:
         spares = kept + spare(self._history)
         tiers = [(spares + self._for_others(), IDLE_SECONDS), (spares, IDLE_SECONDS), (kept, PERIOD_SECONDS)]
         if not self._archivist:
-            tiers.append((pinned + self._history.chain.run.spec.files, PERIOD_SECONDS))
+            tiers.append((pinned + self._history.chain.files, PERIOD_SECONDS))
         for keep, idle in tiers:
             self._store.sweep(keep, idle)
             if not self._transfer.disk.text and not self._store.shortage(room):

@@ -1,7 +1,7 @@
 """Local steps taken by the built-in GRPO learner."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,6 +28,7 @@ class GrpoSteps:
         self._failures = 0
         self.taken = 0
         self.remote: RemoteGroups | None = None
+        self.before_step: Callable[[], Awaitable[None]] | None = None
 
     @property
     def weights(self) -> Mapping[str, Tensor]:
@@ -40,6 +41,8 @@ class GrpoSteps:
         self._learner.set_lr(lr)
 
     async def take(self, give_up: Callable[[], bool]) -> Step | None:
+        if self.before_step:
+            await self.before_step()
         while (groups := await self.remote.collect(give_up) if self.remote else []) is not None:
             step = await compute(self._learn, groups)
             if step or give_up():

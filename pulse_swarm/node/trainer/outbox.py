@@ -56,13 +56,16 @@ class Outbox:
         age = self._exchange.round - self._since
         if (self.fresh or self.carried) and age > MAX_AGE_ROUNDS:
             log.warning("dropping %d steps that are %d rounds old", self.fresh + self.carried, age)
-            self._exchange.drop()
-            self._take_fresh()
-            self.carried = 0
+            self.drop()
         if not self.fresh and not self.carried:
             self._since = self._exchange.round
         self._exchange.begin_round()
         self._steps.begin_round(lr)
+
+    def drop(self) -> None:
+        self._exchange.drop()
+        self._take_fresh()
+        self.carried = 0
 
     def contribute(self, round: int) -> tuple[Offer, ContributionReport] | None:
         fresh, started = self.fresh, time.monotonic()
@@ -104,7 +107,7 @@ class Outbox:
         counted = any(entry.payload == offer.payload for entry in commit.entries)
         if counted:
             self.carried, self._since = 0, self._exchange.round
-        else:
+        elif not (commit.amendment and commit.amendment.body.rollback):
             log.info("round %d closed without our contribution, which goes into the next", offer.round)
         self._exchange.settle(offer.payload, counted)
 

@@ -25,10 +25,12 @@ from pulse_swarm.protocol.presence import LeftOut, State
 from pulse_swarm.protocol.records import Commit, Snapshot, Version
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import ROUNDS_BEHIND, cost, digest_at
+from pulse_swarm.sync.checkpoint import map_patch
 
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 5.0
+UNSEALED_ROUNDS = 3  # in a row, after which attesters take it that they differ. A dithered run waits for one.
 
 
 Announce = Callable[[State, int, bytes], None]
@@ -71,6 +73,11 @@ class OuterState:
         self._sealed_digest: bytes | None = self.replica.digest
         self._version: Version | None = None
         self._diverged_at: int | None = None
+        self._blocked = False  # by a seal that the contributions do not lead to
+        self._rebuilt = (
+            0,
+            0,
+        )  # the newest sealed round when a lack of seals last made it start over; how often
         self._stuck = Notice("catching up again")
         self._freezing: list[Ref] = []
         self._snapshot: Snapshot | None = None
@@ -100,6 +107,9 @@ class OuterState:
         seal, unless it may `rebuild` its state.
         """
         replay, under_way, lag = True, False, Lag()
+        if self._is_in_dispute():
+            log.warning("no round has been sealed since %d; rebuilding our state", self._chain.sealed_round)
+            await compute(self._start_over)
         while self.round < self._chain.round:
             if self._chain.round > self.round + 1:
                 announce("catching up", self.round, self.replica.digest)
@@ -108,7 +118,7 @@ class OuterState:
                 if (
                     snapshot
                     and snapshot.round > self.round
-                    and not (replay and self._replay_pays(snapshot, under_way))
+                    and (self._needs_snapshot or not (replay and self._replay_pays(snapshot, under_way)))
                 ):
                     under_way = True
                     await self._restore(snapshot)
@@ -120,7 +130,10 @@ class OuterState:
             except (Diverged, _Interrupted) as error:
                 if isinstance(error, Diverged) and not rebuild:
                     raise
-                await self._resynchronise()
+                if isinstance(error, Diverged) and self._diverged_at == self.round and not self._chain.ended:
+                    await self._await_way_past(announce)
+                else:
+                    await self._resynchronise()
             except (Unavailable, OSError) as error:
                 outrun = isinstance(error, Unavailable) and self._chain.snapshot != snapshot and under_way
                 cause = f"a newer snapshot has replaced what it was fetching; {TOO_SLOW}" if outrun else error
@@ -131,6 +144,37 @@ class OuterState:
             await compute(self._make_patch)
         await compute(lambda: self.replica.digest)  # so that no one hashes on the network's thread
         return self._version
+
+    @property
+    def _needs_snapshot(self) -> bool:
+        return self._blocked or self._chain.rolled_back > self.round
+
+    def _is_in_dispute(self) -> bool:
+        """Attesters that split evenly get no seal to tell them who is wrong, so each replays the log afresh.
+
+        They may only be slow, so each further try waits twice as long.
+        """
+        chain, sealed = self._chain, self._chain.sealed_round
+        tries = self._rebuilt[1] if self._rebuilt[0] == sealed else 0
+        patience = (1 if chain.run.spec.is_dithered else UNSEALED_ROUNDS) << tries
+        if not sealed < self.round < chain.round or chain.round - 1 - sealed < patience:
+            return False
+        if len(chain.attesters) < 2 or not self._averager.is_attester():
+            return False
+        self._rebuilt = sealed, tries + 1
+        return True
+
+    async def _await_way_past(self, announce: Announce) -> None:
+        """Only a rollback, or a snapshot by those who agree with the seal, leads past it."""
+        self._blocked = True
+        self._stuck.set(
+            f"round {self.round} comes out unlike its sealed version twice over, so this peer waits. If others "
+            f"say so too, the seal is wrong, and the organiser has to run `pulse-swarm amend --rollback "
+            f"{self.sealed_round}`; if not, try another --device"
+        )
+        announce("catching up", self.round, self.replica.digest)
+        while not (self._chain.ended or (self._chain.snapshot and self._chain.snapshot.round > self.round)):
+            await asyncio.sleep(0.2)
 
     def _replay_pays(self, snapshot: Snapshot, under_way: bool) -> bool:
         """Hubs keep older rounds too for a peer that is `under_way`."""
@@ -148,6 +192,8 @@ class OuterState:
         first, last = self.round, self._chain.round
         started = reported = time.monotonic()
         for round in range(first + 1, last + 1):
+            if self._chain.rolled_back > self.round:
+                break
             commit = self._history.commit(round)
             if round < last:
                 self._averager.prefetch(self._history.commit(round + 1))
@@ -250,9 +296,16 @@ class OuterState:
         return store_anchor(self._store, self._chain.run.spec, self._base, self.replica.visible)
 
     async def _restore(self, snapshot: Snapshot) -> None:
-        log.info("starting from the snapshot of round %d", snapshot.round)
+        is_rollback = snapshot.round == self._chain.rolled_back
+        log.info(
+            "starting from the %s of round %d", "rollback" if is_rollback else "snapshot", snapshot.round
+        )
         await self._averager.fetch(snapshot.state, f"the snapshot of round {snapshot.round}")
-        version = self._history.version(snapshot.round)
+        version, self._blocked = self._history.version(snapshot.round), False
+        if is_rollback:
+            await compute(self._roll_back, snapshot)
+            figures = {"contributions": 0, "left_out": 0, "patch_bytes": snapshot.anchor.size}
+            return self._metrics.write(self._event, round=self.round, digest=snapshot.digest.hex(), **figures)
 
         def restore() -> None:
             self.replica.restore(self._store.path(snapshot.state))
@@ -268,6 +321,17 @@ class OuterState:
 
         await compute(restore)
 
+    def _roll_back(self, snapshot: Snapshot) -> None:
+        weights = self._base()
+        if sync.apply(weights, map_patch(self._store.path(snapshot.anchor))) != snapshot.digest:
+            raise PulseError(f"the rollback of round {snapshot.round} has other weights than it names")
+        self._start_over(weights, snapshot.round)
+
+    def _start_over(self, weights: sync.Weights | None = None, round: int = 0) -> None:
+        self.replica.reset(weights or self._base())
+        self.round = round
+        self._mark_sealed()
+
     async def _resynchronise(self) -> None:
         if self._diverged_at == self.round:
             raise PulseError(
@@ -276,13 +340,7 @@ class OuterState:
             )
         log.warning("our state at round %d differs from the sealed one; resynchronising", self.round)
         self._diverged_at = self.round
-
-        def start_over() -> None:
-            self.replica.reset(self._base())
-            self.round = 0
-            self._mark_sealed()
-
-        await compute(start_over)
+        await compute(self._start_over)
 
     def resume(
         self, round: int, state: Path, sealed_round: int, sealed: sync.Weights, snapshot: Snapshot | None

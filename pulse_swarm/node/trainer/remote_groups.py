@@ -8,8 +8,10 @@ from pulse_swarm.concurrency import Notice
 from pulse_swarm.models.loading import is_out_of_memory
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.process import compute
+from pulse_swarm.node.run_task import RunTask
 from pulse_swarm.node.trainer.parts import Exchange
-from pulse_swarm.node.trainer.rollout_pool import MAX_ROUNDS_BEHIND, Delivery, Pool, Shape
+from pulse_swarm.node.trainer.rollout_pool import MAX_ROUNDS_BEHIND, Delivery, Order, Pool, Shape
+from pulse_swarm.protocol.spec import RunSpec
 from pulse_swarm.rl.grpo import GrpoLearner
 from pulse_swarm.rl.rollouts import Group, Rollout
 from pulse_swarm.sync import Weights
@@ -24,18 +26,31 @@ class RemoteGroups:
     """Each step uses the groups that have arrived, and samples the rest unless `remote_only`."""
 
     def __init__(
-        self, swarm: Swarm, exchange: Exchange, learner: GrpoLearner, task: Task, seed: int, remote_only: bool
+        self,
+        swarm: Swarm,
+        exchange: Exchange,
+        learner: GrpoLearner,
+        tasks: RunTask,
+        seed: int,
+        remote_only: bool,
     ) -> None:
-        self._exchange = exchange
-        settings, tokenizer = swarm.run.spec.settings, learner.tokenizer
-        self._grpo, self._per_step, self._remote_only = learner, settings.prompts_per_step, remote_only
-        prompts = ((example, tokenizer.encode_example(example)) for example in task.examples(seed + 2**63))
-        shape = Shape(settings.group_size, task.max_new_tokens, learner.vocabulary, tokenizer.end_tokens)
-        self._pool = Pool(swarm, prompts, shape)
+        self._exchange, self._grpo, self._remote_only = exchange, learner, remote_only
+        self._order = self._order_for(tasks.spec, tasks.task, seed)
+        self._pool = Pool(swarm, self._order)
         self._passed: set[bytes] = set()
         self._deliveries: list[Delivery] = []
         self._starved = Notice("rollouts are arriving")
         swarm.spawn(self._pool.run())
+
+    def _order_for(self, spec: RunSpec, task: Task, seed: int) -> Order:
+        settings, tokenizer = spec.settings, self._grpo.tokenizer
+        prompts = ((example, tokenizer.encode_example(example)) for example in task.examples(seed + 2**63))
+        shape = Shape(settings.group_size, task.max_new_tokens, self._grpo.vocabulary, tokenizer.end_tokens)
+        return Order(prompts, shape, settings.prompts_per_step)
+
+    def set_task(self, spec: RunSpec, task: Task, seed: int) -> None:
+        self._order, self._deliveries = self._order_for(spec, task, seed), []
+        self._pool.replace_order(self._order)
 
     async def collect(self, give_up: Callable[[], bool]) -> list[Group] | None:
         """The next step's groups, or None if it gave up waiting for them."""
@@ -43,9 +58,9 @@ class RemoteGroups:
         while True:
             self._pool.keep(self._is_fresh)
             self._deliveries = list(filter(self._is_fresh, self._deliveries))
-            for delivery in self._pool.take(self._per_step - len(self._deliveries)):
+            for delivery in self._pool.take(self._order.per_step - len(self._deliveries)):
                 await self._admit(delivery)
-            if len(self._deliveries) == self._per_step or not self._remote_only:
+            if len(self._deliveries) == self._order.per_step or not self._remote_only:
                 self._starved.set(None)
                 deliveries, self._deliveries = self._deliveries, []
                 return [delivery.group for delivery in deliveries]

@@ -54,17 +54,27 @@ class Shape:
         return None
 
 
+@dataclass(frozen=True)
+class Order:
+    prompts: Iterator[tuple[Example, list[int]]]
+    shape: Shape
+    per_step: int
+
+
 class Pool:
     """The trainer picks every prompt, and a group leaves the pool once, so none is chosen or repeated for it."""
 
-    def __init__(self, swarm: Swarm, prompts: Iterator[tuple[Example, list[int]]], shape: Shape) -> None:
-        self._swarm, self._prompts, self._shape = swarm, prompts, shape
-        self._wanted = STEPS_AHEAD * swarm.run.spec.settings.prompts_per_step
+    def __init__(self, swarm: Swarm, order: Order) -> None:
+        self._swarm, self._wanted = swarm, order
         self._ready: list[Delivery] = []
         self._ordered: Counter[bytes] = Counter()
         self._rests: dict[bytes, tuple[float, float]] = {}  # until when, and for how long
         self._banned: set[bytes] = set()
         self.changed = Signal()
+
+    def replace_order(self, order: Order) -> None:
+        self._wanted, self._ready = order, []
+        self.changed.fire()
 
     async def run(self) -> None:
         orders = BackgroundTasks()
@@ -82,7 +92,7 @@ class Pool:
             for p in network.sources(self._swarm)
             if p not in self._banned and self._rests.get(p, (0, 0))[0] <= now
         ]
-        while peers and len(self._ready) + self._ordered.total() < self._wanted:
+        while peers and len(self._ready) + self._ordered.total() < STEPS_AHEAD * self._wanted.per_step:
             source = min(peers, key=self._ordered.__getitem__)
             if self._ordered[source] >= MAX_GROUPS_PER_TRAINER:
                 return
@@ -90,18 +100,21 @@ class Pool:
             orders.start(object(), self._fetch, source)
 
     async def _fetch(self, source: bytes) -> None:
+        order, shape = self._wanted, self._wanted.shape
         try:
-            example, prompt = next(self._prompts)
+            example, prompt = next(order.prompts)
             if len(prompt) > MAX_PROMPT_TOKENS:
                 raise PeerFailure("the prompt is too long to send")
             request = GetRollouts(source=source, prompt=tuple(prompt), nonce=secrets.randbits(62))
+            if self._swarm.chain.task_changes:  # the supplier's log may be ahead of ours, or behind it
+                request = request.model_copy(update={"size": shape.size, "tokens": shape.max_new_tokens})
             answer = await network.ask(self._swarm, request)
         except PeerFailure as error:
             self._rest(source, None if isinstance(error, Refused) and error.code == "busy" else str(error))
         else:
-            if fault := self._shape.fault(answer):
+            if fault := shape.fault(answer):
                 self.ban(source, fault)
-            elif source not in self._banned:
+            elif source not in self._banned and order is self._wanted:
                 made = [Rollout(prompt, list(s.tokens), list(s.logprobs)) for s in answer.samples]
                 self._ready.append(Delivery(source, answer.round, answer.digest, Group(example, made)))
                 if answer.round < self._swarm.chain.round - MAX_ROUNDS_BEHIND:

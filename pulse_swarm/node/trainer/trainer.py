@@ -119,7 +119,10 @@ class Trainer:
         return step is not None
 
     async def _advance(self) -> None:
+        before = self.exchange.round
         self._averager.attest(await self.exchange.advance())
+        if before < self._chain.rolled_back <= self.exchange.round:
+            await compute(self.outbox.drop)  # that work was for the weights that the run has given up
         self._averager.announce("ready", self.exchange.round, self.exchange.digest)
 
     def _report(self, round: int) -> None:

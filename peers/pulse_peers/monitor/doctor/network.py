@@ -17,6 +17,7 @@ from pulse_swarm.net.nat.locating import locate
 from pulse_swarm.net.transport.daemon import DIAL_SECONDS, Daemon
 from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure, Refused, printable
 from pulse_swarm.protocol.addresses import Address
+from pulse_swarm.protocol.forks import FORKED
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.requests import CheckIn, Head, Welcome
 from pulse_swarm.protocol.spec import Run
@@ -101,9 +102,9 @@ async def check_run(run: Run, hub: bytes, client: Client) -> Finding:
     model = run.spec.model
     text = f"{run.id.hex()[:12]} on {printable(model.name)} ({model.parameters:,} parameters), in formats that we read"
     head = await client.attempt(hub, CheckIn(presence=None), Head)
-    if head and (trouble := head.paused or head.trouble):
+    if head and (trouble := head.trouble or head.paused):
         return Finding(
-            "warn",
+            "FAIL" if trouble.startswith(FORKED) else "warn",
             "run",
             f"{text}, but: {printable(trouble)}",
             "tell the organiser; a peer that joins now waits",

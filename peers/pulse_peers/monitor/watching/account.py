@@ -107,6 +107,7 @@ class Account:
             "digest": (chain.sealed or model).digest.hex(),
             "snapshot_round": chain.snapshot and chain.snapshot.round,
             "lr": chain.lr(chain.round + 1),
+            "task": line(chain.spec_at(chain.round + 1).settings.task),
             "ended": chain.ended,
             "no_signal": no_signal(learned),
             "totals": {

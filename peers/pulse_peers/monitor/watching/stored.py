@@ -9,16 +9,18 @@ from tempfile import TemporaryDirectory
 from pulse_peers.monitor.watching import members
 from pulse_peers.monitor.watching.account import Account, Status
 from pulse_peers.monitor.watching.contributors import Ask
+from pulse_peers.monitor.watching.kept import kept_status
 from pulse_swarm.net.discovery.checkin import pause_reason
 from pulse_swarm.net.figures import FILE, Figures
 from pulse_swarm.net.reports.credit import CreditBook
 from pulse_swarm.net.reports.learning import LearningBook
 from pulse_swarm.node.trackers import Track
+from pulse_swarm.protocol.keeping import Kept
 from pulse_swarm.protocol.reports import GetCredits, GetLearning
 from pulse_swarm.protocol.requests import GetFigures
 from pulse_swarm.protocol.wire import M, Message
 from pulse_swarm.storage.history import History
-from pulse_swarm.storage.home import Home
+from pulse_swarm.storage.home import KEPT, Home
 
 
 @contextmanager
@@ -76,4 +78,5 @@ async def stored_status(home: Home, run_id: bytes, track: Track | None = None) -
             "peers": [],
             "direct_share": None,
             "left_out": [],
+            **kept_status(chain, home.load(KEPT, Kept) or Kept()),
         }

@@ -11,6 +11,7 @@ from rich.filesize import decimal
 from rich.live import Live
 from rich.text import Text
 
+from pulse_peers.monitor.watching.kept import describe_kept
 from pulse_peers.terminal import plain_console, table
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.protocol.presence import PHASES
@@ -70,6 +71,7 @@ def _heading(status: "Status") -> Iterator[Text]:
             f"{trend[end]:.2f} at round {trend[f'{end}_round']}" for end in ("first", "last")
         )
         yield Text(f"held-out accuracy: {', '.join(ends)}")
+    yield from map(Text, describe_kept(status))
     totals = status["totals"]
     for what, ours, other, name in (
         ("contributions", totals["contribution_bytes"], totals["diloco_bytes"], "DiLoCo"),

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pulse_peers.monitor.watching import members
 from pulse_peers.monitor.watching.account import Account, Status
 from pulse_peers.monitor.watching.contributors import Ask
+from pulse_peers.monitor.watching.kept import kept_status
 from pulse_peers.monitor.watching.links import Links
 from pulse_swarm.concurrency import BackgroundTasks, Signal
 from pulse_swarm.errors import PulseError
@@ -16,6 +17,7 @@ from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.node.trackers import Track
 from pulse_swarm.protocol.closing import LIVE_SECONDS
+from pulse_swarm.protocol.keeping import Kept, SwapKept
 from pulse_swarm.protocol.presence import SignedPresence
 from pulse_swarm.protocol.reports import GetSilent, Silent
 from pulse_swarm.protocol.wire import Extension, M, Message
@@ -45,6 +47,7 @@ class View:
         self._present: list[SignedPresence] = []  # as of the last time that a hub could be read
         self._silent: dict[bytes, int] = {}  # the last presence of each, by its sequence
         self._reached = False
+        self._kept: Kept | None = None
         self._roster_due = self._credits_due = 0.0
         self._ended_at: float | None = None
         self._errands, self._done = BackgroundTasks(), Signal()
@@ -119,6 +122,7 @@ class View:
             self._silent = {signed.signer: signed.body.sequence for signed in quiet}
         if time.monotonic() >= self._credits_due:
             await account.contributors.read(ask)
+            self._kept = await ask(SwapKept(), Kept)
             self._credits_due = (
                 time.monotonic() + len(account.contributors.contributions) / PRESENCES_PER_SECOND
             )
@@ -174,6 +178,7 @@ class View:
             ],
             "direct_share": self._links.direct_share(),
             "left_out": members.left_out(present),
+            **kept_status(chain, self._kept),
         }
 
     def _is_silent(self, signed: SignedPresence) -> bool:

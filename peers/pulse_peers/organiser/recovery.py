@@ -1,0 +1,173 @@
+"""`recover`: rebuilding a voter that is lost, or that has stopped at a fork, from the history that peers hold."""
+
+import asyncio
+import logging
+import shutil
+import time
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from pulse_peers.bootstrap_flags import recall, remember
+from pulse_peers.organiser.rollback import make_rollback
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.joining import Listening, join
+from pulse_swarm.net.options import Options
+from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.net.transfer.download import Unavailable
+from pulse_swarm.node.config import read_join
+from pulse_swarm.protocol.forks import ForkRecord, decide_alone
+from pulse_swarm.protocol.identity import short_name
+from pulse_swarm.protocol.joincode import JoinCode
+from pulse_swarm.protocol.paxos import Votes
+from pulse_swarm.protocol.records import Amendment, SignedAmendment
+from pulse_swarm.protocol.spec import Ref, Run
+from pulse_swarm.storage.borrowing import borrowed
+from pulse_swarm.storage.catch_up import CatchUpPlan, essential, plans
+from pulse_swarm.storage.history import History
+from pulse_swarm.storage.home import FORK, Home, read_key
+from pulse_swarm.storage.payloads import Store
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 4.0  # for a payload; the peers that might have it are connected by then
+
+
+async def recover(folder: Path, member: Path | None, seconds: float, options: Options) -> str:
+    """The voter stays halted until the end, so it is safe to stop this and run it again."""
+    home = Home(folder)
+    if not (home.exists() and home.key.exists() and home.join_file.exists()):
+        raise PulseError(
+            f"{folder} lacks identity.key, join.txt or pulse-swarm-home; unpack the backup into it"
+        )
+    if member and member.resolve() == folder.resolve():
+        member = None
+    code, options = read_join(str(folder)), recall(home, options)
+    with ExitStack() as stack:
+        source = stack.enter_context(borrowed(Home(member))) if member else None
+        with home.locked():
+            _lay_out(home, code, _run_of(member or folder, code), source)
+            remember(home, options)
+        async with join(code, home, "bootstrap", options) as swarm:
+            reached = await _ask_around(swarm, seconds)
+            outcome = await _restore_payloads(swarm, Store(source.payloads) if source else None)
+            record, chain = swarm.forks.record, swarm.chain
+            await swarm.stop()
+            if len(chain.voters) == 1:  # its votes bind nothing until they are in the log
+                home.save("votes", Votes())
+                swarm.history.vouch()
+            home.save(FORK, ForkRecord(excused=max(record.excused, record.other)))
+    if record.other:
+        outcome += " Peers that hold the other history stop and say so; started again, they follow this one."
+    return f"Recovered the run at round {chain.round}. {outcome}\n{reached}\nNext: pulse-swarm bootstrap {folder}"
+
+
+def _run_of(folder: Path, code: JoinCode) -> Run:
+    home = Home(folder)
+    run = home.run() if home.exists() and home.log.exists() else None
+    if run is None:
+        raise PulseError(f"{folder} holds no log; give --from the home of any peer that has been in the run")
+    if run.id != code.run:
+        raise PulseError(f"{folder} belongs to another run; give --from the home of a peer of this one")
+    return run
+
+
+def _lay_out(home: Home, code: JoinCode, run: Run, source: Home | None) -> None:
+    """The home gets the longer log, or the member's if the two are different histories."""
+    me, record = home.identity().id, home.load(FORK, ForkRecord) or ForkRecord()
+    with closing(History((source or home).log, run)) as theirs:
+        voters = theirs.chain.voters
+        if me not in voters:
+            raise PulseError(
+                f"the identity in {home.path} is not a voter of the run; start it with `bootstrap`"
+            )
+        if len(voters) > 1 and not (record.other or record.recovering):
+            raise PulseError(
+                "this run has several voters, so a lost one must not come back; "
+                "give it a new home, and seat that with `pulse-swarm amend --voters`"
+            )
+        home.save(FORK, record := record.model_copy(update={"recovering": True}))
+        home.save("spec", run.signed)
+        if source:
+            with closing(History(home.log, run)) as ours:
+                last, shared = ours.chain.round, min(ours.chain.round, theirs.chain.round)
+                differs = shared and ours.commit(shared) != theirs.commit(shared)
+            if differs:
+                home.save(FORK, record.model_copy(update={"other": max(record.other, last)}))
+                home.set_log_aside()
+                home.remove("votes")
+            with closing(History(home.log, run)) as ours:
+                for certificate in theirs.certificates(ours.chain.round):
+                    ours.add(certificate)
+                if theirs.chain.seal and theirs.chain.head == ours.chain.head:
+                    ours.add(theirs.chain.seal)
+    own = [address for address in code.addresses if address.peer == me]
+    if own and not home.load("port", Listening):  # peers look for it where it was
+        home.save("port", Listening(port=own[0].port))
+
+
+async def _ask_around(swarm: Swarm, seconds: float) -> str:
+    """Peers behind NAT cannot be dialled, so this waits at the voter's address until the last trainers have come."""
+    chain, deadline = swarm.chain, time.monotonic() + seconds
+    log.info("the log reaches round %d; waiting up to %g s for peers that know of more", chain.round, seconds)
+    while True:
+        peers = swarm.mesh.members()
+        await asyncio.gather(*map(swarm.replication.pull, peers))
+        absent = sorted(map(short_name, chain.contributors - peers - {swarm.identity.id}))
+        if time.monotonic() >= deadline or (peers and chain.contributors and not absent):
+            break
+        await asyncio.sleep(1)
+    report = f"Peers reached: {len(peers)}."
+    if absent:
+        report += (
+            f" {', '.join(absent[:8])} trained last and did not come; "
+            "if one turns up with later rounds, the voter may stop at a fork."
+        )
+    return report
+
+
+async def _gather(swarm: Swarm, source: Store | None, refs: list[Ref]) -> bool:
+    """Whether the store now holds them all, from the member's home or from peers."""
+    swarm.archive.pins.append(lambda: refs)
+    for ref in refs:
+        if source and not swarm.store.holds(ref) and source.holds(ref):
+            with suppress(FileNotFoundError), source.path(ref).open("rb") as original:
+                await asyncio.to_thread(swarm.store.add, lambda file: shutil.copyfileobj(original, file))
+    with suppress(Unavailable):
+        for ref in refs:
+            if not await asyncio.to_thread(swarm.store.verify, ref):
+                if not swarm.mesh.connected:
+                    return False
+                await swarm.transfer.fetch(ref, swarm.mesh.connected, patience=PATIENCE_SECONDS)
+        return True
+    return False
+
+
+async def _restore_payloads(swarm: Swarm, source: Store | None) -> str:
+    chain, history = swarm.chain, swarm.history
+    if not await _gather(swarm, source, chain.files):
+        raise PulseError(
+            "no one has the run's model files or task; give --from a trainer's home, or start one"
+        )
+    if await _gather(swarm, source, list(essential(history))):
+        return "It has all that rebuilds that round."
+    if swarm.run.spec.codec == 1 or len(chain.voters) > 1 or swarm.run.spec.settings.exchange == "publish":
+        return "Some payloads are missing, so newcomers cannot join until a peer that has them is up."
+    if not swarm.home.owner_key.exists():
+        raise PulseError(f"the outer state is lost, and going on without it needs {swarm.home.owner_key}")
+    round, plan = await _newest_version(swarm, source)
+    change = Amendment(number=chain.amendments + 1, rollback=await make_rollback(swarm, plan, round))
+    signed = SignedAmendment.by(read_key(swarm.home.owner_key), swarm.run.id, change)
+    history.add(decide_alone(swarm.identity, chain, signed))
+    return f"No peer had the outer state, so it goes on from the weights of round {round}, with no momentum."
+
+
+async def _newest_version(swarm: Swarm, source: Store | None) -> tuple[int, CatchUpPlan]:
+    """The sealed weights if anyone has a way to them, and else the newest to which the two homes have one."""
+    history, newest = swarm.history, swarm.chain.sealed_round
+    for round in range(newest, min(0, newest - 1), -1):
+        for store in filter(None, (swarm.store, source)):
+            for plan in plans(history, store, 0, round):
+                at_hand = all(swarm.store.holds(ref) or store.holds(ref) for ref in plan.payloads)
+                if (at_hand or round == newest) and await _gather(swarm, source, plan.payloads):
+                    return round, plan
+    raise PulseError("no one has any version of the weights; give --from a trainer's or a server's home")

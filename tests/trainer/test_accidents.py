@@ -1,0 +1,103 @@
+"""Trainers and verifiers, when the run's seals fail them or it rolls back."""
+
+import numpy as np
+import pytest
+import torch
+
+from pulse_swarm import sync
+from tests.loco import plain
+from tests.loco.rounds import flat
+from tests.protocol.parts import digest, seal
+from tests.trainer.memory import H, MemorySwarm, movement
+from tests.trainer.test_dithered_round import DitheredSwarm, step_sizes
+from tests.trainer.test_gated_round import plain_settings, plain_state_digest
+
+
+def versions(swarm, peers):
+    found = [peer.averager.version for peer in peers]
+    return set(found) if all(v and v.round == swarm.chain.round for v in found) else None
+
+
+@pytest.mark.parametrize("names", ["ab", "abcd"])
+async def test_trainers_that_split_evenly_rebuild_and_agree_again(tmp_path, names):
+    async with MemorySwarm(tmp_path, exchange="pulse") as swarm:
+        peers = [swarm.add(name) for name in names]
+        await swarm.round(*peers)
+        await swarm.offers(*peers)
+        for peer in peers[::2]:
+            next(iter(peer.exchange.state.replica.momentum.values())).view(-1)[0] += 1e-3
+        counts = []
+        for _ in range(4):
+            await swarm.commit(*peers)
+            await swarm.until(lambda: versions(swarm, peers))
+            counts.append(len(versions(swarm, peers)))
+        assert counts == [2, 2, 2, 1]
+        await swarm.seal(*peers)
+        newcomer = swarm.add("z")
+        await swarm.offers(newcomer)
+        assert newcomer.averager.version == swarm.chain.seal.version
+        await swarm.round(*peers, newcomer)
+
+
+async def test_trainers_wait_at_a_wrong_seal_and_go_on_afresh_from_a_rollback(tmp_path, caplog):
+    settings = plain_settings("pulse")
+    async with MemorySwarm(tmp_path, exchange="pulse") as swarm:
+        peers = sorted((swarm.add(name) for name in "ab"), key=lambda peer: peer.id)
+        await swarm.round(*peers)
+        good = peers[0].exchange.state.replica.copy_of_visible()
+        await swarm.commit(*peers)
+        await swarm.until(lambda: versions(swarm, peers))
+        wrong = peers[0].averager.version.model_copy(update={"digest": digest("wrong")})
+        swarm.history.add(seal(swarm.chain, wrong, "V"))
+        await swarm.commit(*peers)
+        while caplog.text.count("amend --rollback 1`") < 2:
+            await swarm.changed.wait(0.05)
+            assert not any(peer.task.done() for peer in peers)
+
+        swarm.roll_back(1, good)
+        await swarm.offers(*peers)
+        assert {(peer.exchange.round, peer.exchange.digest) for peer in peers} == {(4, sync.digest(good))}
+        # Nothing is left of the momentum, or of what the trainers had held back.
+        theta = flat({name: tensor.to(torch.float32) for name, tensor in good.items()})
+        sent = []
+        for peer in peers:
+            local = theta
+            for number in range(peer.steps.taken - H, peer.steps.taken):
+                local = local - movement(peer.name, number)
+            sent.append(plain.contribute(theta, 0 * theta, local, settings)[0])
+        await swarm.round(*peers)
+        expected = plain.outer_step(theta, 0 * theta, sent, [H] * 2, settings)
+        assert swarm.chain.seal.version.state == plain_state_digest(*expected)
+
+
+async def test_a_verifier_whose_word_got_no_seal_rebuilds_in_the_empty_round(tmp_path):
+    async with DitheredSwarm(tmp_path) as swarm:
+        swarm.chain.verifiers += (digest("another"),)
+        swarm.averager.attests, state, peer = True, swarm.state, swarm.add("a")
+        await swarm.round(peer)
+        await swarm.commit(peer)
+        right = await state.advance(swarm.averager.announce)
+        next(iter(state.replica.momentum.values())).view(-1)[0] += 1e-3
+        await swarm.commit()
+        again = await state.advance(swarm.averager.announce)
+        assert (again.round, again.base, again.digest, again.state) == (3, 1, right.digest, right.state)
+
+
+async def test_a_dithered_trainer_leaves_its_unsent_work_behind_at_a_rollback(tmp_path):
+    async with DitheredSwarm(tmp_path) as swarm:
+        peer = swarm.add("a")
+        await swarm.round(peer)
+        good = swarm.state.replica.copy_of_visible()
+        for _ in range(2):
+            await swarm.round(peer)
+        await swarm.offers(peer)
+        await swarm.until(lambda: not peer.trainer.outbox.can_step_ahead)
+        peer.allow(0)
+        assert (np.abs(peer.offset()) > step_sizes(flat(peer.exchange.weights))).any()
+        swarm.roll_back(1, good, swarm)
+        await swarm.until(lambda: peer.averager.round == 4)
+        assert peer.exchange.digest == sync.digest(good) and peer.trainer.outbox.carried == 0
+        assert (np.abs(peer.offset()) <= step_sizes(flat(good)) / 2).all()
+        peer.allow()
+        await swarm.round(peer)
+        assert swarm.chain.seal.version.base == 4 and swarm.chain.seal.version.digest != sync.digest(good)
