@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# MKL multiplies a few rows far faster with the weight on the left. For all layers of a 135M model, 8 rows
+# With AVX-512, oneDNN's FP32 product takes as little as half of MKL's time, which torch would use.
+_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+# Otherwise MKL multiplies a few rows far faster with the weight on the left. For all layers of a 135M model, 8 rows
 # took 95 ms against 261 ms on two threads; at one row, and from 32, the order makes little difference.
 _FEW_ROWS = range(2, 25)
 
@@ -30,6 +34,9 @@ def accumulate_in_place(model: nn.Module, totals: Mapping[Tensor, Tensor]) -> No
 
 def _decoding(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
     rows = inputs.reshape(-1, weight.shape[1])
+    if _ONEDNN and len(rows) and weight.dtype == torch.float32 and not torch.is_grad_enabled():
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return product.view(*inputs.shape[:-1], -1)
     if len(rows) not in _FEW_ROWS:
         return nn.functional.linear(inputs, weight, bias)
     outputs = (weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pulse_swarm.models.loading import load_model
-from pulse_swarm.rl import row_cache
+from pulse_swarm.rl import linear, row_cache
 from pulse_swarm.rl.decoder import can_batch, make_decoder
 from pulse_swarm.rl.logprobs import LogprobReader
 from pulse_swarm.rl.rollouts import draw, sample
@@ -80,6 +80,19 @@ def test_waiting_prompts_take_the_places_of_rows_that_end(kind, tmp_path):
             assert rollout.logprobs[n] == pytest.approx((logits / 0.7).log_softmax(0)[token].item(), abs=1e-3)
     sampled = [logprob for rollout in rollouts for logprob in rollout.logprobs]
     assert LogprobReader(model, 0.7, 64).logprobs(rollouts).tolist() == pytest.approx(sampled, abs=1e-3)
+
+
+@pytest.mark.parametrize("onednn", {False, linear._ONEDNN})
+@pytest.mark.parametrize("shape", [(1, 1), (7, 1), (2, 40)])
+@torch.no_grad()
+def test_the_faster_products_are_torchs(onednn, shape, monkeypatch):
+    monkeypatch.setattr(linear, "_ONEDNN", onednn)
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(33, 70), torch.nn.Linear(70, 5, bias=False))
+    inputs = torch.randn(*shape, 66)[..., ::2]
+    expected = layers(inputs)
+    linear.speed_up_decoding(layers)
+    torch.testing.assert_close(layers(inputs), expected)
 
 
 def test_a_tree_holds_each_prefix_once():
