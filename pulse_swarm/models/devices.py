@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models.driver import CONTEXT_BYTES, SPARE_BYTES
+from pulse_swarm.models.driver import CONTEXT_BYTES, SPARE_BYTES, torch_remedy
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -23,6 +23,18 @@ def pick_device(name: str | None) -> torch.device:
         found = torch.cuda.device_count()
         raise PulseError(f"There is no device {name}: torch sees {found} CUDA devices. Use --device cpu.")
     return device
+
+
+def require_working(device: torch.device) -> None:
+    """torch lists a card for which its build has no kernels, and fails only when it computes there."""
+    try:
+        ones = torch.ones(8, 8, dtype=torch.bfloat16, device=device)
+        (ones @ ones).cpu()
+    except Exception as error:  # a driver can fail in any way at all
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200].replace(";", ",")
+        full = "out of memory" in cause or "ALLOC_FAILED" in cause
+        remedy = "stop other programs that use it" if full else torch_remedy()
+        raise PulseError(f"{device} does not work ({cause}); {remedy}") from None
 
 
 def upload(values: Any, device: torch.device) -> Tensor:

@@ -3,6 +3,8 @@
 scripts/setup runs this before anything is installed, so it imports only the standard library.
 """
 
+import os
+import platform
 import subprocess
 import sys
 
@@ -16,6 +18,20 @@ SPARE_BYTES = 400 * 10**6
 TORCH_INDEX = "https://download.pytorch.org/whl"
 # The least driver, and the compute capabilities, of the default build (CUDA 13) and of the one for older machines.
 _BUILDS = {None: (580, 7.5, 99.0), "cu126": (525, 5.0, 9.9)}
+
+
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
+
+
+def avoid_fragmentation() -> None:
+    """Call this before torch first uses a GPU. The user's own setting stays.
+
+    Caches that grow with the tokens never fit the blocks that they have freed, so torch's allocator would strand
+    much of a card. Expandable segments prevent that, but need driver calls that are unreliable under WSL.
+    """
+    if "PYTORCH_ALLOC_CONF" not in os.environ and not is_wsl():
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def torch_build() -> str | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 DISK_BYTES_PER_PARAMETER = 38
 VERIFIER_BYTES_PER_PARAMETER = 14  # mapped files: the outer state, two BF16 versions and a round's sum
 PARKED_BYTES_PER_PARAMETER = 22  # the outer state, the sealed weights, the error buffer and AdamW
+DITHERED_PARKED_BYTES_PER_PARAMETER = 14  # the sealed weights, the master weights and AdamW
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,22 @@ NEEDS = {
     "inference": Needs(6, 20),
     "bootstrap": Needs(DISK_BYTES_PER_PARAMETER, DISK_BYTES_PER_PARAMETER),
 }
+# The model, two anchors, the patches on both sides of the newer one, and what a clean stop saves.
+DITHERED_TRAINER = Needs(6, 10 + DITHERED_PARKED_BYTES_PER_PARAMETER)
+# The model, the log and the snapshots that it makes.
+VERIFIER = Needs(14, 2 + DISK_BYTES_PER_PARAMETER)
+
+
+def disk_needs(role: str, dithered: bool, verifying: bool = False) -> Needs:
+    """Without mapped files. `verifying` is for a peer of another role that the run names as a verifier."""
+    if role == "verifier":
+        return VERIFIER
+    own = DITHERED_TRAINER if dithered and role == "trainer" else NEEDS[role]
+    if not verifying or role == "bootstrap":  # which holds all that a verifier stores
+        return own
+    parked = DITHERED_PARKED_BYTES_PER_PARAMETER if role == "trainer" else 0
+    return Needs(max(own.least_disk, VERIFIER.least_disk), VERIFIER.disk + parked)
+
+
+def parked_bytes(dithered: bool) -> int:
+    return DITHERED_PARKED_BYTES_PER_PARAMETER if dithered else PARKED_BYTES_PER_PARAMETER

@@ -40,3 +40,11 @@ def network_options(
         upnp=upnp,
         direct_links=direct_links,
     )
+
+
+def split_devices(text: str) -> list[str]:
+    devices = [name.strip() for name in text.split(",")]
+    cards = ["cuda:0" if name == "cuda" else name for name in devices if name != "cpu"]
+    if not all(devices) or len(set(cards)) < len(cards):
+        raise PulseError(f"--device cannot be {text!r}; name each device once, like cuda:0,cuda:1")
+    return devices

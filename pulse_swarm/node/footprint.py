@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
 from pulse_swarm.models.driver import CONTEXT_BYTES, SPARE_BYTES
+from pulse_swarm.node.disk_needs import VERIFIER_BYTES_PER_PARAMETER
 from pulse_swarm.rl.arrangement import Arrangement
 
 Place = Literal["device", "host", "disk"]
@@ -113,6 +114,11 @@ def serving_needs(parameters: int, on_gpu: bool) -> Needs:
     """A CPU holds FP32 weights. A GPU holds BF16 ones, and the host a copy of them."""
     size = (BF16 if on_gpu else FP32) * parameters + WORKING_BYTES
     return Needs(size if on_gpu else 0, size, 0)
+
+
+def verifying_needs(parameters: int) -> Needs:
+    """Of a verifier whose state lies on disk, as it does in a peer that has another role."""
+    return Needs(0, CODING * parameters + WORKING_BYTES, VERIFIER_BYTES_PER_PARAMETER * parameters)
 
 
 def card_bytes(needed: int) -> int:

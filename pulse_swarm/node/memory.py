@@ -14,7 +14,7 @@ import torch
 from rich.filesize import decimal
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models.devices import free_gpu_memory, limit_gpu_memory, pick_device
+from pulse_swarm.models.devices import free_gpu_memory, limit_gpu_memory, pick_device, require_working
 from pulse_swarm.models.driver import torch_remedy
 from pulse_swarm.node.footprint import REPLICA as REPLICA
 from pulse_swarm.node.footprint import WORKING_BYTES, Needs, Workload, card_bytes, outer_sizes, serving_needs
@@ -92,6 +92,8 @@ def choose_device(name: str | None, max_gpu_memory: int | None, parameters: int)
         log.warning(
             "there is an NVIDIA driver, but torch sees no GPU, so the CPU computes; try: %s", torch_remedy()
         )
+    if device.type == "cuda":
+        require_working(device)
     if device.type == "cuda" or max_gpu_memory is not None:
         limit_gpu_memory(device, max_gpu_memory)
     return device

@@ -21,6 +21,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from pulse_swarm.models.devices import upload
 
 _ROOT = -1
+# Unless a mask's rows start at such multiples, CUDA's attention keeps a padded copy of it for each layer.
+_MASK_ALIGNMENT = 16
 
 
 class PrefixTree:
@@ -57,8 +59,9 @@ class PrefixTree:
         inputs: dict[str, Any] = {"input_ids": upload([self._tokens[start:]], device)}
         if self._depths[-1] + 1 < len(self):
             inputs["position_ids"] = upload([self._depths[start:]], device)
-            hidden = upload(~self._ancestry()[None, None, start:], device)
-            inputs["attention_mask"] = hidden.to(model.dtype) * torch.finfo(model.dtype).min
+            hidden = np.pad(~self._ancestry()[start:], ((0, 0), (0, -len(self) % _MASK_ALIGNMENT)))
+            mask = upload(hidden, device).to(model.dtype).mul_(torch.finfo(model.dtype).min)
+            inputs["attention_mask"] = mask[None, None, :, : len(self)]
         if cache is not None:
             inputs[cache_name(model)] = cache
         self._computed = len(self)

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import pytest
 
 from pulse_peers.organiser import join_line
-from pulse_peers.trainer.several import split_devices
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models import driver
+from pulse_swarm.node.flags import split_devices
 
 ROOT = Path(__file__).parents[2]
 PINNED = next(line for line in (ROOT / "constraints.txt").read_text().split() if line.startswith("torch=="))
@@ -50,6 +50,22 @@ def test_the_driver_and_the_oldest_card_pick_the_build(with_cards, cards, build)
 def test_a_driver_that_no_build_suits_is_named(with_cards, cards):
     with_cards(cards)
     assert "update the driver" in driver.torch_remedy()
+
+
+@pytest.mark.parametrize(
+    ("release", "given", "expected"),
+    [
+        ("6.8.0-generic", {}, {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
+        ("6.8.0-generic", {"PYTORCH_CUDA_ALLOC_CONF": ""}, {}),
+        ("6.8.0-generic", {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}, {}),
+        ("5.15.167.4-microsoft-standard-WSL2", {}, {}),
+    ],
+)
+def test_the_allocator_is_set_unless_the_user_has_done_so(release, given, expected, monkeypatch):
+    monkeypatch.setattr(driver, "os", SimpleNamespace(environ=dict(given)))
+    monkeypatch.setattr(driver.platform, "release", lambda: release)
+    driver.avoid_fragmentation()
+    assert driver.os.environ == given | expected
 
 
 @pytest.mark.parametrize(

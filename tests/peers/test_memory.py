@@ -136,6 +136,7 @@ def test_the_gpu_limit_bounds_what_counts_as_free(monkeypatch):
     gpu = torch.device("cuda")
     assert devices.free_gpu_memory(gpu) == 17 * GB
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(memory, "require_working", lambda _: None)
     for no_real_limit in (None, 80 * GB):
         choose_device("cuda", no_real_limit, QWEN)
         assert devices.free_gpu_memory(gpu) == pytest.approx(16.6 * GB)

@@ -56,6 +56,9 @@ def test_any_one_of_three_verifiers_may_die_and_newcomers_start_from_an_anchor(c
     assert both.stop(signal.SIGINT) == 0
     late = cluster.add("train", "late")
     cluster.until(lambda: "the run is paused: 1 of 3 verifiers are up, and a seal needs 2" in late.log)
+    doctor = cluster.spawn("doctor", cluster.run, "--role", "bootstrap")
+    assert doctor.wait() == 0 and "verifying takes" in doctor.log, doctor.log
+    assert "warn  verifiers  1 of 3 verifiers are up, and a seal needs 2; this peer is one" in doctor.log
     status = cluster.status()
     assert "1 of 3 verifiers" in status["paused"] and status["sealed_round"] == status["round"] - 1
     assert late.round == status["sealed_round"] and late.events("commit")[0]["round"] > 5

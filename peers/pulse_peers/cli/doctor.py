@@ -16,6 +16,7 @@ app = typer.Typer()
 class Role(StrEnum):
     trainer = "trainer"
     inference = "inference"
+    verifier = "verifier"
     bootstrap = "bootstrap"
 
 

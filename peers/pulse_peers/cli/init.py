@@ -21,7 +21,10 @@ def init(
     inner_steps: Annotated[int | None, typer.Option(help="H: local steps in a round.")] = None,
     lr: Rate = None,
     rounds: Rounds = None,
-    exchange: Annotated[str | None, typer.Option(help="pulse, pulse-fp32, dense or publish.")] = None,
+    exchange: Annotated[
+        str | None,
+        typer.Option(help="dither, pulse, pulse-fp32, dense or publish. By default dither for a task."),
+    ] = None,
     voters: Voters = None,
     verifiers: Verifiers = None,
     *,

@@ -64,19 +64,21 @@ def train(
     metrics: "Metrics",
 ) -> None:
     """Join a run as a trainer."""
+    from pulse_swarm.models.driver import avoid_fragmentation
     from pulse_swarm.node.config import peer_config
     from pulse_swarm.node.trackers import Trackers
 
+    avoid_fragmentation()
     metrics.samples, metrics.trackers = samples, Trackers(report_to or (), report_dir)
     config = peer_config(join, home, "trainer", network, metrics)
     from pulse_peers.trainer import peer, several
     from pulse_peers.trainer.options import TrainerOptions
     from pulse_swarm.node import process
-    from pulse_swarm.node.flags import parse_bytes
+    from pulse_swarm.node.flags import parse_bytes, split_devices
 
     limit = parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
     choices = TrainerOptions(device, seed, limit, outer_state, optimizer, rollouts, arrangement)
     if device and "," in device:
-        several.train_on_each(config, choices, several.split_devices(device))
+        several.train_on_each(config, choices, split_devices(device))
     else:
         process.run(peer.train(config, choices))

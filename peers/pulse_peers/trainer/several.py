@@ -22,14 +22,6 @@ from pulse_swarm.storage.home import Home
 _CONTEXT = multiprocessing.get_context("fork")
 
 
-def split_devices(text: str) -> list[str]:
-    devices = [name.strip() for name in text.split(",")]
-    cards = ["cuda:0" if name == "cuda" else name for name in devices if name != "cpu"]
-    if not all(devices) or len(set(cards)) < len(cards):
-        raise PulseError(f"--device cannot be {text!r}; name each device once, like cuda:0,cuda:1")
-    return devices
-
-
 def train_on_each(config: PeerConfig, choices: TrainerOptions, devices: list[str]) -> None:
     """They start in turn, so each finds the model fetched, and sees what memory the others have left."""
     process.start_logging()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.swarm import Swarm
-from pulse_swarm.node.disk_needs import PARKED_BYTES_PER_PARAMETER
+from pulse_swarm.node.disk_needs import parked_bytes
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.trainer.stop_record import RECORD, StopRecord, load_stop_record
 from pulse_swarm.node.trainer.trainer import Trainer
@@ -35,7 +35,7 @@ async def take_part(swarm: Swarm, trainer: Trainer, at_end: Callable[[], object]
         await swarm.check_ins.leave()  # at once, so that no round waits for the step under way
         await asyncio.wait([rounds])
         await swarm.stop()
-        swarm.archive.make_room(swarm.run.spec.max_size(PARKED_BYTES_PER_PARAMETER))
+        swarm.archive.make_room(swarm.run.spec.max_size(parked_bytes(swarm.run.spec.is_dithered)))
         await compute(save, swarm.home, trainer)
         raise
     await compute(at_end)

@@ -75,19 +75,17 @@ def check_gpu(name: str | None, training: bool = True) -> tuple[Finding, "torch.
 def _check_cuda(device: "torch.device", training: bool) -> Finding:
     import torch
 
+    from pulse_swarm.models.devices import require_working
     from pulse_swarm.rl import eight_bit
 
     try:
-        card = torch.cuda.get_device_properties(device)
-        ones = torch.ones(8, 8, dtype=torch.bfloat16, device=device)
-        (ones @ ones).cpu()
+        require_working(device)
         if training:
             eight_bit.check(device)
     except PulseError as error:
-        cause, _, remedy = str(error).rpartition("; ")
-        return Finding("FAIL", "GPU", cause, remedy)
-    except Exception as error:  # a driver can fail in any way at all
-        return Finding("FAIL", "GPU", f"{device} does not work: {first_line(error)}", torch_remedy())
+        cause, _, remedy = str(error).partition("); ")
+        return Finding("FAIL", "GPU", f"{cause})", remedy)
+    card = torch.cuda.get_device_properties(device)
     text = f"{card.name}, {decimal(card.total_memory)}, CUDA {torch.version.cuda}"
     if card.major < 8:
         return Finding(

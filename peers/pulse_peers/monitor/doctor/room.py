@@ -1,15 +1,17 @@
-"""Whether a run fits this machine's memory and disk, by the rules that `train` and `serve` go by."""
+"""Whether a run fits this machine's memory and disk, by the rules that `train`, `serve` and `verify` go by."""
 
-import platform
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from pulse_peers.monitor.doctor.findings import Finding
 from pulse_swarm.errors import PulseError
-from pulse_swarm.node.disk_needs import NEEDS
+from pulse_swarm.models.driver import is_wsl
+from pulse_swarm.node.disk_needs import disk_needs
+from pulse_swarm.node.footprint import REPLICA, Needs, Workload, verifying_needs
 
 WSL_REMEDY = r"raise `memory` under [wsl2] in %UserProfile%\.wslconfig, then run `wsl --shutdown`"
 
@@ -19,39 +21,62 @@ def _existing(home: Path) -> Path:
 
 
 def check_memory(
-    role: str, parameters: int, device: str | None, home: Path, dithered: bool = False
+    role: str,
+    parameters: int,
+    device: str | None,
+    home: Path,
+    dithered: bool = False,
+    verifying: bool = False,
+    peers: int = 1,
 ) -> tuple[Finding, int]:
-    """Also gives the bytes of mapped files that take the place of memory."""
+    """Also gives the bytes of mapped files. A peer that is `verifying` does that beside its role.
+
+    So many `peers` share the host and the disk.
+    """
+    from pulse_swarm.models.devices import pick_device
     from pulse_swarm.node import memory
-    from pulse_swarm.node.footprint import Workload
     from pulse_swarm.rl.optimizer import default_optimizer
 
-    placement = None
+    duty = verifying_needs(parameters) if verifying else Needs(0, 0, 0)
+    notes, mapped = [f"verifying takes {decimal(duty.host)} of it"] if verifying else [], duty.disk
     try:
-        chosen = memory.choose_device(device, None, parameters)
-        room = memory.Room.here(chosen, _existing(home))
-        if role == "trainer":
-            placement = memory.place_trainer(
-                Workload.guess(parameters, dithered), room, default_optimizer(chosen)
-            )
+        if role in ("trainer", "inference"):
+            chosen = memory.choose_device(device, None, parameters)
         else:
-            memory.require_room_to_serve(parameters, room)
+            chosen = pick_device(device if role == "verifier" else "cpu")
+        room = memory.Room.here(chosen, _existing(home))
+        room = replace(room, host=room.host // peers, disk=room.disk // peers)
+        if shortage := room.shortage(duty._replace(disk=0)):
+            raise PulseError(f"verifying this run needs {shortage}; free some, or use a larger machine")
+        left = replace(room, host=room.host - duty.host, disk=max(0, room.disk - duty.disk))
+        if role == "trainer":
+            work = Workload.guess(parameters, dithered)
+            placement = memory.place_trainer(work, left, default_optimizer(chosen))
+            notes, mapped = [*notes, str(placement)], mapped + placement.needs.disk
+        elif role == "inference":
+            memory.require_room_to_serve(parameters, left)
+        elif role == "verifier":
+            place = memory.place_outer_state(parameters, left, 0, REPLICA, None)
+            notes, mapped = [f"outer state: {place}"], verifying_needs(parameters).disk * (place == "disk")
     except PulseError as error:
         cause, _, remedy = str(error).partition("; ")
-        in_wsl = "microsoft" in platform.release().lower() and " of memory" in cause
-        return Finding("FAIL", "memory", cause, WSL_REMEDY if in_wsl else remedy), 0
+        in_wsl = is_wsl() and " of memory" in cause
+        return Finding("FAIL", "memory", cause, WSL_REMEDY if in_wsl else remedy), mapped
     text = f"the run fits the {decimal(room.host)} that is free"
+    text += " for each peer" if peers > 1 else ""
     text += "" if room.gpu is None else f", and the GPU's {decimal(room.gpu)}"
-    text += f"; {placement}" if placement else ""
-    return Finding("ok", "memory", text), placement.needs.disk if placement else 0
+    return Finding("ok", "memory", "; ".join([text, *notes])), mapped
 
 
-def check_disk(role: str, parameters: int, home: Path, mapped: int = 0) -> Finding:
+def check_disk(
+    role: str, parameters: int, home: Path, mapped: int = 0, dithered: bool = False, verifying: bool = False
+) -> Finding:
     room = shutil.disk_usage(_existing(home)).free
     for payload in (home / "payloads").glob("*"):  # what the peer holds already counts towards its needs
         with suppress(OSError):
             room += payload.stat().st_size
-    least, most = NEEDS[role].least_disk * parameters + mapped, NEEDS[role].disk * parameters + mapped
+    needs = disk_needs(role, dithered, verifying)
+    least, most = needs.least_disk * parameters + mapped, needs.disk * parameters + mapped
     text = f"the run needs about {decimal(most)}; there is room for {decimal(room)} at {home}"
     if room < least:
         return Finding(

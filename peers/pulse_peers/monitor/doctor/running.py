@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport.interfaces import for_udp, spare_udp_port
 from pulse_swarm.net.transport.rpc import Client
+from pulse_swarm.node.flags import split_devices
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.invites import Grant
 from pulse_swarm.protocol.joincode import JoinCode
@@ -38,7 +40,11 @@ class Patient:
 class Doctor:
     def __init__(self, patient: Patient) -> None:
         self._patient, self._console = patient, plain_console()
+        self._devices: Sequence[str | None] = [patient.device]
+        if patient.device and patient.role == "trainer":
+            self._devices = split_devices(patient.device)
         self._running = False
+        self._verifying = False  # beside its role
         self.verdicts: Counter[str] = Counter()
 
     def _show(self, *findings: Finding) -> None:
@@ -47,29 +53,14 @@ class Doctor:
             self._console.print(finding.render())
 
     async def examine(self) -> Counter[str]:
-        patient, device = self._patient, None
+        patient = self._patient
         self._show(machine.check_versions())
         run = await self._check_network()
-        if patient.role != "bootstrap":
-            finding, device = await compute(machine.check_gpu, patient.device, patient.role == "trainer")
-            self._show(finding)
-            if device is not None and finding.verdict != "FAIL":
-                self._show(await compute(machine.check_kernels, device))
-            else:
-                device = None
-        if run and run.spec.model.revision and patient.role != "bootstrap":
+        working = patient.role != "bootstrap" and all([await self._check_device(n) for n in self._devices])
+        if run and run.spec.model.revision and (patient.role != "bootstrap" or self._verifying):
             self._show(await compute(check_model_access, run.spec.model.name, run.spec.model.revision))
         if run and patient.home:
-            parameters, mapped = run.spec.model.parameters, 0
-            if device is not None:  # a bootstrap holds no model
-                finding, mapped = room.check_memory(
-                    patient.role, parameters, patient.device, patient.home, run.spec.is_dithered
-                )
-                held = self._running and finding.verdict == "FAIL"
-                self._show(
-                    replace(finding, verdict="warn", remedy="your peer holds some") if held else finding
-                )
-            self._show(room.check_disk(patient.role, parameters, patient.home, mapped))
+            self._check_room(run, patient.home, working)
         else:
             reason = (
                 "they need an answer from the run"
@@ -78,6 +69,26 @@ class Doctor:
             )
             self._show(Finding("skip", "the rest", f"clock, inbound, memory and disk: {reason}"))
         return self.verdicts
+
+    async def _check_device(self, name: str | None) -> bool:
+        finding, device = await compute(machine.check_gpu, name, self._patient.role == "trainer")
+        self._show(finding)
+        if device is None or finding.verdict == "FAIL":
+            return False
+        self._show(await compute(machine.check_kernels, device))
+        return True
+
+    def _check_room(self, run: Run, home: Path, has_device: bool) -> None:
+        role, parameters, peers = self._patient.role, run.spec.model.parameters, len(self._devices)
+        dithered, mapped = run.spec.is_dithered, 0
+        holds_model = self._verifying if role == "bootstrap" else has_device
+        for index, device in enumerate(self._devices if holds_model else ()):
+            verifying = self._verifying and not index
+            finding, own = room.check_memory(role, parameters, device, home, dithered, verifying, peers)
+            mapped += 0 if self._running else own  # a running peer's are already off what is free
+            held = self._running and finding.verdict == "FAIL"
+            self._show(replace(finding, verdict="warn", remedy="your peer holds some") if held else finding)
+        self._show(room.check_disk(role, peers * parameters, home, mapped, dithered, self._verifying))
 
     def _take_home(self, stack: ExitStack) -> tuple[Home, bool]:
         """The peer's own home where it is free, since a spent invite admits only that identity.
@@ -120,7 +131,7 @@ class Doctor:
             self._show(Finding("ok", "daemon", "Hivemind's libp2p daemon starts"))
             if code is None:
                 return None
-            from pulse_peers.monitor.doctor import network
+            from pulse_peers.monitor.doctor import network, verifiers
 
             need: Grant | None = None if running else "trainer" if role == "trainer" else "inference"
             shown = code.invite.pass_for(code.run, home.identity().id) if code.invite else None
@@ -141,6 +152,13 @@ class Doctor:
             )
             if role == "trainer" and good.run.spec.task:
                 self._show(await check_rewards(good.run.spec.task, good.address.peer, client))
+            if good.run.spec.verifiers:
+                own = Home(self._patient.home) if running and self._patient.home else home
+                finding, named = await verifiers.check_verifiers(
+                    good.run, good.address.peer, client, own.identity().id
+                )
+                self._verifying = named and good.run.spec.is_dithered and role != "verifier"
+                self._show(finding)
             needed = role == "bootstrap" or home.identity().id in good.run.spec.voters
             self._show(await network.check_inbound(good, client, self._patient.port, needed))
             if daemon.udp:

@@ -6,7 +6,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from pulse_peers.terminal import table
-from pulse_swarm.node.footprint import Needs, Workload, card_bytes, serving_needs
+from pulse_swarm.node.footprint import Needs, Workload, card_bytes, serving_needs, verifying_needs
 from pulse_swarm.rl.arrangement import ARRANGEMENTS, Arrangement
 
 CARDS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 80, 96, 141)  # in GB
@@ -25,6 +25,7 @@ def plan_memory(parameters: int, dithered: bool = True) -> dict[str, Any]:
         "least_gpu_bytes": min(figures["gpu_bytes"] for figures in trainers.values()),
         "trainer": trainers | {"cpu": _figures(work.needs(None, "adamw", "host"))},
         "inference": {name: _figures(serving_needs(parameters, name == "gpu")) for name in ("gpu", "cpu")},
+        "verifier": {"cpu": _figures(verifying_needs(parameters))},
     }
 
 
@@ -35,7 +36,7 @@ def memory_table(memory: dict[str, Any]) -> Text:
             f"  {title} {titles.get(name, f'with --arrangement {name}')}",
             *(decimal(n) if n else "-" for n in sizes.values()),
         ]
-        for role, title in (("trainer", "trainer"), ("inference", "inference peer"))
+        for role, title in (("trainer", "trainer"), ("inference", "inference peer"), ("verifier", "verifier"))
         for name, sizes in memory[role].items()
     ]
     return table(["memory", "GPU", "host", "mapped files"], rows, left={"memory"})
