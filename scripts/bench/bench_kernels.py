@@ -12,8 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor
 
 from pulse_kernels import backend
@@ -21,10 +19,10 @@ from pulse_kernels.backend import Backend
 from pulse_kernels.backend_bits import words
 from pulse_kernels.gate import GateRule, Sparse
 from pulse_kernels.outer import OuterRule
-from pulse_swarm.loco.header import BLOCK
 
 GATE = GateRule(1.0, 1.6e-4, gated=True, rounded=True)
 OUTER = OuterRule(0.5, 0.9, 0.7)
+TOP_EXPONENT = 127
 
 
 class Case:
@@ -45,6 +43,20 @@ class Case:
         chosen = kernels.select(self.theta, self.error, self.local, GATE)
         kernels.settle(self.theta, self.error, self.local, GATE)
         return [*chosen, self.error]
+
+    def finite(self, kernels: Backend) -> list[Any]:
+        return [kernels.finite(self.local)]
+
+    def absorb(self, kernels: Backend) -> list[Any]:
+        kernels.absorb(self.theta, self.error, self.local)
+        return [self.error]
+
+    def cut(self, kernels: Backend) -> list[Any]:
+        return [*kernels.cut(self.visible, self.local, TOP_EXPONENT)]
+
+    def add(self, kernels: Backend) -> list[Any]:
+        kernels.add(self.local, self.sent)
+        return [self.local]
 
     def step(self, kernels: Backend) -> list[Any]:
         kernels.step(self.theta, self.momentum, self.visible, [self.sent] * 2, OUTER)
@@ -89,20 +101,24 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--backend", choices=["numba", "triton"], help="default: the device's own")
     parser.add_argument("--blocks", type=int, default=32)
-    parser.add_argument("--length", type=int, default=BLOCK, help="entries in a block")
+    parser.add_argument("--length", type=int, help="entries in a block; by default a trainer's")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    if options.length is None:
+        from pulse_swarm.loco.header import BLOCK  # scripts/check_gpu runs where its packages are missing
+
+        options.length = BLOCK
     torch.set_num_threads(1)
     device = torch.device(options.device)
     kernels = backend.load(options.backend) if options.backend else backend.check(device)
-    works: list[Work] = [Case.gate, Case.step, Case.checksum]
+    works: list[Work] = [Case.cut, Case.add, Case.finite, Case.absorb, Case.gate, Case.step, Case.checksum]
     if kernels.name != "numba":  # which uses torch's diff and scatter
         works += [Case.diff, Case.scatter]
 
     cases = [Case(seed, options.length, device) for seed in range(options.blocks)]
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device}, one thread"
-    title = f"{options.blocks} blocks of {options.length:,} on {name}"
-    table = Table("kernel", f"{kernels.name}, ms", "torch, ms", "speed-up", "FP32 copies", title=title)
+    print(f"{options.blocks} blocks of {options.length:,} on {name}:\n")
+    print(f"| kernel | {kernels.name}, ms | torch, ms | speed-up | FP32 copies |\n" + "| --- " * 5 + "|")
     rows = []
     for work in works:
         ours, plain = (outcome(work, each, options.length, device) for each in (kernels, backend.REFERENCE))
@@ -111,15 +127,9 @@ def main() -> None:
         rows.append([seconds(work, each, cases, options.repeats) for each in (kernels, backend.REFERENCE)])
     copy = seconds(Case.copy, kernels, cases, options.repeats)
     for work, (fast, slow) in zip(works, rows, strict=True):
-        table.add_row(
-            work.__name__,
-            f"{fast * 1e3:.1f}",
-            f"{slow * 1e3:.1f}",
-            f"{slow / fast:.1f}x",
-            f"{fast / copy:.1f}",
-        )
-    table.add_row("copy", "", f"{copy * 1e3:.1f}", "", "1.0")
-    Console().print(table)
+        figures = f"{fast * 1e3:.1f} | {slow * 1e3:.1f} | {slow / fast:.1f}x | {fast / copy:.1f}"
+        print(f"| {work.__name__} | {figures} |")
+    print(f"| copy | | {copy * 1e3:.1f} | | 1.0 |")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,12 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
+from pulse_swarm.models.driver import avoid_fragmentation
 from pulse_swarm.rl.arrangement import ARRANGEMENTS
-from scripts.gpu_check.outcome import Skipped
+from scripts.gpu_check.outcome import PartlySkipped, Skipped
 
 PARTS = ("kernels", "sampling", *ARRANGEMENTS)
-SKIPPED = 3  # a part's exit code
+VERDICTS = {0: "passed"} | {kind.code: kind.verdict for kind in (Skipped, PartlySkipped)}  # by exit code
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -42,7 +43,7 @@ def run_part(module: str, *arguments: object) -> None:
         import_module(f"scripts.gpu_check.{module}").run(*arguments)
     except (Skipped, ModuleNotFoundError) as reason:
         print(f"Skipped: {reason}.")
-        sys.exit(SKIPPED)
+        sys.exit(reason.code if isinstance(reason, Skipped) else Skipped.code)
     except Exception:
         print(f"```\n{traceback.format_exc()}```")
         sys.exit(1)
@@ -59,13 +60,12 @@ def in_own_process(seconds: float, module: str, *arguments: object) -> str:
         process.join()
         print(f"Skipped: it did not end in {max(0, seconds):.0f} s. Give it more with --only or --minutes.")
         return "skipped"
-    return {0: "passed", SKIPPED: "skipped"}.get(
-        process.exitcode, f"FAILED, with exit code {process.exitcode}"
-    )
+    return VERDICTS.get(process.exitcode, f"FAILED, with exit code {process.exitcode}")
 
 
 def main(arguments: list[str] | None = None) -> int:
     options, verdicts = parse(arguments), {}
+    avoid_fragmentation()
     deadline = time.monotonic() + 60 * options.minutes
     print("# pulse-swarm on this machine\n")
     with tempfile.TemporaryDirectory(prefix="check-gpu-", dir=options.scratch) as folder:

@@ -14,7 +14,7 @@ def run(options: Namespace) -> None:
     device = torch.device(options.device)
     wanted = backend.load(backend.preferred(device)).name
     require(backend.check(device).name == wanted, f"the {wanted} kernels do not give the reference's bits")
-    print(f"Every {wanted} kernel gives the bits of the reference on the CPU.\n\n```")
+    print(f"Every {wanted} kernel gives the bits of the reference on the CPU.\n")
     sys.argv[1:] = [
         "--device",
         options.device,
@@ -23,7 +23,4 @@ def run(options: Namespace) -> None:
         "--blocks",
         str(options.blocks),
     ]
-    try:
-        runpy.run_module("scripts.bench.bench_kernels", run_name="__main__")
-    finally:
-        print("```")
+    runpy.run_module("scripts.bench.bench_kernels", run_name="__main__")

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models.devices import pick_device
+from pulse_swarm.models.devices import pick_device, require_working
 from scripts.gpu_check.outcome import Skipped
 
 PACKAGES = ("torch", "transformers", "triton", "bitsandbytes", "numba")
@@ -35,6 +35,7 @@ def run(options: Namespace) -> None:
         print(
             f"- {card.name}, {card.total_memory / 1e9:.1f} GB, sm_{card.major}{card.minor}, CUDA {torch.version.cuda}"
         )
+        require_working(device)
     if not options.random:
         print(f"- the model in {options.model.name}, on {device}")
         return

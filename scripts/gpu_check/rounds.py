@@ -20,7 +20,7 @@ from pulse_swarm.rl.arrangement import ARRANGEMENTS, Arrangement
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.rl.rollouts import Group, Rollout
 from pulse_swarm.tasks.task import Example, Task
-from scripts.gpu_check.outcome import Skipped, require
+from scripts.gpu_check.outcome import PartlySkipped, Skipped, require
 
 LR, STEPS = 1e-6, 2
 EXCHANGE_PACKAGES = ("blake3", "numba", "pydantic")
@@ -73,7 +73,7 @@ def run(options: Namespace, arrangement: Arrangement) -> None:
         take_steps(learner, options)
         report_memory(needs, work.parameters, device)
     if missing:
-        raise Skipped(f"the exchange, which needs {' and '.join(missing)}. The steps passed")
+        raise PartlySkipped(f"the exchange, which needs {' and '.join(missing)}. The steps passed")
 
 
 def make_room(needs: Needs, parameters: int, device: torch.device, scratch: Path) -> None:

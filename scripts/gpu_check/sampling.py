@@ -79,6 +79,16 @@ def theirs(model: PreTrainedModel, prompts: list[list[int]], lengths: list[int],
     return own + theirs(model, prompts[slots:], lengths[slots:], slots)
 
 
+def mixed_work(
+    vocabulary: Sequence[int], groups: int, size: int, longest: int
+) -> tuple[list[list[int]], list[int]]:
+    """Prompts of 30 to 100 tokens, and for each a completion's length, log-uniform over a factor of 16."""
+    draw = random.Random(0)
+    distinct = [draw.choices(vocabulary, k=draw.randint(30, 100)) for _ in range(groups)]
+    prompts = [prompt for prompt in sorted(distinct, key=len, reverse=True) for _ in range(size)]
+    return prompts, [max(2, math.ceil(longest * 16 ** -draw.random())) for _ in prompts]
+
+
 def timed(work: Callable[..., list], *arguments: object) -> tuple[list, float, float]:
     wall, busy = time.perf_counter(), time.process_time()
     return work(*arguments), time.perf_counter() - wall, time.process_time() - busy
@@ -86,14 +96,12 @@ def timed(work: Callable[..., list], *arguments: object) -> tuple[list, float, f
 
 @torch.no_grad()
 def run(options: Namespace) -> None:
-    device, draw = torch.device(options.device), random.Random(0)
+    device = torch.device(options.device)
     stock = load_model(options.model, device, compute_dtype(device))
     model = copy.deepcopy(stock) if device.type == "cpu" else stock
     speed_up_decoding(model)  # as trainers and servers do; it changes only a model on a CPU
     vocabulary = range(1, model.config.get_text_config().vocab_size)
-    distinct = [draw.choices(vocabulary, k=draw.randint(30, 100)) for _ in range(options.prompts)]
-    prompts = [prompt for prompt in sorted(distinct, key=len, reverse=True) for _ in range(options.group)]
-    lengths = [max(2, math.ceil(options.new_tokens * 16 ** -draw.random())) for _ in prompts]
+    prompts, lengths = mixed_work(vocabulary, options.prompts, options.group, options.new_tokens)
     for warm_up, own in (ours, model), (theirs, stock):
         warm_up(own, [[1, 2]] * 2, [2] * 2, 2)
     print(

@@ -26,9 +26,21 @@ def card():
 
 
 @pytest.fixture
-def with_gpu():
-    """The `prepare` of a peer that is to see the GPU."""
-    return [] if REAL else [driver.install, driver.skip_triton]
+def with_triton():
+    """The `prepare` of a process that is to see the GPU, and run Triton's kernels there."""
+    return [] if REAL else [driver.install]
+
+
+@pytest.fixture
+def with_gpu(with_triton):
+    """The same without their interpreter, which is slow."""
+    return [] if REAL else [*with_triton, driver.skip_triton]
+
+
+@pytest.fixture
+def cluster(tmp_path, tiny_model):
+    with harness.Cluster(tmp_path, tiny_model) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,7 @@
 """scripts/check_gpu, on a tiny shape."""
 
 import sys
-from unittest import mock
 
-from pulse_kernels import backend, triton_outer
 from scripts.gpu_check.__main__ import main
 
 NOT_NUMERIC = "base58 blake3 cryptography fastapi hivemind msgpack platformdirs psutil pydantic tomlkit"
@@ -13,26 +11,48 @@ TINY = (
 )
 
 
-def check(folder, *parts):
-    return main([*TINY.split(), "--scratch", str(folder), *(["--only", *parts] if parts else [])])
+def run(arguments):
+    sys.stdout.reconfigure(line_buffering=True)
+    sys.exit(main(arguments))
 
 
-def test_every_part_passes(card, tmp_path, capfd):
-    code, page = check(tmp_path), capfd.readouterr().out
-    assert code == 0 and page.count(": passed") == 6 and page.count("apply a patch") == 4, page
-    assert "Simulated GPU" in page and "| 2 | " in page and not list(tmp_path.iterdir())
+def check(cluster, parts, *prepare):
+    """In a fresh process: one that has opened a GPU, or taken a backward pass, cannot fork the parts."""
+    (scratch := cluster.folder / "scratch").mkdir()
+    peer = cluster.call(
+        run, [*TINY.split(), "--scratch", str(scratch), "--only", *parts.split()], prepare=prepare
+    )
+    code = peer.wait()
+    assert not list(scratch.iterdir())
+    return code, peer.log
 
 
-def test_a_wrong_kernel_fails(card, tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(triton_outer, "checksum", lambda *_: 0)
-    monkeypatch.setattr(backend, "_checked", backend._checked.__wrapped__)
-    assert check(tmp_path, "kernels") == 1 and "do not give the reference's bits" in capfd.readouterr().out
+def test_sampling_and_every_arrangement_pass(cluster, with_gpu):
+    code, page = check(cluster, "sampling device split host disk", *with_gpu)
+    assert code == 0 and page.count(": passed") == 5 and page.count("apply a patch") == 4, page
+    assert " GB, sm_" in page and "| 2 | " in page
 
 
-def test_steps_are_taken_with_only_the_numeric_packages(card, tmp_path, capfd):
-    with mock.patch.dict(sys.modules, dict.fromkeys(NOT_NUMERIC.split())):
-        for name in [name for name in sys.modules if name.startswith(("pulse_swarm.", "pulse_peers"))]:
-            del sys.modules[name]
-        code, page = check(tmp_path, "host"), capfd.readouterr().out
-    assert code == 0 and "host: skipped" in page, page
+def spoil_a_kernel():
+    from pulse_kernels import triton_outer
+
+    triton_outer.checksum = lambda *_: 0
+
+
+def test_a_wrong_kernel_fails(cluster, with_triton):
+    code, page = check(cluster, "kernels", *with_triton, spoil_a_kernel)
+    assert code == 1 and "wrong bits from checksum" in page and "kernels: FAILED" in page, page
+
+
+def keep_only_the_numeric_packages():
+    for name in [name for name in sys.modules if name.startswith(("pulse_swarm.", "pulse_peers"))]:
+        del sys.modules[name]
+    sys.modules.update(dict.fromkeys(NOT_NUMERIC.split()))
+
+
+def test_kernels_and_steps_need_only_the_numeric_packages(cluster, with_triton):
+    code, page = check(cluster, "kernels host", *with_triton, keep_only_the_numeric_packages)
+    assert (
+        code == 0 and "kernels: passed" in page and "| cut | " in page and "host: passed in part" in page
+    ), page
     assert "the exchange, which needs blake3 and pydantic. The steps passed" in page

@@ -15,32 +15,29 @@ from safetensors.torch import save_file
 import pulse_swarm
 from pulse_swarm.net.transfer.transfer import Transfer
 from tests.swarm import loops
-from tests.swarm.harness import Cluster
 from tests.swarm.inspection import commits, contributors, http
 
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.fixture
-def cluster(tmp_path, tiny_model):
-    with Cluster(tmp_path, tiny_model) as cluster:
-        yield cluster
-
-
 def test_a_mixed_swarm_agrees(cluster, with_gpu):
-    verifiers = [cluster.identify("verifier")]
-    cluster.init(exchange="pulse", rounds=2, start_trainers=2, slack_seconds=100.0, verifiers=verifiers)
+    """Each seal needs both verifiers, one on the CPU and one on a GPU."""
+    verifiers = ["bootstrap", cluster.identify("verifier")]
+    cluster.init(exchange="dither", rounds=2, start_trainers=2, slack_seconds=100.0, verifiers=verifiers)
     bootstrap = cluster.bootstrap()
     verifier = cluster.add("verify", "verifier", prepare=with_gpu)
     server = cluster.add("serve", "server", prepare=with_gpu)
     trainers = [
-        cluster.add("train", "gpu", "--outer-state", "device", prepare=with_gpu),
+        cluster.add("train", "gpu", prepare=with_gpu),
         cluster.add("train", "cpu", "--device", "cpu"),
     ]
     cluster.until(lambda: all(peer.round == 2 for peer in (*trainers, verifier, server)))
     assert "training on cuda" in trainers[0].log and "training on cpu" in trainers[1].log
+    assert "arrangement: device" in trainers[0].log and "outer state: device" in verifier.log
     assert contributors(commits(bootstrap)[0]) == {trainer.id for trainer in trainers}
     digests = cluster.digests()
+    verified = [(event["digest"], event["left_out"]) for event in bootstrap.events("verified")]
+    assert [digest for digest, left_out in verified if not left_out] == [digests[1], digests[2]]
     assert digests[1] != digests[2] and all("fail their check" not in peer.log for peer in cluster.peers)
     with http(server) as client:
         assert client.get("/health").json()["digest"] == digests[2]
@@ -71,7 +68,7 @@ def test_the_compose_file_runs_a_trainer_on_each_card_from_one_download(cluster,
     environment = {"XDG_DATA_HOME": settings["XDG_DATA_HOME"].replace(mount, str(data))}
     command = [re.sub(r"\$\{PULSE_SWARM_DEVICE.*", "cuda:0,cuda:1", word) for word in service["command"]]
 
-    cluster.init(exchange="dither", start_trainers=2, slack_seconds=100.0, inner_steps=1)
+    cluster.init(exchange="pulse", start_trainers=2, slack_seconds=100.0, inner_steps=1)
     bootstrap = cluster.bootstrap()
     line = cluster.command("invite", cluster.run, "--uses", 2, "--line", "uvx", "--repository", "/repository")
     environment[next(iter(service["environment"]))] = line.split()[-1]
@@ -82,7 +79,9 @@ def test_the_compose_file_runs_a_trainer_on_each_card_from_one_download(cluster,
     assert both.stop(signal.SIGINT) == 0, both.log
     assert len(contributors(commits(bootstrap)[0])) == 2 and both.log.count("downloading the model") == 1
     for card in range(2):
-        assert re.search(f"cuda:{card}: training on cuda:{card} as .*arrangement: host", both.log), both.log
+        assert re.search(
+            f"cuda:{card}: training on cuda:{card} as .*arrangement: host.*state: device", both.log
+        ), both.log
     assert len(list(data.rglob("identity.key"))) == len(list(data.rglob("parked"))) == 2, both.log
     assert (cluster.folder / "card-2.jsonl").stat().st_size and "Traceback" not in both.log
 
@@ -123,11 +122,11 @@ def publish(join, home):
     print(json.dumps(digest_of(model)))
 
 
-@pytest.mark.parametrize("exchange", ["pulse", "publish"])
+@pytest.mark.parametrize("exchange", ["dither", "pulse", "publish"])
 def test_own_loops_end_on_the_sealed_weights(cluster, with_gpu, exchange):
     cluster.model = cluster.folder / "start.safetensors"
     save_file(dict(loops.network().named_parameters()), cluster.model)
-    both = {"rounds": 2, "start_trainers": 2, "slack_seconds": 100.0} if exchange == "pulse" else {}
+    both = {"rounds": 2, "start_trainers": 2, "slack_seconds": 100.0} if exchange != "publish" else {}
     cluster.init(exchange=exchange, min_round_seconds=0.0, **both)
     cluster.bootstrap()
     if both:

@@ -38,6 +38,13 @@ def test_tritons_kernels_run_on_the_device_of_their_tensors():
     assert backend.check(f"cuda:{torch.cuda.device_count() - 1}").name == "triton"
 
 
+def test_a_trainer_on_the_second_card_leaves_the_first_alone(tiny_model, card):
+    """A context there would take 0.6 GB from its own trainer."""
+    card.opened.clear()
+    GrpoLearner(tiny_model, load_task("smaller-number"), GrpoSettings(1e-3, 2), "cuda:1", 0).step()
+    assert card.opened == {1}
+
+
 def test_a_planted_mix_up_is_caught(tiny_model, monkeypatch):
     def draw_on_the_host(probabilities, generator, count=1):
         return torch.searchsorted(probabilities.cumsum(-1), torch.rand(len(probabilities), count) * 0.99)

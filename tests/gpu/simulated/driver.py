@@ -109,6 +109,9 @@ def _fuse_attention():
             return plain(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **options)
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+        if attn_mask is not None and any(stride % 8 for stride in attn_mask.stride()[:-1]):
+            length = attn_mask.shape[-1]  # CUDA's kernel takes an aligned copy
+            attn_mask = torch.nn.functional.pad(attn_mask, (0, 8 - length % 8))[..., :length]
         fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return fused(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
 

@@ -57,6 +57,11 @@ def on_host(value):
     return value.host if isinstance(value, CudaTensor) else value
 
 
+def compute(operator, /, *args, **kwargs):
+    """scripts/bench_cards replaces this, to count the memory of models that are too large to compute."""
+    return operator(*args, **kwargs)
+
+
 def run(operator, /, *args, **kwargs):
     """Check and count a call as CUDA would see it, and compute it on the host."""
     name = operator._schema.name.partition("::")[2]
@@ -80,7 +85,7 @@ def run(operator, /, *args, **kwargs):
     host_args, host_kwargs = tree_map(on_host, (args, kwargs))
     if "device" in kwargs:
         host_kwargs["device"] = CPU if target.type == "cuda" else target
-    result = operator(*host_args, **host_kwargs)
+    result = compute(operator, *host_args, **host_kwargs)
     if name in _RESHAPING or "out" in kwargs:
         for tensor in tensors:
             _follow_shape(tensor)
