@@ -51,8 +51,8 @@ class _Notes(BaseModel):
 class DitheredWeights:
     """`base`, BF16 on the host, and a learner's FP32 `weights` on any device, which are changed in place.
 
-    No method may run during a step of the learner, or beside another. With a `folder`, the base lies in a
-    mapped file there.
+    No method but `prepare` may run during a step of the learner, or beside another. With a `folder`, the
+    base lies in a mapped file there.
     """
 
     def __init__(
@@ -70,6 +70,7 @@ class DitheredWeights:
         self._flight: _Flight | None = None
         self._sent: Entries = {}
         self._last_patch: Entries = {}
+        self._prepared: tuple[tuple[bytes, bytes], list[base_changes.Change]] | None = None
 
     def scatter(self, settings: RoundSettings, seed: int | None = None) -> None:
         """Start afresh: put each weight at a random place within half a step of its base.
@@ -140,9 +141,17 @@ class DitheredWeights:
         if self._flight is not None:
             self._flight.counted = counted
 
+    def prepare(self, patches: Sequence[Path], digest: bytes) -> None:
+        """Decode and verify what `apply` will be given. This reads only the base, so the learner may be stepping."""
+        way = self.digest, digest
+        self._prepared = way, base_changes.from_patches(TensorSource(self.base), way[0], patches, digest)
+
     def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
         """Move by a chain of patches. Raises PatchError, with nothing changed, unless it leads to `digest`."""
-        changes = base_changes.from_patches(TensorSource(self.base), self.digest, patches, digest)
+        if self._prepared is None or self._prepared[0] != (self.digest, digest):
+            self.prepare(patches, digest)
+        assert self._prepared
+        changes = self._prepared[1]
         self._merge(changes, round, digest, single=len(patches) <= 1 and round == self.round + 1)
 
     def replace(self, anchor: Path, round: int, digest: bytes) -> None:
@@ -152,7 +161,7 @@ class DitheredWeights:
 
     def _merge(self, changes: Sequence[base_changes.Change], round: int, digest: bytes, single: bool) -> None:
         """Move the weights along with the base, which now holds what was sent and what was guessed."""
-        flight, patch = self._flight, Entries()
+        flight, patch, self._prepared = self._flight, Entries(), None
 
         def merge(index: int) -> None:
             if len(changes[index].words):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
@@ -66,12 +67,17 @@ class Follower:
         self._swarm.update(state="ready", round=holder.round, digest=holder.digest)
         return holder.round == round
 
-    async def fetch_next(self) -> None:
-        """Wait for a newer version than the holder's, and get what leads to it. `reach` reports any failure."""
+    async def fetch_next(self, prepare: Callable[[Sequence[Path], bytes], None]) -> None:
+        """Wait for a newer version than the holder's, and get what leads to it. `reach` reports any failure.
+
+        Patches from the holder's version go to `prepare` with their digest, on a thread of its own.
+        """
         chain = self._swarm.chain
         await self._swarm.changed.until(lambda: chain.sealed_round > self._holder.round)
         with suppress(PulseError, OSError):
-            await self._fetch(chain.sealed_round)
+            plan, onward = await self._fetch(round := chain.sealed_round)
+            if onward:
+                await asyncio.to_thread(prepare, self._paths(plan), digest_at(self._history, round))
 
     async def _fetch(self, round: int) -> tuple[CatchUpPlan, bool]:
         """The plan whose payloads are now at hand, and whether it starts from the holder's weights."""

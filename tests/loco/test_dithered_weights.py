@@ -136,6 +136,19 @@ def test_a_jump_keeps_unsent_work_and_drops_the_guess(tmp_path, history, way):
     assert np.array_equal(flat(trainer.w), w)
 
 
+@pytest.mark.parametrize("prepared", [2, 3])
+def test_a_patch_prepared_during_steps_gives_the_same_weights(tmp_path, history, prepared):
+    (early, _), (plain, _) = in_flight(tmp_path, history), in_flight(tmp_path, history)
+    patches = [tmp_path / "2", tmp_path / "3"]
+    early.prepare(patches[: prepared - 1], history[prepared])
+    for trainer in plain, early:
+        trainer.train()
+        trainer.apply(patches, 3, history[3])
+        if prepared == 3:  # it is not read again
+            patches[1].unlink(missing_ok=True)
+    assert snapshot(early) == snapshot(plain) and sync.digest(early.base) == history[3]
+
+
 def test_failures_change_nothing(tmp_path, history):
     class FullDisk(io.BytesIO):
         def flush(self):

@@ -78,7 +78,7 @@ class DitheredExchange:
 
     async def fetch(self) -> None:
         if self._chain.round > self.round:
-            await self._follower.fetch_next()
+            await self._follower.fetch_next(self._held.prepare)
 
     async def advance(self) -> None:
         while (round := self._chain.sealed_round) > self.round:
