@@ -118,8 +118,9 @@ def short_context(model: PreTrainedModel) -> float:
 
 
 def cache_name(model: PreTrainedModel) -> str:
-    """scripts/check_gpu also runs on older transformers, where the argument has its former name."""
-    return "past_key_values" if accepts(model, "past_key_values") and not accepts(model, "cache") else "cache"
+    """Older versions of transformers have other names for the argument."""
+    names = ("cache", "past_key_values", "cache_params")
+    return next((name for name in names if accepts(model, name) or accepts(model.base_model, name)), "cache")
 
 
 def pack(sequences: Sequence[Sequence[int]], max_nodes: int, max_depth: float) -> Iterator[list[int]]:
@@ -146,7 +147,7 @@ def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def accepts(model: PreTrainedModel, argument: str) -> bool:
+def accepts(model: torch.nn.Module, argument: str) -> bool:
     return argument in _arguments(type(model).forward)
 
 

@@ -62,6 +62,11 @@ def moved(weights, path):
     return new
 
 
+def settings_in(content):
+    """Older versions of transformers also write an empty path, which an export leaves out."""
+    return json.loads(content, object_hook=lambda d: {k: v for k, v in d.items() if k != "_name_or_path"})
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_is_founded_trained_and_exported(kind, tmp_path):
     model = save_family(kind, tmp_path / "model")
@@ -70,7 +75,7 @@ def test_a_family_is_founded_trained_and_exported(kind, tmp_path):
     export_from_home(Home(tmp_path / "run"), tmp_path / "first", None)
     assert_same(stored(tmp_path / "first"), stored(model))
     for path in model.glob("*.j*"):
-        exported, read = tmp_path / "first" / path.name, json.loads if path.suffix == ".json" else bytes
+        exported, read = tmp_path / "first" / path.name, settings_in if path.suffix == ".json" else bytes
         assert read(exported.read_bytes()) == read(path.read_bytes()), path.name
 
     base = opened()

@@ -43,7 +43,7 @@ class PulseWorker:
                 view.copy_(changes[name])
             elif (indices := changes.get(f"{name} indices")) is not None:
                 values = changes[f"{name} values"].view(torch.int16).to(view.device)
-                # put_ starts threads for a few thousand entries, and on busy cores took 100 times as long.
+                # put_ starts threads for a few thousand entries, which is slow on busy cores.
                 view.view(torch.int16).view(-1).scatter_(0, indices.to(view.device).long(), values)
         if not view.is_cpu:
             torch.accelerator.synchronize()
