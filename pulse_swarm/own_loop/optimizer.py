@@ -186,6 +186,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 seconds = LAST_SEAL_SECONDS if self._swarm.voting.is_voter else None
                 self._background.wait(lambda: self._swarm.chain.seal, seconds)
         finally:
+            if self._joined:
+                self._background.soon(self._turns.forget_ungathered)
             self._background.stop()
             self._ranks.leave()
 

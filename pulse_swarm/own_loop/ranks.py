@@ -43,7 +43,11 @@ class Ranks:
             self._store = dist.PrefixStore(  # type: ignore[attr-defined]
                 prefix, dist.group.WORLD.get_group_store()
             )
-            self._store.add(f"beat/{self._rank}", 1)
+            if self._store.add(f"beat/{self._rank}", 1) > 1:  # its keys would pass for this attempt's
+                raise PulseError(
+                    "torchrun has restarted this job on the last attempt's store; "
+                    "start it with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
+                )
             self._beating = threading.Thread(target=self._beat, name="pulse-swarm-rank", daemon=True)
             self._beating.start()
 

@@ -59,6 +59,11 @@ class Turns:
         self._step = Step(reward)
         self._handed_back.set()
 
+    def forget_ungathered(self) -> None:
+        """Steps that are still in the shards are lost at a stop, so the next contribution must not claim them."""
+        if self._job.is_sharded:
+            self.taken = self._gathered_at
+
     def save_optimizer(self, file: BinaryIO) -> None:
         file.write(b"none")
 

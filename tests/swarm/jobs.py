@@ -82,6 +82,7 @@ def lose_a_rank(rank, join, home, victim):
     with pytest.raises(pulse_swarm.PulseError, match=f"rank {victim} has died"):
         while True:  # rank 0 needs the other only at the end of a round
             optimizer.step()
+    assert rank or optimizer._trainer.outbox.fresh == 0, "the stop record claims steps that it does not hold"
 
 
 def publish(rank, join, home):
@@ -107,3 +108,6 @@ def publish(rank, join, home):
             publisher._module = model
             with pytest.raises(pulse_swarm.PulseError, match="rank 1 has no Publisher"):
                 publisher.publish()
+        ranks._made.clear()  # as in a process that torchrun has started again
+        with pytest.raises(pulse_swarm.PulseError, match="last attempt's store"):
+            pulse_swarm.Publisher(plain, join, home=home)
