@@ -1,10 +1,9 @@
-"""Compares `plan` with a real run: the demo's task and settings, behind NATs on shaped links.
+"""Compares `plan` with a real run: the demo's task and settings, behind NATs on shaped links, at 100 ms.
 
 It needs Linux with iproute2, nftables and util-linux, and 1.5 GB of memory for each trainer.
 """
 
 import argparse
-import ctypes
 import json
 import os
 import shutil
@@ -32,7 +31,6 @@ FOLDER = "PULSE_BENCH_PLAN_FOLDER"
 WARM_UP = 2  # rounds, in which kernels compile and error buffers fill
 TOLERANCE = 0.25
 WIDTH = 52_000
-_CLONE_NEWNET = 0x40000000
 
 
 def widened_model(folder: Path) -> Path:
@@ -56,16 +54,14 @@ def widened_model(folder: Path) -> Path:
 
 
 def start(namespace: str, folder: Path, *arguments: object) -> Child:
-    with open(f"/run/netns/{namespace}") as file:
-        if ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET):
-            raise PulseError(f"cannot enter the namespace {namespace}")
+    lab.enter(namespace)
     return Child(namespace, folder, [*arguments, "--name", namespace], threads=1)
 
 
 def train(folder: Path, options: argparse.Namespace) -> tuple[list[Child], list[float]]:
     """Also gives the bytes that the bootstrap's interface sends and receives in a round."""
     lab.UP, lab.DOWN, lab.SERVER = options.upload, options.download, options.bootstrap_link
-    homes, join = lab.build(options.trainers + 1), folder / "run" / "join.txt"
+    homes, join = lab.build(options.trainers + 1, lab.ROUND_TRIP), folder / "run" / "join.txt"
     peers = [
         start("server", folder, "bootstrap", folder / "run", "--listen", f"/ip4/{lab.SERVER_IP}/tcp/4001")
     ]

@@ -1,4 +1,4 @@
-"""What a dithered run costs a trainer and the bootstrap, behind NATs on shaped links, and how `plan` compares.
+"""What a dithered run costs a trainer and the bootstrap, behind NATs on shaped links.
 
 Everything is the product's own but the steps. It needs Linux with iproute2, nftables and util-linux.
 """

@@ -53,6 +53,9 @@ class PacedSteps:
         await asyncio.gather(asyncio.sleep(self._seconds), compute(self._move))
         return Step()
 
+    async def hand_over(self) -> None:
+        pass
+
     def _move(self) -> None:
         (shared, noise), start = self._movements, self._random.randrange(SLACK)
         self.weights["w"].add_(shared).add_(noise[start : start + len(shared)])
