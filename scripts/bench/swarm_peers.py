@@ -94,6 +94,7 @@ async def hub(orders: Orders, folder: Path) -> None:
     async for _ in orders:
         orders.reply(log.rounds)
     running.cancel()
+    await asyncio.wait([running])
 
 
 async def trainer(
