@@ -75,7 +75,7 @@ def run(parameters: int, step_seconds: Sequence[float], rounds: int, round_trip:
 
 
 def overlap(rounds: int) -> bool:
-    parameters, step = 20_000_000, 1.0
+    parameters, step = 20_000_000, 0.7  # so that the exchange takes half a round
     outcome = run(parameters, [step] * 3 + [step / 10], rounds, round_trip=0.1)
     *equal, fast = outcome.trainers
     exchange, seconds = outcome.mean("exchange_seconds", equal), outcome.mean("seconds", equal)
