@@ -31,6 +31,8 @@ from pulse_swarm.loco.strikes import REASON, Strikes
 FULL = 1 << 10
 # Of the median norm per step: a contribution with no more is reported as holding next to nothing.
 SILENT_SHARE = Fraction(1, 16)
+# Of what Adam can move: if the median trainer moves less, the task is solved and silence is no one's fault.
+IDLE_SHARE = Fraction(1, 32)
 
 
 class Sender:
@@ -87,8 +89,16 @@ class DitheredSum:
     @property
     def silent(self) -> list[Sender]:
         """Even a trainer that never moves sends a little, where a patch has halved a weight's step."""
-        usual = _median_rate(self.counted)
+        if (usual := _median_rate(self.counted)) < self._adam_rate * IDLE_SHARE:
+            return []
         return [sender for sender in self.counted if sender.norm <= usual * sender.steps * SILENT_SHARE]
+
+    @property
+    def _adam_rate(self) -> Fraction:
+        """The norm of an inner step that moves every weight as far as Adam can, or 0 if no bound tells that."""
+        settings, parameters = self._settings, sum(block.stop - block.start for block in self._blocks)
+        bound = Fraction(settings.step_bound or 0) / Fraction(2) ** settings.floor_exponent
+        return parameters * bound * CLIP_FLOOR / settings.inner_steps
 
     def _open(self, contributions: Sequence[tuple[bytes, Path]], round: int, base: bytes) -> dict[bytes, str]:
         left_out: dict[bytes, str] = {}
@@ -149,12 +159,8 @@ class DitheredSum:
         settings, moving = self._settings, [sender for sender in self.counted if sender.norm]
         if len(moving) < CLIP_QUORUM:
             return
-        rate = _median_rate(moving) * CLIP_FACTOR
-        if settings.step_bound is not None:
-            # Once a task is nearly solved, most trainers hardly move, and one with a gradient stands out.
-            parameters = sum(block.stop - block.start for block in self._blocks)
-            bound = Fraction(settings.step_bound) / Fraction(2) ** settings.floor_exponent
-            rate = max(rate, parameters * bound * CLIP_FLOOR / settings.inner_steps)
+        # Once a task is nearly solved, most trainers hardly move, and one with a gradient stands out.
+        rate = max(_median_rate(moving) * CLIP_FACTOR, self._adam_rate)
         for sender in moving:
             allowed = rate * max(sender.steps, settings.inner_steps)
             if sender.norm > allowed:

@@ -54,6 +54,17 @@ def step_slowly():
         return step(*arguments)
 
 
+def drift(backwards_while=None):
+    """Each step also moves every weight up, or down while a file exists."""
+
+    @wrap(GrpoLearner, "step")
+    def _(step, self, *arguments):
+        stats, backwards = step(self, *arguments), backwards_while and backwards_while.exists()
+        for weight in self.weights.values():
+            weight += -self._lr if backwards else self._lr
+        return stats
+
+
 def flip_a_bit_in_round_three():
     pending = [True]
 

@@ -2,10 +2,12 @@
 
 import json
 import signal
+from functools import partial
 
 from safetensors.torch import load_file, save_file
 
 from pulse_swarm import sync
+from pulse_swarm.loco import strikes
 from tests.swarm import loops, saboteurs
 from tests.swarm.inspection import commits, contributors, folder_digest
 
@@ -76,6 +78,34 @@ def test_any_one_of_three_verifiers_may_die_and_newcomers_start_from_an_anchor(c
     assert "resuming after round" in both.log and "the run has resumed" in late.log
     cluster.command("export", cluster.join, "--out", tmp_path / "out")
     cluster.until(lambda: folder_digest(tmp_path / "out") in cluster.digests().values())
+
+
+def test_a_trainer_that_pushes_against_the_rest_is_left_out_told_and_marked_until_it_stops(cluster):
+    cluster.init(exchange="dither", start_trainers=3, lr=1e-4, inner_steps=1, slack_seconds=30.0)
+    bootstrap, flag = cluster.bootstrap(), cluster.folder / "backwards"
+    flag.touch()
+    honest = [cluster.add("train", name, prepare=[saboteurs.drift]) for name in "ab"]
+    rebel = cluster.add("train", "rebel", prepare=[partial(saboteurs.drift, flag)])
+    cluster.until(lambda: "our recent contributions are left out" in rebel.log)
+    status = cluster.status()
+    assert {row["id"] for row in status["contributors"] if row["left_out"]} == {rebel.id}
+    assert {row["id"] for row in status["contributors"] if "left out" in row["marks"]} == {rebel.id}
+    assert {(row["id"], row["reason"]) for row in status["left_out"]} == {(rebel.id, strikes.REASON)}
+
+    # The strikes are part of the sealed state, so a verifier that had forgotten them could not go on.
+    bootstrap.kill()
+    known = len(bootstrap.events("verified"))
+    bootstrap.start()
+    cluster.advance(3, rebel)
+    assert "starting from the snapshot" in bootstrap.log
+    assert [event["left_out"] for event in bootstrap.events("verified")[known:]][-2:] == [1, 1]
+
+    flag.unlink()
+    cluster.until(
+        lambda: [(e["contributions"], e["left_out"]) for e in bootstrap.events("verified")][-1] == (3, 0)
+    )
+    assert not any("are left out" in peer.log for peer in honest)
+    cluster.digests()
 
 
 def test_own_loops_join_a_dithered_run_and_end_on_its_sealed_weights(cluster):

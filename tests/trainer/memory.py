@@ -58,6 +58,9 @@ class SeededSteps:
     async def take(self, give_up):
         await asyncio.sleep(0)
         await self._changed.until(lambda: self.taken < self.allowed)
+        return self.move()
+
+    def move(self):
         before = flat(self.weights)
         after = before - movement(self._name, self._first + self.taken, self.size)
         self.produced += before.astype(np.float64) - after
