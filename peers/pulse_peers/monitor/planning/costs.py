@@ -45,7 +45,7 @@ METHODS = {
     "ddp": Method("DDP", 4, 2, sparse=False, every_step=True),
     "diloco": Method("DiLoCo", 4, 2, sparse=False),
     "paper": Method("paper", 4.1, 3.4, sparse=True),
-    # As in the runs of docs/learning.md at a few percent of entries. Sparser payloads take up to 0.8.
+    # As scripts/learning measures them at a few percent of entries. Sparser payloads take up to 0.8.
     "pulse": Method("pulse", 0.65, 0.55, sparse=True),
     "dither": Method("dither", 0.85, 0.55, sparse=True, dithered=True),
 }
