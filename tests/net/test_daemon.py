@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 import pytest_asyncio
+from hivemind.dht.protocol import DHTProtocol
 from hivemind.p2p.p2p_daemon_bindings.control import ControlClient
 
 from pulse_swarm.errors import PulseError
@@ -107,13 +108,21 @@ async def test_a_stop_leaves_no_failed_task_to_be_logged(lone, monkeypatch, capl
     assert "never retrieved" not in caplog.text
 
 
-async def test_a_swarm_leaves_no_task_descriptor_process_or_socket_file(tmp_path):
+async def test_a_swarm_leaves_no_task_descriptor_process_or_socket_file(tmp_path, monkeypatch):
+    async def find_late(*arguments):
+        if any(task.get_coro().__name__ == "find_nearest_nodes" for task in asyncio.all_tasks()):  # a store's
+            searching.set()
+            await closed.wait()
+        return await find(*arguments)
+
+    searching, closed, find = asyncio.Event(), asyncio.Event(), DHTProtocol.call_find
+    monkeypatch.setattr(DHTProtocol, "call_find", find_late)
     gc.collect()
     process = psutil.Process()
     tasks, descriptors, processes = asyncio.all_tasks(), process.num_fds(), children()
     net = Network(tmp_path)
     await net.start_bootstrap()
-    trainer, peer = await asyncio.gather(net.add("trainer"), net.add())
+    trainer, peer = await asyncio.gather(net.add("trainer"), net.add(options=Options(listen=(ANY_PORT,))))
 
     async def hang(*_):
         asked.set()
@@ -125,13 +134,14 @@ async def test_a_swarm_leaves_no_task_descriptor_process_or_socket_file(tmp_path
     peer.transfer.want("test", {put(donor, payload(8)): frozenset([donor.identity.id])})
     await net.close_round(trainer)
     await fetch(peer, put(net.bootstrap, payload(8, seed=1)))
-    await asked.wait()
+    await asyncio.gather(asked.wait(), searching.wait())
     handles = [swarm.daemon.p2p for swarm in (net.bootstrap, trainer, peer, donor)]
     files = [
         Path(end["unix"]) for p2p in handles for end in (p2p._daemon_listen_maddr, p2p._client_listen_maddr)
     ]
     assert all(path.exists() for path in files)
     await net.close()
+    closed.set()
     assert children() <= processes
     assert not any(path.exists() for path in files)
     with suppress(TimeoutError):

@@ -81,7 +81,8 @@ class Dht:
 
     async def _post(self, node: Any, own: SignedPresence, expiry: float) -> None:
         if self._daemon.server:
-            await node.store(self._run, own.encode(), expiry, subkey=self._peer)
+            # A search that is cancelled leaves tasks that wait for ever. Left alone, it ends by its own timeouts.
+            await asyncio.shield(node.store(self._run, own.encode(), expiry, subkey=self._peer))
             return
         # `store` starts with a look-up, which brings the whole dictionary from every node.
         key, value = DHTID.generate(source=self._run), pack(own.encode())

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import os
 import re
+import signal
 import socket
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -189,11 +191,16 @@ class Daemon:
         for task in self._serving:
             task.cancel()
         if self.p2p is not None and self.p2p._child is not None:
-            self.p2p._terminate()
-            with suppress(ProcessLookupError):
-                self.p2p._child.kill()
-            Path(self.p2p._daemon_listen_maddr["unix"]).unlink(missing_ok=True)
-            await self.p2p._child.wait()
+            child = self.p2p._child
+            if child.returncode is None:
+                with suppress(ProcessLookupError):  # its own kill() may reap it, about which asyncio warns
+                    os.kill(child.pid, signal.SIGKILL)
+            try:
+                await child.wait()
+            finally:
+                # Only now, since asyncio leaks a connection that it accepts just as the listener closes.
+                self.p2p._terminate()
+                Path(self.p2p._daemon_listen_maddr["unix"]).unlink(missing_ok=True)
             tasks = [self.p2p._reader_task]  # asyncio logs a traceback for a failed task that nobody awaits
             if client := self.p2p._client:
                 tasks += [client.control._read_task, client.control._write_task]
