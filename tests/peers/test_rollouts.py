@@ -5,6 +5,7 @@ import pytest
 from pulse_swarm.net.rollouts import ask
 from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.node.trainer.rollout_pool import Shape
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
 from tests.protocol.parts import digest, key, make_run
 
@@ -38,7 +39,7 @@ async def test_a_bootstrap_can_neither_forge_nor_repeat_an_answer():
             return reply
 
         mesh = SimpleNamespace(connected={hub.id}, is_bootstrap=hub.id.__eq__)
-        return SimpleNamespace(run=run, mesh=mesh, client=SimpleNamespace(call=call))
+        return SimpleNamespace(run=run, chain=Chain(run), mesh=mesh, client=SimpleNamespace(call=call))
 
     assert await ask(swarm_that_gets(honest), request) == honest.body
     for reply in (

@@ -3,12 +3,14 @@
 import json
 import os
 import shutil
-from collections import Counter
 from itertools import islice
 
 import pytest
 
 from pulse_swarm.net.log import forks
+from pulse_swarm.node import keeper
+from pulse_swarm.protocol.keeping import Kept
+from pulse_swarm.storage.home import Home
 from pulse_swarm.tasks.task import load_task
 from tests.swarm import saboteurs
 from tests.swarm.inspection import commits, folder_digest
@@ -23,11 +25,15 @@ def without_write_access():
 
 
 def hurry():
-    forks.PAUSE_SECONDS = 0.2
+    forks.PAUSE_SECONDS, keeper.SWAP_SECONDS = 0.2, 1.0
 
 
 def files(folder):
     return {path: path.lstat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
+
+
+def kept_in(hub):
+    return (Home(hub.home).load("kept", Kept) or Kept()).versions
 
 
 def round_of(output):
@@ -47,19 +53,30 @@ def test_a_run_keeps_its_versions_rolls_back_and_changes_its_task(cluster, tmp_p
     cluster.advance(8, trainer)
     patch = bootstrap.home / "payloads" / commits(bootstrap)[5]["sealed"]["patch"]["id"].hex()
     cluster.until(lambda: not patch.exists())
+    heir = cluster.bootstrap("heir", prepare=[hurry])
 
     # A new task and batch reach the trainer, and the server that samples for it and scores.
     examples = islice(load_task("smaller-number").examples(0), 60)
     rows = "".join(f"{example.messages[0]['content']};-1\n" for example in examples)
     (tmp_path / "never.csv").write_text(f"Question;Answer\n{rows}")
     config = tmp_path / "next.toml"
-    config.write_text('task = "never.csv"\nmax_new_tokens = 3\nprompts_per_step = 2\ngroup_size = 3\n')
+    config.write_text('task = "never.csv"\nmax_new_tokens = 4\nprompts_per_step = 2\n')
+    cluster.command("amend", cluster.run, "--config", config)
+    config.write_text('max_new_tokens = 3\ngroup_size = 3\n[[rewards]]\nname = "exact"')
+    assert "round 2 is over" in cluster.failure("amend", cluster.run, "--config", config, "--from-round", 2)
     changed = round_of(cluster.command("amend", cluster.run, "--config", config))
-    cluster.until(lambda: trainer.round > changed + 3 and server.events("evaluated")[-1]["round"] > changed)
-    lines = [json.loads(line) for line in samples.read_text().splitlines()[:-1]]
-    steps = Counter((line["round"], line["step"], line["answer"] == "-1") for line in lines)
-    assert {(new, count) for (round, _, new), count in steps.items() if round == changed + 3} == {(True, 6)}
-    assert steps[1, 1, False] == 32 and "no more rollouts" not in trainer.log
+    cluster.until(lambda: server.events("evaluated")[-1]["round"] > changed)
+    stepped = cluster.until(
+        lambda: [e for e in trainer.events("trained") if e["round"] > changed + 2 and e["steps"]]
+    )
+    lines = [json.loads(line) for line in samples.read_text().split("\n")[:-1]]
+    late = [line for line in lines if line["round"] == stepped[0]["round"]]
+    assert len(late) == 6 * stepped[0]["steps"] and max(line["length"] for line in late) == 3
+    assert all((line["answer"], line["rewards"]) == ("-1", {"exact": 0}) for line in late)
+    assert (
+        sum((line["round"], line["step"]) == (1, 1) for line in lines) == 32
+        and "no more rollouts" not in trainer.log
+    )
     assert server.events("evaluated")[-1]["accuracy"] == 0
 
     assert "has been pruned" in cluster.failure("amend", cluster.run, "--rollback", 1)
@@ -78,6 +95,12 @@ def test_a_run_keeps_its_versions_rolls_back_and_changes_its_task(cluster, tmp_p
     assert reasons[5] == "pinned" and reasons.keys() >= set(range(3, back, 3))
     cluster.command("export", cluster.join, "--round", 3, "--out", tmp_path / "third")
     assert folder_digest(tmp_path / "third") == log[3]["sealed"]["digest"].hex()
+
+    pinned = next(version for version in status["kept"] if version["round"] == 5)
+    cluster.until(lambda: pinned["digest"] in [v.digest.hex() for v in kept_in(heir) if v.patch])
+    assert heir.stop() == 0
+    cluster.command("export", heir.home, "--round", 5, "--out", tmp_path / "fifth")
+    assert folder_digest(tmp_path / "fifth") == digests[5]
 
     assert "kept: rounds 5, " in cluster.command("keep", cluster.run, "--budget", 0)
     assert bootstrap.stop() == 0

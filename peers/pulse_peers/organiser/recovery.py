@@ -53,7 +53,7 @@ async def recover(folder: Path, member: Path | None, seconds: float, options: Op
             record, chain = swarm.forks.record, swarm.chain
             await swarm.stop()
             if len(chain.voters) == 1:  # its votes bind nothing until they are in the log
-                home.save("votes", Votes())
+                home.save("votes", Votes(round=chain.round + 1))  # which shows up a log that loses its end
                 swarm.history.vouch()
             home.save(FORK, ForkRecord(excused=max(record.excused, record.other)))
     if record.other:

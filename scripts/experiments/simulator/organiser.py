@@ -63,6 +63,6 @@ class Organiser(Peer):
         server.chain.check(certificate)
         world.logged(certificate)
         server.log.append(certificate)
-        server.seal, server.votes = None, Votes()
+        server.seal, server.votes = None, Votes(round=certificate.commit.round + 1)
         world.events["recovery"] += 1
         world.after(world.random.uniform(0, 5), server.restart)

@@ -49,6 +49,8 @@ EXPECTED = (
 class Schedule:
     def __init__(self, seed: int, key: type[Identity]) -> None:
         self._random = random = Random(seed)
+        # Verifiers and accidents have a stream of their own, so that a seed without them keeps its schedule.
+        self._chance = chance = Random(-seed - 1 << 20)
         self._owner = key(name("owner", seed))
         seats = random.choice((1, 3, 3, 3, 5))
         changing = random.random() < 0.25
@@ -59,7 +61,7 @@ class Schedule:
         if changing:
             self._voter_sets.append(tuple(random.sample(ids, random.choice((1, 3, min(5, seats + 2))))))
             self._changes["voters"] = self._voter_sets[1]
-        named = tuple(name("verifier", seed, index) for index in range(random.choice((0, 0, 0, 1, 3))))
+        named = tuple(name("verifier", seed, index) for index in range(chance.choice((0, 0, 0, 0, 1, 3, 3))))
         settings: dict[str, Any] = {"exchange": "dither" if named else "pulse", "slack_seconds": 1.0}
         run = found_run(self._owner, self._voter_sets[0], PARAMETERS, named, inner_steps=2, **settings)
         self.world = world = World(run, random)
@@ -79,17 +81,19 @@ class Schedule:
             self._changes["rounds"] = random.randint(1, 6)
         self._verifiers = [
             Verifier(world, id, issue_pass(run, self._owner, invite, 0, id), Work(seconds, PAYLOAD_BYTES))
-            for id, seconds in zip(named, (random.uniform(0.1, 3) for _ in named), strict=True)
+            for id, seconds in zip(named, (chance.uniform(0.1, 3) for _ in named), strict=True)
         ]
-        if len(named) > 1 and random.random() < 0.2:
+        if len(named) > 1 and chance.random() < 0.2:
             self._changes["verifiers"] = named[:1]
-        if random.random() < 0.2:
+        if chance.random() < 0.2:
             self._changes["rollback"] = rollback("kept")
-        if random.random() < 0.15:
-            self._changes["task_change"] = task_change(random.randint(0, 8))
+        if chance.random() < 0.15:
+            self._changes["task_change"] = task_change(chance.randint(0, 8))
         self._organiser = Organiser(world, self._owner, self._servers)
         self._unreliable: set[bytes] = set()  # voters with a damaged disk, or gone for good
         self._lie = random.choice(LIES) if random.random() < 0.3 else None
+        if len(named) > 1 and chance.random() < 0.6:
+            self._lie = "equivocates"
         self._liar: Follower = (
             self._verifiers[0] if named and self._lie == "equivocates" else self._trainers[-1]
         )
@@ -122,10 +126,10 @@ class Schedule:
         for _ in range(random.randint(1, 6)):
             fault = random.choice((*faults, self._fill_disk, self._stop_trainer, self._stop_trainer))
             world.after(random.uniform(0, STORM_SECONDS), fault)
-        for _ in range(random.randint(0, 2 * len(self._verifiers))):
-            world.after(random.uniform(0, STORM_SECONDS), self._stop_verifier)
-        if len(self._servers) == 1 and random.random() < 0.5:
-            world.after(random.uniform(0, STORM_SECONDS), self._organiser.recover, self._servers[0])
+        for _ in range(self._chance.randint(0, 2 * len(self._verifiers))):
+            world.after(self._chance.uniform(0, STORM_SECONDS), self._stop_verifier)
+        for _ in range(self._chance.randint(0, 3) if len(self._servers) == 1 else 0):
+            world.after(self._chance.uniform(0, STORM_SECONDS), self._organiser.recover, self._servers[0])
         if self._changes:
             world.after(random.uniform(0, STORM_SECONDS * 0.7), self._organiser.amend, self._changes)
         world.run_for(STORM_SECONDS)
