@@ -4,7 +4,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from pulse_peers.inference.vllm.worker import Part
+import torch
+
+from pulse_peers.inference.vllm.worker import COUNTS, INDICES, VALUES, Part
 from pulse_swarm.node.held_weights import HeldVersion
 from pulse_swarm.sync import PreparedPatch, Weights
 from pulse_swarm.sync.checkpoint import write_safetensors
@@ -31,13 +33,21 @@ class HostCopy:
             path.replace(self.folder / path.name)
 
     def write_changes(self, patch: PreparedPatch | None) -> None:
-        """Of a patch that the copy already has. A tensor goes whole if that is smaller, or if there is no patch."""
-        tensors = {} if patch else dict(self.weights)
+        """Of a patch that the copy already has. A tensor goes whole if that is smaller, or if there is no patch.
+
+        The others' entries are joined, since opening a tensor takes vLLM longer than writing its changes.
+        """
+        tensors, counts = {} if patch else dict(self.weights), dict.fromkeys(self.weights, 0)
+        index_type = torch.int32 if max(t.numel() for t in self.weights.values()) < 2**31 else torch.int64
+        sparse = {}
         for name, indices, values in patch.changes() if patch else ():
-            whole = self.weights[name]
-            narrow = indices.int() if whole.numel() < 2**31 else indices
-            sparse = narrow.nbytes + values.nbytes < whole.nbytes
-            tensors |= {f"{name} indices": narrow, f"{name} values": values} if sparse else {name: whole}
+            if len(indices) * index_type.itemsize + values.nbytes < self.weights[name].nbytes:
+                sparse[name], counts[name] = (indices.to(index_type), values), len(indices)
+            else:
+                tensors[name] = self.weights[name]
+        if joined := [sparse[name] for name in self.weights if name in sparse]:
+            tensors[INDICES], tensors[VALUES] = map(torch.cat, zip(*joined, strict=True))
+            tensors[COUNTS] = torch.tensor(list(counts.values()))
         with self.changes.open("wb") as file:
             write_safetensors(file, tensors)
 

@@ -12,6 +12,9 @@ from torch import Tensor
 # For these vLLM only stacks the checkpoint's matrices. For others it may derive state that a write would miss.
 _STACKED_ONLY = {"llama", "mistral", "qwen2", "qwen3"}
 
+# In a file of changes: how many entries each tensor has, in the order given to `pulse_locate`, and those entries.
+COUNTS, INDICES, VALUES = "sparse counts", "sparse indices", "sparse values"
+
 Part = tuple[str, int, int]
 """A tensor's name, and a range of its rows."""
 
@@ -38,14 +41,16 @@ class PulseWorker:
     @torch.inference_mode()
     def pulse_write(self, path: str) -> None:
         changes, views = load_file(path), self._pulse_views()
-        for name, view in views.items():
-            if name in changes:
-                view.copy_(changes[name])
-            elif (indices := changes.get(f"{name} indices")) is not None:
-                values = changes[f"{name} values"].view(torch.int16).to(view.device)
+        for name in views.keys() & changes.keys():
+            views[name].copy_(changes[name])
+        if COUNTS in changes:
+            counts = changes[COUNTS].tolist()
+            split = changes[INDICES].split(counts), changes[VALUES].view(torch.int16).split(counts)
+            for view, indices, values in zip(views.values(), *split, strict=True):
                 # put_ starts threads for a few thousand entries, which is slow on busy cores.
-                view.view(torch.int16).view(-1).scatter_(0, indices.to(view.device).long(), values)
-        if not view.is_cpu:
+                bits = view.view(torch.int16).view(-1)
+                bits.scatter_(0, indices.to(bits.device).long(), values.to(bits.device))
+        if not next(iter(views.values())).is_cpu:
             torch.accelerator.synchronize()
 
     def pulse_hash(self, parts: str) -> dict[str, str]:
