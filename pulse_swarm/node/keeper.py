@@ -8,12 +8,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from pulse_swarm.concurrency import Notice
-from pulse_swarm.errors import PulseError
 from pulse_swarm.net.kept import ask_hubs
 from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol import keeping
-from pulse_swarm.protocol.keeping import BestScore, Kept, KeptVersion, SwapKept
+from pulse_swarm.protocol.keeping import (
+    MAX_KEPT,
+    MAX_SCORES,
+    BestScore,
+    Kept,
+    KeptVersion,
+    SignedKeeping,
+    SwapKept,
+)
 from pulse_swarm.protocol.presence import Presence, Score
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import cost, digest_at, local_plan, plans
@@ -35,9 +42,8 @@ class Keeper:
         self._swarm, self._history, self._chain, self._store = swarm, swarm.history, swarm.chain, swarm.store
         self._saved = swarm.home.load(KEPT, Kept) or Kept()
         self._history.note_kept(self._saved.versions)
-        # The record may be of a history that has been given up since.
-        scores = tuple(best for best in self._saved.scores if self._is_sealed(best.score))
-        self._kept = Kept(signed=self._saved.signed, scores=scores)
+        self._kept = Kept(signed=self._saved.signed)
+        self._ahead = self._saved  # what the log has yet to bear out: it may have lost its end
         self._tried: set[int] = set()  # rounds that this hub has made a patch of, or could not
         self._dropped: set[int] = set()
         self._offered: dict[int, Ref] = {}  # patches that are new, or on their way from other hubs
@@ -79,16 +85,20 @@ class Keeper:
             self._scorers[peer] = score.round
             if score.round >= self._edge or local_plan(self._history, self._store, score.round):
                 self._kept = self._kept.with_scores([BestScore(peer=peer, score=score)], self._chain)
+                self._tried.discard(score.round)
 
     def _is_sealed(self, score: Score) -> bool:
         sealed = self._history.version(score.round) if score.round else self._chain.run.spec.model
         return sealed is not None and sealed.digest == score.digest
 
     async def _answer(self, _: bytes, request: SwapKept) -> Kept:
-        if (kept := self._kept.with_rules(request.rules, self._chain)) is not self._kept:
+        self._take_rules(request.rules)
+        return self._kept
+
+    def _take_rules(self, signed: SignedKeeping | None) -> None:
+        if (kept := self._kept.with_rules(signed, self._chain)) is not self._kept:
             self._kept, self._tried, self._dropped = kept, set(), set()
             self._review()
-        return self._kept
 
     def _due(self) -> list[int]:
         """Rounds before the edge that should be kept, and have no patch of their own yet."""
@@ -99,9 +109,11 @@ class Keeper:
 
     def _payloads(self) -> list[Ref]:
         """The kept patches, and the way to each round that is due or may yet get a score."""
+        record = self._ahead if self._is_hub else self._saved  # a former hub may have the only copies
+        patches = [version.patch for version in record.versions if version.patch]
         if not self._is_hub:
-            return []
-        patches = [kept.anchor for kept in self._history.kept.values()] + list(self._offered.values())
+            return patches
+        patches += [*(kept.anchor for kept in self._history.kept.values()), *self._offered.values()]
         if self._is_short(0.25):
             return patches
         present = {signed.signer for signed in self._swarm.roster.present()}
@@ -127,10 +139,22 @@ class Keeper:
         room = self._chain.run.spec.max_size(bytes_per_parameter)
         return bool(self._swarm.transfer.disk.text or self._store.shortage(room))
 
+    def _take_up_saved(self) -> None:
+        """What the log has reached by now counts, unless it is of a history that has been given up."""
+        ahead, edge, sealed = self._ahead, self._edge, self._chain.sealed_round
+        reached = self._history.genuine(version for version in ahead.versions if version.round < edge)
+        self._offered |= {round: version.anchor for round, version in reached.items()}
+        scores = [best for best in ahead.scores if self._is_sealed(best.score)]
+        self._kept = self._kept.with_scores(scores, self._chain)
+        self._ahead = Kept(
+            scores=tuple(best for best in ahead.scores if best.score.round > sealed),
+            versions=tuple(version for version in ahead.versions if version.patch and version.round >= edge),
+        )
+
     def _review(self, shed: bool = False) -> None:
         """Let go of what has no reason to stay or does not fit, and with `shed` of one version more."""
-        history, edge = self._history, self._edge
-        kept = self._kept = self._kept.with_scores((), self._chain)
+        self._take_up_saved()
+        history, edge, kept = self._history, self._edge, self._kept
         patches = {round: v.anchor for round, v in history.kept.items() if self._store.holds(v.anchor)}
         patches |= {round: ref for round, ref in self._offered.items() if self._store.holds(ref)}
         rounds = {*patches, *self._due(), *range(max(1, edge), self._chain.sealed_round + 1)}
@@ -152,10 +176,15 @@ class Keeper:
         self._offered = {round: ref for round, ref in self._offered.items() if round not in patches}
         self._kept = kept.model_copy(update={"versions": tuple(sorted(versions, key=lambda v: v.round))})
         history.note_kept(versions)
-        if self._kept != self._saved:
+        record = Kept(
+            signed=kept.signed,
+            scores=(kept.scores + self._ahead.scores)[:MAX_SCORES],
+            versions=(self._kept.versions + self._ahead.versions)[:MAX_KEPT],
+        )
+        if record != self._saved:
             with suppress(OSError):  # the next review tries again
-                self._swarm.home.save(KEPT, self._kept)
-                self._saved = self._kept
+                self._swarm.home.save(KEPT, record)
+                self._saved = record
 
     def _digest(self, round: int) -> bytes | None:
         version = self._history.version(round)
@@ -173,8 +202,8 @@ class Keeper:
                     while time.monotonic() >= retry_at and (due := self._due()):
                         await self._store_patch(due[0])
                         self._trouble.set(None)
-                except (PulseError, OSError) as error:
-                    self._trouble.set(f"old versions cannot be kept for now: {error}")
+                except Exception as error:  # no lack of memory here may stop a voter
+                    self._trouble.set(f"old versions cannot be kept for now: {str(error) or repr(error)}")
                     retry_at = time.monotonic() + RETRY_SECONDS
         finally:
             if self._is_hub:
@@ -212,7 +241,9 @@ class Keeper:
             if not self._is_hub or not (theirs := await ask_hubs(self._swarm, self._kept.signed)):
                 continue
             scores = [best for best in theirs.scores if self._is_sealed(best.score)]
-            self._kept = self._kept.with_rules(theirs.signed, self._chain).with_scores(scores, self._chain)
+            self._tried -= {best.score.round for best in scores if best not in self._kept.scores}
+            self._kept = self._kept.with_scores(scores, self._chain)
+            self._take_rules(theirs.signed)
             lacking = self._history.genuine(v for v in theirs.versions if v.round not in self._history.kept)
             self._offered = {
                 round: version.anchor

@@ -44,8 +44,10 @@ async def verify_beside(swarm: Swarm, metrics: Metrics) -> None:
                 )
                 log.info("verifying, with the outer state on disk")
             await verify_round(swarm, averager, state, lambda *_: None)
-        except (PulseError, OSError) as error:
-            trouble.set(f"this peer is a verifier, and cannot verify: {error}")
+        except Exception as error:
+            if not isinstance(error, PulseError | OSError):  # such as no memory, in the middle of a step
+                state = None
+            trouble.set(f"this peer is a verifier, and cannot verify: {str(error) or repr(error)}")
             await asyncio.sleep(pause)
             pause = min(LONGEST_RETRY_SECONDS, 2 * pause)
         else:

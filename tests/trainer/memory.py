@@ -106,6 +106,7 @@ class MemoryAverager:
     due: float = math.inf
     attests: bool = False
     left_out: list = field(default_factory=list)
+    pins: list = field(default_factory=list)
 
     def deadline(self, round):
         return 0.0 if self.history.chain.round >= round else self.due
@@ -144,7 +145,7 @@ class MemoryAverager:
         pass
 
     def pin(self, payloads):
-        pass
+        self.pins.append(payloads)
 
     def make_room(self, size):
         pass
@@ -278,8 +279,10 @@ class MemorySwarm:
         for peer in [*self.peers, *verifiers]:
             ref, _ = peer.store.add(lambda file: file.write(patch.data))
         shutil.copy(peer.store.path(ref), self.archive)
-        back = Rollback(round=round, digest=patch.result, patch=ref)
-        signed = amendment(self.chain.run, self.chain.amendments + 1, rollback=back)
+        self.amend(rollback=Rollback(round=round, digest=patch.result, patch=ref))
+
+    def amend(self, **changes):
+        signed = amendment(self.chain.run, self.chain.amendments + 1, **changes)
         assert self.history.add(decide_alone(key("V"), self.chain, signed))
         self.changed.fire()
 

@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from pulse_swarm import sync
+from pulse_swarm.errors import PulseError
+from pulse_swarm.node.trainer.stop_record import load_stop_record
 from tests.loco import plain
 from tests.loco.rounds import flat
 from tests.protocol.parts import digest, seal
-from tests.trainer.memory import H, MemorySwarm, movement
+from tests.trainer.memory import LR, H, MemorySwarm, movement
 from tests.trainer.test_dithered_round import DitheredSwarm, step_sizes
 from tests.trainer.test_gated_round import plain_settings, plain_state_digest
 
@@ -101,3 +103,69 @@ async def test_a_dithered_trainer_leaves_its_unsent_work_behind_at_a_rollback(tm
         peer.allow()
         await swarm.round(peer)
         assert swarm.chain.seal.version.base == 4 and swarm.chain.seal.version.digest != sync.digest(good)
+
+
+async def test_a_stop_just_after_a_rollback_saves_none_of_the_old_work(tmp_path):
+    async with DitheredSwarm(tmp_path) as swarm:
+        peer = swarm.add("a")
+        await swarm.round(peer)
+        good = swarm.state.replica.copy_of_visible()
+        await swarm.round(peer)
+        await swarm.offers(peer)
+        await swarm.until(lambda: not peer.trainer.outbox.can_step_ahead)
+        peer.averager.attest = lambda _: peer.task.cancel()  # as the weights reach the rollback
+        swarm.roll_back(1, good, swarm)
+        await swarm.until(peer.task.done)
+        await peer.stop()
+        record = load_stop_record(peer.home, swarm.chain.run.spec)
+        assert (record.round, record.carried, record.fresh_steps) == (3, 0, 0)
+
+
+async def test_steps_that_a_new_learning_rate_wipes_out_are_not_claimed(tmp_path):
+    async with DitheredSwarm(tmp_path) as swarm:
+        peer = swarm.add("a")
+        await swarm.offers(peer)
+        await swarm.until(lambda: not peer.trainer.outbox.can_step_ahead)
+        taken = peer.steps.taken
+        swarm.amend(lr=LR / 100)
+        await swarm.verify()
+        await swarm.offers(peer)
+        assert peer.contributions[2][1] == H and peer.steps.taken >= taken + H
+
+
+async def test_an_amendment_before_the_seal_is_no_dispute(tmp_path, caplog):
+    async with DitheredSwarm(tmp_path) as swarm:
+        swarm.chain.verifiers += (digest("another"),)
+        swarm.averager.attests, peer = True, swarm.add("a")
+        await swarm.commit(peer)
+        await swarm.state.advance(swarm.averager.announce)
+        swarm.amend(rounds=9)
+        assert (await swarm.state.advance(swarm.averager.announce)).round == 2
+        assert "rebuilding" not in caplog.text
+
+
+async def test_a_verifier_keeps_its_patch_until_it_is_attested_or_makes_it_again(tmp_path):
+    async with DitheredSwarm(tmp_path) as swarm:
+        await swarm.commit(swarm.add("a"))
+        version = await swarm.state.advance(swarm.averager.announce)
+        swarm.store.sweep([ref for pin in swarm.averager.pins for ref in pin()], -1)
+        assert swarm.store.holds(version.patch)
+        swarm.store.sweep([], -1)
+        assert not swarm.store.holds(version.patch)
+        assert await swarm.state.advance(swarm.averager.announce) == version
+        assert swarm.store.verify(version.patch)
+
+
+async def test_a_step_that_is_cut_short_twice_names_its_cause_and_leaves_a_whole_state(tmp_path, monkeypatch):
+    async with DitheredSwarm(tmp_path) as swarm:
+        await swarm.commit(swarm.add("a"))
+        replica, step = swarm.state.replica, swarm.state.replica.step
+
+        def cut_short(*arguments):
+            step(*arguments)
+            raise PulseError("the disk is full")
+
+        with monkeypatch.context() as patched, pytest.raises(PulseError, match="the disk is full"):
+            patched.setattr(replica, "step", cut_short)
+            await swarm.state.advance(swarm.averager.announce)
+        assert replica.digest == swarm.chain.run.spec.model.digest

@@ -50,10 +50,13 @@ class DitheredExchange:
     def version_weights(self, round: int, digest: bytes) -> Mapping[str, Tensor] | None:
         return self.weights if (round, digest) == (self.round, self.digest) else None
 
-    def begin_round(self) -> None:
+    @property
+    def is_stale(self) -> bool:
         # Under a much lower learning rate the offsets would span several steps, and be sent as if they were work.
-        if self._floor is None or abs(self._floor - self._next_settings().floor_exponent) > 1:
-            self.drop()
+        return self._floor is None or abs(self._floor - self._next_settings().floor_exponent) > 1
+
+    def begin_round(self) -> None:
+        """The weights go on from where they are."""
 
     def _next_settings(self) -> RoundSettings:
         return round_settings(self._chain, self.round + 1)
@@ -104,7 +107,6 @@ class DitheredExchange:
         )
 
     def save(self, optimizer: Ref, carried: int, offer: Offer | None, fresh: int) -> StopRecord:
-        self.begin_round()
         state, _ = self._averager.store.add(self._held.save)
         return ParkedDithered(
             round=self.round,

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class GatedExchange:
     """Each round starts from the shared weights, and what the gate holds back stays in an error buffer."""
 
-    overlaps = False
+    overlaps = is_stale = False
 
     def __init__(self, averager: Averager, state: OuterState, steps: Steps) -> None:
         self._averager, self._store, self._steps = averager, averager.store, steps

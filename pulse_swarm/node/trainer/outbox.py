@@ -8,9 +8,9 @@ from pulse_swarm.loco import NonFiniteError
 from pulse_swarm.loco.error_buffer import ContributionReport
 from pulse_swarm.node.trainer.parts import Exchange, Steps
 from pulse_swarm.node.trainer.stop_record import StopRecord
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.presence import Offer
 from pulse_swarm.protocol.records import Commit
-from pulse_swarm.protocol.spec import RunSpec
 from pulse_swarm.storage.payloads import Store
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,10 @@ class Outbox:
     Methods run on the compute thread, between steps.
     """
 
-    def __init__(self, spec: RunSpec, store: Store, steps: Steps, exchange: Exchange) -> None:
-        self._store, self._steps, self._exchange = store, steps, exchange
+    def __init__(self, chain: Chain, store: Store, steps: Steps, exchange: Exchange) -> None:
+        self._chain, self._store, self._steps, self._exchange = chain, store, steps, exchange
+        spec = chain.run.spec
+        self._followed = exchange.round  # up to which rollbacks have been heeded
         self._inner_steps = spec.settings.inner_steps
         self._accounted = 0  # of the steps taken, those that are no longer fresh
         self._since = 0  # the round of the weights from which the oldest unsent step was taken
@@ -51,6 +53,12 @@ class Outbox:
     @property
     def can_step_ahead(self) -> bool:
         return self._exchange.overlaps and self.offer is not None and self.fresh < self._exchange.most_steps
+
+    def drop_outdated(self) -> None:
+        """Forget work that was for weights which the run has given up, or for a very different learning rate."""
+        before, self._followed = self._followed, self._exchange.round
+        if before < self._chain.rolled_back <= self._followed or self._exchange.is_stale:
+            self.drop()
 
     def begin_round(self, lr: float) -> None:
         age = self._exchange.round - self._since
@@ -116,6 +124,7 @@ class Outbox:
         return fresh
 
     def save(self) -> StopRecord:
+        self.drop_outdated()
         if not self._exchange.overlaps:  # its local weights are not saved
             self.keep()
         optimizer, _ = self._store.add(self._steps.save_optimizer)
@@ -125,3 +134,4 @@ class Outbox:
         self._exchange.resume(record)
         self._accounted = self._steps.taken - record.fresh_steps
         self.carried, self.offer, self._since = record.carried, record.offer, record.round
+        self._followed = record.round

@@ -74,14 +74,13 @@ class OuterState:
         self._version: Version | None = None
         self._diverged_at: int | None = None
         self._blocked = False  # by a seal that the contributions do not lead to
-        self._rebuilt = (
-            0,
-            0,
-        )  # the newest sealed round when a lack of seals last made it start over; how often
+        # The newest sealed round when a lack of seals last made it start over, and how often it has there.
+        self._rebuilt = 0, 0
         self._stuck = Notice("catching up again")
         self._freezing: list[Ref] = []
+        self._newest_patch: list[Ref] = []  # which no presence names until it is attested
         self._snapshot: Snapshot | None = None
-        averager.pin(lambda: self._freezing)
+        averager.pin(lambda: self._freezing + self._newest_patch)
         with suppress(OSError):
             warm_up(self.settings(1), device)
 
@@ -133,14 +132,14 @@ class OuterState:
                 if isinstance(error, Diverged) and self._diverged_at == self.round and not self._chain.ended:
                     await self._await_way_past(announce)
                 else:
-                    await self._resynchronise()
+                    await self._resynchronise(error)
             except (Unavailable, OSError) as error:
                 outrun = isinstance(error, Unavailable) and self._chain.snapshot != snapshot and under_way
                 cause = f"a newer snapshot has replaced what it was fetching; {TOO_SLOW}" if outrun else error
                 self._stuck.set(f"cannot get past round {self.round} yet: {cause}")
                 replay, under_way = not replay, False
                 await asyncio.sleep(1)
-        if self.round > self.sealed_round and self._version is None:
+        if self.round > self.sealed_round and not (self._version and self._store.holds(self._version.patch)):
             await compute(self._make_patch)
         await compute(lambda: self.replica.digest)  # so that no one hashes on the network's thread
         return self._version
@@ -157,9 +156,11 @@ class OuterState:
         chain, sealed = self._chain, self._chain.sealed_round
         tries = self._rebuilt[1] if self._rebuilt[0] == sealed else 0
         patience = (1 if chain.run.spec.is_dithered else UNSEALED_ROUNDS) << tries
-        if not sealed < self.round < chain.round or chain.round - 1 - sealed < patience:
+        if not sealed < self.round < chain.round or len(chain.attesters) < 2:
             return False
-        if len(chain.attesters) < 2 or not self._averager.is_attester():
+        # An amendment does not wait for a seal, so its commit is no sign that none was coming.
+        unsealed = sum(not commit.amendment for commit in self._history.commits(sealed + 1))
+        if unsealed < patience or not self._averager.is_attester():
             return False
         self._rebuilt = sealed, tries + 1
         return True
@@ -256,6 +257,7 @@ class OuterState:
         except OSError as error:
             log.warning("cannot store the patch of round %d, so it is not attested: %s", self.round, error)
             return
+        self._newest_patch = [ref]
         state = self.replica.state_digest()
         self._version = Version(
             round=self.round, digest=patch.result, state=state, base=self.sealed_round, patch=ref
@@ -332,15 +334,18 @@ class OuterState:
         self.round = round
         self._mark_sealed()
 
-    async def _resynchronise(self) -> None:
-        if self._diverged_at == self.round:
+    async def _resynchronise(self, error: Diverged | _Interrupted) -> None:
+        round, before, self._diverged_at = self.round, self._diverged_at, self.round
+        await compute(self._start_over)  # first, since a caller may try again
+        if before != round:
+            log.warning("our state at round %d differs from the sealed one; resynchronising", round)
+        elif isinstance(error, _Interrupted):
+            raise PulseError(f"round {round + 1} was cut short twice over: {error.__cause__}")
+        else:
             raise PulseError(
-                f"round {self.round} comes out unlike its sealed version twice over; "
+                f"round {round} comes out unlike its sealed version twice over; "
                 "try another --device, and tell the organiser if that does not help"
             )
-        log.warning("our state at round %d differs from the sealed one; resynchronising", self.round)
-        self._diverged_at = self.round
-        await compute(self._start_over)
 
     def resume(
         self, round: int, state: Path, sealed_round: int, sealed: sync.Weights, snapshot: Snapshot | None

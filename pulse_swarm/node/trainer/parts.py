@@ -107,6 +107,10 @@ class Exchange(Protocol):
     def version_weights(self, round: int, digest: bytes) -> Mapping[str, Tensor] | None:
         """That version in BF16, if it is at hand."""
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the next round's settings need `drop` first."""
+
     def begin_round(self) -> None:
         """Set the local weights for the steps of the next round."""
 

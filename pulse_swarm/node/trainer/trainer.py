@@ -35,7 +35,7 @@ class Trainer:
     def __init__(self, averager: Averager, steps: Steps, exchange: Exchange, metrics: Metrics) -> None:
         self._averager, self._chain, self._metrics = averager, averager.history.chain, metrics
         self.steps, self.exchange = steps, exchange
-        self.outbox = Outbox(self._chain.run.spec, averager.store, steps, exchange)
+        self.outbox = Outbox(self._chain, averager.store, steps, exchange)
         self._tally = RoundTally()
         self._step_seconds = 0.0  # the mean of the last round that took any
 
@@ -119,10 +119,8 @@ class Trainer:
         return step is not None
 
     async def _advance(self) -> None:
-        before = self.exchange.round
         self._averager.attest(await self.exchange.advance())
-        if before < self._chain.rolled_back <= self.exchange.round:
-            await compute(self.outbox.drop)  # that work was for the weights that the run has given up
+        await compute(self.outbox.drop_outdated)
         self._averager.announce("ready", self.exchange.round, self.exchange.digest)
 
     def _report(self, round: int) -> None:
