@@ -9,7 +9,8 @@ from pulse_swarm.tasks.data.building import build_task
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.rewards import checker
 from pulse_swarm.tasks.rewards.checker import Checker
-from pulse_swarm.tasks.task import Completion, RewardFailed
+from pulse_swarm.tasks.rewards.scoring import load_scorers
+from pulse_swarm.tasks.task import Completion, Example, RewardFailed
 from tests.rl.plugin import install_rewards
 
 CASES = [
@@ -193,3 +194,11 @@ def test_a_custom_reward_gets_what_trl_would_give_it(sums, chat):
 def test_a_bad_reward_is_refused(sums, reward, error, expected):
     with pytest.raises(error, match=expected):
         build_task(sums, rewards=[Reward(**reward)])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "paid"), [(r"^<think>.+</think>\s*8", 1), (r"\[/?THINK\]|so 7", 1), ("so 7", 0), ("^8", 1)]
+)
+def test_a_pattern_reads_the_thought_only_if_it_names_its_marks(pattern, paid):
+    (scorer,) = load_scorers([Reward(name="regex", pattern=pattern)])
+    assert scorer.score([Example([], "")], [Completion("8", (), "<think>so 7</think> ")]) == [paid]

@@ -17,6 +17,8 @@ COLOURS = [
 ]
 SUMS = [("3 + 4?", "7"), ("9 * 200?", "1800")]
 TEXTS = ["red", "blue", "tan"]
+LABELLED = [{"text": text, "label": label} for text, label in zip(TEXTS, "ABC", strict=True)]
+ARRAY = "['red' \"blue\"\n 'tan']"
 
 
 def lines(*rows):
@@ -101,6 +103,26 @@ SHAPES = {
         COLOURS,
         "exact",
     ),
+    "a stem": (
+        lines(
+            *(
+                {"question": {"stem": stem, "choices": LABELLED}, "answerKey": key}
+                for stem, key in (("Sea?", "B"), ("Soil?", "C"))
+            )
+        ),
+        COLOURS,
+        "exact",
+    ),
+    "an array in a cell": (
+        as_csv(("question", "choices", "answer"), [("Sea?", ARRAY, "blue"), ("Soil?", ARRAY, "tan")]),
+        COLOURS,
+        "exact",
+    ),
+    "other right answers": (
+        sums(lambda q, a: {"question": q, "answer": a, "answer1": a, "answer2": f"{a}.0"}),
+        SUMS,
+        "numeric",
+    ),
     "a list in a cell": (
         as_csv(("question", "choices", "answer"), [("Sea?", TEXTS, "B"), ("Soil?", TEXTS, "C")]),
         COLOURS,
@@ -130,6 +152,18 @@ def test_answers_that_worked_whole_stay_whole(tmp_path):
     ]
     built = build(tmp_path, as_csv(rows=solutions), rewards=[Reward(name="math")])
     assert pairs(built) == [("a", "1"), *solutions[1:]] and not built.trial.unpaid
+
+
+def test_a_reward_for_numbers_gets_no_letters(tmp_path):
+    built = build(tmp_path, colours(20, 30, choices=[10, 20, 30]), rewards=[Reward(name="numeric")])
+    assert pairs(built) == [(f"{q}\n\nA. 10\nB. 20\nC. 30", a) for q, a in (("Sea?", "20"), ("Soil?", "30"))]
+
+
+def test_the_other_fields_of_a_nested_question_are_named(tmp_path):
+    built = build(
+        tmp_path, sums(lambda q, a: {"q": {"text": q, "hint": "Add."}, "answer": a}), prompt="q.text"
+    )
+    assert list(built.account.unused) == ["q.hint"]
 
 
 def test_a_letter_is_paid_as_models_write_it(tmp_path):
@@ -162,6 +196,18 @@ STORIES = sums(lambda q, a: {"scene": q, "question": "So?", "answer": a})
             COLOURS,
         ),
         (RATED, "preference data", "keep = { label = true }", SUMS),
+        (
+            sums(lambda q, a: {"prompt": q, "output": a, "label": 1}),
+            "preference",
+            "keep = { label = 1 }",
+            SUMS,
+        ),
+        (
+            sums(lambda q, a: {"question": q, "response": a, "correct": True}),
+            "preference",
+            "keep = { correct = true }",
+            SUMS,
+        ),
         (
             sums(lambda q, a: {"prompt": q, "chosen": a, "rejected": "0"}),
             "preference",
@@ -199,6 +245,8 @@ def test_a_refusal_gives_a_setting_that_works(tmp_path, content, cause, setting,
     ("content", "settings", "expected"),
     [
         (sums(lambda q, a: {"prompt": q, "output": "Well, " * 20}), {}, "long texts"),
+        (sums(lambda q, a: {"prompt": q, "output": f"{q[:-1]} = {a}, so she has {a}"}), {}, "long texts"),
+        (sums(lambda q, a: {"prompt": q, "output": f"把两个数放在一起算得出结果是{a}个"}), {}, "long texts"),
         (sums(lambda q, a: {"prompt": q, "answer": "Hm.\n#### yes"}), {}, "exact reward pays only 0 of 2"),
         (SHAPES["hashes"][0], {"rewards": [Reward(name="exact")]}, "exact reward pays only 0 of 2"),
         (colours("x", "y", choices=TEXTS), {}, "name none of the options"),
@@ -252,6 +300,8 @@ def test_every_row_is_accounted_for_and_doubts_are_voiced(tmp_path):
     assert +built.account.left_out == {"rows that repeat a held-out prompt": 4}
     assert "do not say that the answer is one of 0, 1" in built.cautions[0]
     assert "can score wrongly" in build(tmp_path, as_csv(rows=[*SUMS, ("Half?", "1/2")])).cautions[0]
+    mixed = [*SUMS, ("1 + 1?", "2"), ("2 + 2?", "four"), ("1 / 0?", "none")]
+    assert "are numbers, but 2 are not" in build(tmp_path, as_csv(rows=mixed)).cautions[0]
     assert not build(tmp_path, as_csv(rows=SUMS)).cautions
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from statistics import median
 from string import ascii_uppercase as LETTERS
 
 from pulse_swarm.errors import PulseError
@@ -107,12 +106,28 @@ class Answers:
         odd = len(answers) - numbers
         if odd < numbers and odd <= max(1, len(answers) // 10):
             return Reward(name="numeric")
-        if median(len(answer.split()) for answer in answers) > LONGEST_EXACT_WORDS:
+        if 2 * sum(map(_is_long, answers)) > len(answers) or 2 * len({*filter(_is_worked, answers)}) > len(
+            answers
+        ):
             raise PulseError(
                 f"{drafts[0].place}: the answers are long texts, which no model would match word for word; "
                 "pick the final answer out with data.answer_pattern, or name a reward with --reward"
             )
         return Reward(name="exact")
+
+
+def _words(answer: str) -> int:
+    """Chinese and Japanese have no spaces, so there each character counts."""
+    return len(re.findall("[\u3040-\u9fff]|[^\\s\u3040-\u9fff]+", answer))
+
+
+def _is_long(answer: str) -> bool:
+    return _words(answer) > LONGEST_EXACT_WORDS
+
+
+def _is_worked(answer: str) -> bool:
+    """A sentence with arithmetic in it."""
+    return _words(answer) > 5 and re.search(r"\d\s*=\s*-?\$?\d", answer) is not None
 
 
 def _is_short(answer: str) -> bool:

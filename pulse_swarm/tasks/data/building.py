@@ -71,9 +71,7 @@ def build_task(
     _check_settings(settings, rewards)
     _check_gym(source, rewards)
     first = next((reward for reward in rewards if reward.name in COMPARING), None)
-    # Other columns travel only if a reward can see them.
-    needs_columns = any(reward.name == "gym" or reward.name not in BUILT_IN for reward in rewards)
-    reader = RowReader(settings, fits, not rewards or first is not None, needs_columns)
+    reader = RowReader(settings, fits, rewards)
     account, parts = reader.account, _read(source, settings, reader)
     answers = Answers([d for part in parts for d in part], settings, first) if first or not rewards else None
     rewards = tuple(rewards) if rewards or not answers else (answers.reward,)

@@ -16,6 +16,7 @@ from pulse_swarm.tasks.task import Message
 Options = dict[str, str]
 """Their texts, by the data's own labels."""
 
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ROLES = {"system": "system", "user": "user", "assistant": "assistant", "human": "user", "gpt": "assistant"}
 
 
@@ -52,7 +53,9 @@ def as_part(cell: Any) -> str:
 
 
 def _parsed(text: str) -> Any:
-    """A CSV cell holds a list as JSON, or from pandas as Python."""
+    """A CSV cell holds a list as JSON, or from pandas as Python, or from NumPy with no commas."""
+    if re.fullmatch(rf"\s*\[(\s*({_QUOTED}))+\s*\]\s*", text):
+        text = f"[{','.join(re.findall(_QUOTED, text))}]"
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError):
             return parse(text.strip())

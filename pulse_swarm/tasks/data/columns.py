@@ -9,7 +9,8 @@ from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.data.tables import BadRow
 
 PROMPTS = (
-    "prompt", "question", "problem", "messages", "query", "instruction", "input", "conversations", "conversation",
+    "prompt", "question.stem", "question", "problem", "messages", "query", "instruction", "input",
+    "conversations", "conversation",
 )  # fmt: skip
 ANSWERS = (
     "answer.value", "answer.text", "answer", "final_answer", "expected_answer", "correct_answer", "answerkey",
@@ -17,7 +18,7 @@ ANSWERS = (
     "answers", "correct", "completion", "response",
 )  # fmt: skip
 CONTEXTS = ("context", "passage", "body", "story", "article", "paragraph", "document", "table", "premise")
-OPTIONS = ("choices", "options", "endings")
+OPTIONS = ("choices", "options", "endings", "question.choices")
 # What the question needs, but has no one way to be written in a prompt.
 UNJOINABLE = ("tools", "functions", "starter_code", "hypothesis", "image", "images", "audio", "video")
 PLACEHOLDER = re.compile(r"\{(\{\w[\w .-]*\})\}|\{([^\W\d][\w .-]*)\}")
@@ -78,7 +79,10 @@ def layout_of(names: Sequence[str], settings: DataSettings) -> Layout:
     used = [*asked, answer, layout.system, *layout.contexts, layout.input, *layout.options]
     used += find_all(names, settings.keep)
     roots = {name.split(".")[0] for name in used if name}
-    return layout._replace(unused=[n for n in names if n and n not in used and not _is_part(n, names, roots)])
+    opened = {name.rpartition(".")[0] for name in asked if "." in name}  # whose other fields may matter
+    others = [name for name in names if name and name not in used]
+    unused = [n for n in others if n.rpartition(".")[0] in opened or not _is_part(n, names, roots)]
+    return layout._replace(unused=unused)
 
 
 def _is_part(name: str, names: Sequence[str], roots: set[str]) -> bool:
@@ -88,7 +92,8 @@ def _is_part(name: str, names: Sequence[str], roots: set[str]) -> bool:
 
 def _option_columns(names: Sequence[str]) -> list[str]:
     for prefix in ("option_", "option", "choice_", "choice", "answer_", "answer", "op", ""):
-        for marks in ("abcdefghij", "0123456789", "123456789"):
+        # Numbered answers are more often several right ones.
+        for marks in ("abcdefghij", "0123456789", "123456789")[: 1 if "answer" in prefix else 3]:
             found = find_all(names, [prefix + mark for mark in marks])
             in_turn = [plain(name) for name in found] == [prefix + mark for mark in marks[: len(found)]]
             # Two columns called a and b are more often a sum's terms.

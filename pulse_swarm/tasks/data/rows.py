@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -11,6 +11,7 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.protocol.spec import Reward
 from pulse_swarm.tasks.data import columns
 from pulse_swarm.tasks.data.cells import (
     Options,
@@ -25,7 +26,7 @@ from pulse_swarm.tasks.data.columns import Layout, find, no_column
 from pulse_swarm.tasks.data.numbers import looks_numeric
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.data.tables import BadRow, Row
-from pulse_swarm.tasks.rewards.checks import last_match
+from pulse_swarm.tasks.rewards.checks import BUILT_IN, COMPARING, last_match
 from pulse_swarm.tasks.task import Example, Message
 
 ASK_FOR_A_LETTER = "Answer with the letter of the right option."
@@ -59,10 +60,14 @@ class Account:
 
 class RowReader:
     def __init__(
-        self, settings: DataSettings, fits: Callable[[Example], bool], needs_answer: bool, needs_columns: bool
+        self, settings: DataSettings, fits: Callable[[Example], bool], rewards: Sequence[Reward]
     ) -> None:
         self._settings, self._fits = settings, fits
-        self._needs_answer, self._needs_columns = needs_answer, needs_columns
+        comparing = [reward.name for reward in rewards if reward.name in COMPARING]
+        self._needs_answer = bool(comparing or not rewards)
+        # Other columns travel only if a reward can see them.
+        self._needs_columns = any(reward.name == "gym" or reward.name not in BUILT_IN for reward in rewards)
+        self._by_letter = not rewards or comparing[:1] == ["exact"]  # any other wants the answer as it is
         self._layout = lru_cache(256)(lambda names: columns.layout_of(names, settings))
         self._column = lru_cache(256)(lambda names, name: find(names, [name]))
         self._wanted = {
@@ -128,7 +133,7 @@ class RowReader:
             others = {n: c for n, c in row.cells.items() if n and (settings.template or n != layout.prompt)}
         fits = self._fits(Example(messages, answer, settings.prefill, {}, settings.chat))
         text = json.dumps(messages) if fits else ""
-        return Draft(row.place, text, answer, decimal, options or None, others)
+        return Draft(row.place, text, answer, decimal, (self._by_letter and options) or None, others)
 
     def _question(self, cells: dict[str, Any], layout: Layout, options: Options) -> list[Message]:
         settings, filled = self._settings, list[str]()
@@ -159,7 +164,8 @@ class RowReader:
         after = [as_part(cells[layout.input])] if layout.input else []
         if layout.options and not settings.template and not settings.prompt:
             after.append(lettered(options) if options else as_part([cells[name] for name in layout.options]))
-        after.append(settings.instruction or (ASK_FOR_A_LETTER if options and not settings.template else ""))
+        wants_letter = options and self._by_letter and not settings.template
+        after.append(settings.instruction or (ASK_FOR_A_LETTER if wants_letter else ""))
         parts = [*(text for text in before if text not in question), question, *after]
         messages[-1]["content"] = "\n\n".join(filter(None, parts))
         system = (system if settings.chat else "") or settings.system
@@ -183,7 +189,10 @@ class RowReader:
                 raise BadRow(f"data.answer_pattern is not in {answer[-60:]!r}; correct either")
             answer = picked.strip()
         if not answer and self._needs_answer:
-            raise BadRow(f"{layout.answer or 'the reply'!r} is empty; fill it in, or remove the row")
+            raise BadRow(
+                f"{layout.answer or 'the reply'!r} is empty; fill it in, remove the row, "
+                "or name another column with data.answer"
+            )
         if self._labels and _key(answer) not in self._labels:
             raise BadRow(f"data.labels lacks {answer[:60]!r}; add it, or pick other rows with data.keep")
         return self._labels[_key(answer)] if self._labels else answer
@@ -218,8 +227,8 @@ def _refuse_preferences(
         remedy = 'if the chosen replies are short answers, set data.answer = "chosen"'
     elif (
         layout.answer
-        and columns.plain(layout.answer) == "label"
-        and (reply is not None or names & {"completion", "response"})
+        and columns.plain(layout.answer) in ("label", "correct")
+        and (reply is not None or names & {"completion", "response", "output"})
         and _key(cells[layout.answer]) in ("true", "false", "0", "1")
     ):
         good = "true" if _key(cells[layout.answer]).isalpha() else "1"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import Reward
+from pulse_swarm.tasks.data.numbers import looks_numeric
 from pulse_swarm.tasks.data.task_file import DataTask
 from pulse_swarm.tasks.rewards.checks import COMPARING
 from pulse_swarm.tasks.task import Completion, Example
@@ -68,6 +69,12 @@ def cautions(
                 f"The prompts do not say that the answer is one of {', '.join(sorted(labels))[:200]}. "
                 "Say so with data.instruction; data.labels turns codes into words."
             )
+    others = [answer for answer in answers if not looks_numeric(answer)]
+    if "exact" in names and 0 < 2 * len(others) < len(answers):
+        notes.append(
+            f"Most answers are numbers, but {len(others):,} are not, such as {others[0][:60]!r}, so all must "
+            "match as text. To score numbers, give --reward numeric --skip-bad-rows."
+        )
     misread = {"numeric": r".*/", "math": r"-?0\.0000"}
     count = sum(
         bool(re.match(misread[name], answer)) for name in names & misread.keys() for answer in answers

@@ -4,6 +4,7 @@ import asyncio
 import difflib
 import inspect
 import math
+import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -44,7 +45,8 @@ def load_scorers(rewards: Sequence[Reward], packages: Mapping[str, str] | None =
 def _load(reward: Reward, package: str | None) -> Scorer:
     """A run names a reward and never a module, so only what a package offers as one can be called."""
     if reward.name in BUILT_IN:
-        return Scorer(reward.name, reward.weight, partial(_built_in, Checker(reward)))
+        reads_thought = re.search(r"think\\?[>\]]|channel\\?[|>]", reward.pattern, re.IGNORECASE) is not None
+        return Scorer(reward.name, reward.weight, partial(_built_in, Checker(reward), reads_thought))
     offered = entry_points(group=ENTRY_POINTS)
     if reward.name not in offered.names and package:
         raise PulseError(
@@ -69,12 +71,18 @@ def _load(reward: Reward, package: str | None) -> Scorer:
 
 
 def _built_in(
-    checker: Checker, examples: Sequence[Example], completions: Sequence[Completion]
+    checker: Checker, reads_thought: bool, examples: Sequence[Example], completions: Sequence[Completion]
 ) -> list[float]:
+    """A pattern that names the marks of a thought could never match the reply alone."""
     return [
-        checker(completion.text, example.answer, example.columns)
+        checker(completion.thought * reads_thought + completion.text, example.answer, example.columns)
         for example, completion in zip(examples, completions, strict=True)
     ]
+
+
+def _as_turn(completion: Completion) -> list[dict[str, str]]:
+    thought = {"reasoning_content": completion.thought} if completion.thought else {}
+    return [{"role": "assistant", "content": completion.text, **thought}]
 
 
 def _custom(
@@ -86,7 +94,7 @@ def _custom(
     arguments = {key: [example.columns.get(key) for example in examples] for key in keys} | {
         "answer": [example.answer for example in examples],
         "prompts": [list(e.messages) if chat else e.messages[0]["content"] for e in examples],
-        "completions": [[{"role": "assistant", "content": text}] if chat else text for text in texts],
+        "completions": list(map(_as_turn, completions)) if chat else texts,
         "completion_ids": [list(completion.tokens) for completion in completions],
         "trainer_state": None,
         "log_extra": _ignore,
