@@ -89,7 +89,9 @@ class Figures:
                 "sent": median_of_known(work.sent for work, _ in claims),
                 "milliseconds": tuple(map(median_low, phases)),
             }
-        if scores := self._scores.get(figures.round):
+        # The claims behind an old accuracy have been forgotten, and one late claim must not replace them.
+        settled = figures.accuracy is not None and figures.round < self._history.chain.round - OPEN_ROUNDS
+        if not settled and (scores := self._scores.get(figures.round)):
             sealed = (
                 self._history.version(figures.round) if figures.round else self._history.chain.run.spec.model
             )

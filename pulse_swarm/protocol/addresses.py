@@ -46,3 +46,14 @@ class Address:
         if self.family.startswith("dns"):
             return self.host == "localhost"
         return ipaddress.ip_address(self.host).is_loopback
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """False for each spelling of the dialler's own machine or link. What a name resolves to is not looked at."""
+        try:
+            ip = ipaddress.ip_address(self.host)
+        except ValueError:
+            last = self.host.lower().rstrip(".").rpartition(".")[2]
+            return not re.fullmatch(r"localhost|\d*|0x\w*", last)  # a resolver reads 127.1 as an address
+        ip = getattr(ip, "ipv4_mapped", None) or ip
+        return not (ip.is_loopback or ip.is_unspecified or ip.is_link_local or ip.is_multicast)

@@ -89,6 +89,16 @@ async def test_a_claim_waits_for_its_commit_and_outlives_a_restart(hub):
     assert await hub.rewards() == [(2, 0.5)]
 
 
+async def test_a_late_claim_does_not_replace_an_old_accuracy(hub, monkeypatch):
+    monkeypatch.setattr(module, "OPEN_ROUNDS", 1)
+    hub.hear_score("server", 1, "weights", 0.75)
+    for _ in range(2):
+        hub.close_round()
+    await hub.page()
+    hub.hear_score("latecomer", 1, "weights", 0.0)
+    assert [row.accuracy for row in (await hub.page()).rounds] == [0.75]
+
+
 async def test_a_damaged_file_is_started_afresh(hub):
     hub.path.write_bytes(b"damage" * 1000)
     hub.hear("a", 1, 0.25)

@@ -19,6 +19,7 @@ from pulse_swarm.net.reports import courier, credit
 from pulse_swarm.net.transport.rpc import PeerFailure, Refused
 from pulse_swarm.node.telling import learning_report, verdict_report
 from pulse_swarm.protocol.identity import peer_name
+from pulse_swarm.protocol.keeping import BestScore
 from pulse_swarm.protocol.presence import Presence, Score
 from pulse_swarm.protocol.records import MAX_ENTRIES
 from pulse_swarm.protocol.reports import GetLearning, RoundLearning, Standing, TellLearning
@@ -162,6 +163,8 @@ async def test_a_model_card_shows_a_name_as_text_and_no_later_round(hub, tmp_pat
     hub.figures._write(), hub.credit.write()
     with asking_home(Home(tmp_path), hub.history) as ask:
         second, third = [await about_run(hub.history, [fail, ask], round) for round in (2, 3)]
+        trusted = BestScore(peer=key("t").id, score=score.model_copy(update={"accuracy": 0.625}))
+        assert "accuracy: 0.625;" in await about_run(hub.history, [ask], 3, [trusted])
     assert "accuracy: not known for this round; it was 0.500 at round 1; the base model's is 0.250" in second
     assert "accuracy: 0.750; the base model's is 0.250" in third and "Task: smaller-number" in third
     cells = re.findall("<td.*?>(.*)</td>", MarkdownIt().enable("table").render(second))

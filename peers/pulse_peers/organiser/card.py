@@ -1,20 +1,26 @@
 """What an export's model card says of its run: the task, the score and the contributors."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
 from pulse_peers.monitor.watching.contributors import Ask, Contributors
 from pulse_peers.monitor.watching.text import line
 from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.protocol.keeping import BestScore
 from pulse_swarm.protocol.requests import MAX_FIGURES, FiguresPage, GetFigures
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec
 from pulse_swarm.storage.history import History
 
 
-async def about_run(history: History, hubs: Iterable[Ask], round: int) -> str:
-    """Markdown. Names and scores come from the hubs; if none answers, the card does without them."""
+async def about_run(
+    history: History, hubs: Iterable[Ask], round: int, trusted: Sequence[BestScore] = ()
+) -> str:
+    """Markdown. Names and scores come from the hubs; if none answers, the card does without them.
+
+    Any member may claim a score, so those that are `trusted` come first.
+    """
     contributors, scores = Contributors(), dict[int, float]()
     for commit in takewhile(lambda commit: commit.round <= round, history.commits(0)):
         contributors.count(commit)
@@ -23,6 +29,9 @@ async def about_run(history: History, hubs: Iterable[Ask], round: int) -> str:
             scores = await _scores(ask, round) | scores
             if await contributors.read(ask):
                 break
+    scores |= {
+        best.score.round: best.score.accuracy for best in reversed(trusted) if best.score.round <= round
+    }
     text = f"- Task: {_task(history.chain.spec_at(round))}\n- Held-out accuracy: {_score(scores, round)}\n"
     if rows := contributors.rows(None):
         text += "\n## Contributors\n\nNames are the trainers' own choice.\n\n"

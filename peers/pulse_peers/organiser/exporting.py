@@ -83,7 +83,7 @@ async def export_from_swarm(config: PeerConfig, out: Path, round: int | None, be
         base = await fetch_base_model(swarm)
         plan = await swarm.fetch_plan(choices, round)
         hubs = [asking(swarm, hub) for hub in swarm.mesh.hubs() if hub in swarm.mesh.connected]
-        about = await about_run(swarm.history, hubs, round)
+        about = await about_run(swarm.history, hubs, round, kept.scores)
         return await compute(
             _write, out, swarm.run, base, swarm.store, plan, round, digest_at(swarm.history, round), about
         )
@@ -107,7 +107,7 @@ def export_from_home(home: Home, out: Path, round: int | None, best: bool = Fals
                 require_plans(history, store, round)
             raise PulseError(f"{path} does not hold round {round}; export it with the join code instead")
         with asking_home(home, history) as ask:
-            about = asyncio.run(about_run(history, [ask], round))
+            about = asyncio.run(about_run(history, [ask], round, kept.scores))
         base = open_base_model(run.spec.model, home, store)
         message = _write(out, run, base, store, plan, round, digest, about)
         return message + (f"; the newest sealed round that it knows of is {newest}" if newest > round else "")

@@ -55,12 +55,12 @@ class Mesh:
         self.changed = Signal()
 
     def _parse(self, texts: Iterable[str]) -> list[Address]:
-        """A peer that joined on loopback dials nothing else, and any other peer no loopback address."""
+        """A peer that joined on loopback dials nothing else, and any other peer nothing on its own machine."""
         addresses = []
         for text in texts:
             with suppress(PulseError):
                 address = Address.parse(text)
-                if address.is_loopback == self._loopback and address.port:
+                if (address.is_loopback if self._loopback else address.is_elsewhere) and address.port:
                     addresses.append(address)
         return addresses
 
