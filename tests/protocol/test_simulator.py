@@ -1,5 +1,6 @@
 from collections import Counter
 from random import Random
+from unittest import mock
 
 import pytest
 
@@ -19,11 +20,39 @@ def test_schedules_keep_the_invariants_and_every_fault_fires():
     assert [event for event in EXPECTED if not events[event]] == []
 
 
+class Unlucky(Server):
+    """It witnesses and signs a version in one write, which lands but is said to fail. Then it is cut off."""
+
+    def hear(self, sender, presence):
+        if presence.version:
+            self.store.add(presence.version.patch.id)
+        super().hear(sender, presence)
+
+    def _carry_out(self, output):
+        if output.votes and output.votes.sealed and not self.world.cuts:
+            self.world.isolate({self.id}, 100)
+            with mock.patch.object(self.world, "happens", return_value=True):
+                return super()._carry_out(output)
+        super()._carry_out(output)
+
+
 def test_a_failed_write_that_landed_keeps_its_payloads(monkeypatch):
-    assert play(6609)["failed write that landed"]
+    def sealed_after_a_restart():
+        with signing(real=False) as key:
+            owner, voter = key(name("owner")), key(name("voter"))
+            world = World(found_run(owner, (voter.id,), 10**6, inner_steps=2), Random(0))
+            server = Unlucky(world, voter)
+            Trainer(world, name("t"), issue_pass(world.run, owner, owner, 0, name("t")), Work(0.5, 1000))
+            world.run_for(40)
+            assert not world.oracle.sealed
+            server.crash(), server.restart()
+            world.run_for(5)
+        return list(world.oracle.sealed)
+
+    assert sealed_after_a_restart() == [1]
     monkeypatch.setattr(Doubts, "payloads", lambda *_: set())
     with pytest.raises(Violation, match="lost commit"):
-        play(6609)
+        sealed_after_a_restart()
 
 
 def test_a_seed_fixes_a_schedule():

@@ -68,6 +68,8 @@ def check_whole_demo(install, model, folder):
     assert not set(released("demo")) - key_paths(result)
     assert result["parameters"] == status["parameters"] == 90_880
     assert result["accuracy_after"] > result["accuracy_before"]
+    assert result["rounds"][0]["sync_seconds"] < result["rounds"][0]["seconds"]
+    assert 0 < result["outside_steps"] < 1
     assert any(line.startswith("Time outside steps: ") for line in lines)
     assert len(result["rounds"]) == sum("agree" in line for line in lines) == 3
     assert (
@@ -76,7 +78,7 @@ def check_whole_demo(install, model, folder):
     for round in result["rounds"]:
         assert len(round["digests"]) >= 2 and len(set(round["digests"].values())) == 1
         assert 0 < round["contribution_bytes"] < 4 * 90_880 and 0 < round["patch_bytes"] < 2 * 90_880
-        assert 0 < round["sync_seconds"] < round["seconds"]
+        assert 0 < round["sync_seconds"] <= round["seconds"]  # its steps may all date from the round before
 
 
 def check_interrupted_demo(install, model, folder, number):

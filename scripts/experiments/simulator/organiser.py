@@ -55,6 +55,8 @@ class Organiser(Peer):
         copied = max(peer.round for peer in world.peers.values() if peer is not server)
         if not server.up or server.disk_full or not 0 < copied == server.round == len(world.oracle.log):
             return
+        if server.round in world.oracle.sealed and not server.chain.seal:
+            return  # the seal too comes back from a member
         server.crash()
         back = rollback(f"recovered at {server.round}")
         server.store.intersection_update(ref.id for ref in server.chain.files)

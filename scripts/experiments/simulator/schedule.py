@@ -189,7 +189,7 @@ class Schedule:
             server.votes = None
             world.events["lost votes"] += 1
         copied = max(peer.round for peer in world.peers.values() if peer is not server)
-        if tail and server.log and (not lone or copied >= server.round):
+        if tail and server.log and (not lone or copied >= len(server.log)):
             del server.log[-random.randint(1, 3) :]
             server.seal, server.log_damaged = None, True
             world.events["lost log tail"] += 1
