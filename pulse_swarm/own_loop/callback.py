@@ -21,7 +21,11 @@ class AfterEachStep(TrainerCallback):
         self._module, self._after_step, self._at_end = module, after_step, at_end
 
     def on_train_begin(self, *_: Any, model: nn.Module | None = None, **__: Any) -> None:
-        if model is not None and set(model.parameters()).isdisjoint(self._module.parameters()):
+        # Prompt tuning freezes the module, and trains parameters that only PEFT's wrapper has.
+        trained = (
+            {parameter for parameter in model.parameters() if parameter.requires_grad} if model else set()
+        )
+        if not trained <= set(self._module.parameters()):
             raise PulseError(
                 "the trainer trains another model than the Publisher's; give that `trainer.model`"
             )

@@ -85,6 +85,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
             base = await fetch_base_model(swarm)
             await compute(self._bind, base.weights())
             lora.require_runs_scaling(self._module, base.folder)
+            lora.warn_of_another_base(self._module, swarm.run.spec)
             devices = [weight.device for weight in self._job.weights.values()]
             device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
             self._turns = Turns(self._job, notify)
@@ -179,12 +180,14 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Leave the run, and keep what is not sent yet in the home. A program that exits does this by itself."""
-        self._closed = True
+        was_open, self._closed = not self._closed, True
         try:
-            if self._run_over and not self._background.done:
-                # Only a voter's peer does not give up on the seal by itself.
-                seconds = LAST_SEAL_SECONDS if self._swarm.voting.is_voter else None
-                self._background.wait(lambda: self._swarm.chain.seal, seconds)
+            if self._run_over and was_open:
+                # Only a voter's peer does not end by itself. Either wait raises what the peer found at the end.
+                if self._swarm.voting.is_voter:
+                    self._background.wait(lambda: self._swarm.chain.seal, LAST_SEAL_SECONDS)
+                else:
+                    self._background.wait(lambda: False)
         finally:
             if self._joined:
                 self._background.soon(self._turns.forget_ungathered)

@@ -59,18 +59,22 @@ class Publishing:
         self._staging = threading.Lock()
         self._disk = Notice("patches can be stored again")
         self.staged = self.published = 0  # counts of calls to `stage`
+        self.is_torn = (
+            False  # a `stage` is under way or has failed, and a mixture of versions must not go out
+        )
         self.round = 0  # the one that sealed the weights last published
 
     @torch.no_grad()
     def stage(self, weights: Mapping[str, Tensor]) -> None:
         with self._staging:
-            try:
-                for name, tensor in self._newest.items():
-                    tensor.copy_(weights[name].to(torch.bfloat16))
-            except BaseException:
-                self.staged = self.published  # a mixture of two versions must not go out
-                raise
-            self.staged += 1
+            self.is_torn = True
+            for name, tensor in self._newest.items():
+                tensor.copy_(weights[name].to(torch.bfloat16))
+            self.staged, self.is_torn = self.staged + 1, False
+
+    @property
+    def _has_news(self) -> bool:
+        return self.staged > self.published and not self.is_torn
 
     async def run(self, averager: SparseAverager) -> None:
         """Publish until the run ends."""
@@ -81,7 +85,7 @@ class Publishing:
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
             await self._swarm.changed.until(
-                lambda: self.staged > self.published or chain.sealed_round > sealed.round or chain.ended
+                lambda: self._has_news or chain.sealed_round > sealed.round or chain.ended
             )
             if chain.sealed_round == sealed.round and not chain.ended:
                 await self._publish(averager)
@@ -116,7 +120,7 @@ class Publishing:
 
     def _make_patch(self) -> tuple[int, Ref, bytes] | None:
         with self._staging:
-            if self.staged <= self.published:
+            if not self._has_news:
                 return None
             count = self.staged
             patch = sync.diff(self._sealed.weights, self._newest, base_digest=self._sealed.digest)

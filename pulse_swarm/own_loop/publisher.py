@@ -66,6 +66,7 @@ class Publisher:
             base = await fetch_base_model(swarm)
             self._shapes = shapes_of(base.weights())
             lora.require_runs_scaling(self._module, base.folder)
+            lora.warn_of_another_base(self._module, swarm.run.spec)
             self._swarm, averager = swarm, SparseAverager(swarm)
             self._publishing = await compute(
                 Publishing, swarm, base, self._config.metrics, self._background.notify
@@ -102,6 +103,8 @@ class Publisher:
 
     def _flush(self, timeout: float | None) -> int:
         publishing = self._publishing
+        if publishing.is_torn:
+            raise PulseError("the last `publish` did not finish; publish again")
         if not self._background.wait(lambda: publishing.published >= publishing.staged, timeout):
             cause = "the run has ended" if self._background.done else self._swarm.check_ins.paused.text
             raise PulseError(f"the newest weights are not sealed: {cause or 'they are still on their way'}")
@@ -112,7 +115,7 @@ class Publisher:
         if not self._closed:
             self._closed = True
             try:
-                if self._ranks.leads:
+                if self._ranks.leads and not self._publishing.is_torn:  # `publish` has raised that
                     self._flush(CLOSE_SECONDS)
             finally:
                 self._leave()

@@ -1,13 +1,17 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from pulse_swarm import PulseError
+from pulse_swarm import PulseError, digest
+from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.own_loop.binding import CurrentWeights, bind
+from pulse_swarm.own_loop.callback import AfterEachStep
 from pulse_swarm.own_loop.masters import Masters
+from pulse_swarm.own_loop.patch_rounds import Publishing
 from tests.adapters import peft
 from tests.rl.architectures import save_architecture
 
@@ -137,3 +141,27 @@ def test_other_ways_of_sharding_are_refused_by_name(mark, name):
     setattr(model.norm.weight, mark, 1)
     with pytest.raises(PulseError, match=name):
         bind(model, run)
+
+
+def test_a_callback_refuses_a_trainer_whose_parameters_lie_outside_the_published_module(tmp_path):
+    model, _ = language_model("qwen2", tmp_path)
+    callback = AfterEachStep(model, print, print)
+    callback.on_train_begin(model=model)
+    tuned = adapted(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(PulseError, match="another model"):
+        callback.on_train_begin(model=tuned)
+
+
+def test_a_failed_publish_neither_goes_out_nor_costs_the_next_one():
+    weights = {"a": torch.ones(4).bfloat16(), "b": torch.ones(4).bfloat16()}
+    swarm = mock.Mock(**{"run.spec.model.digest": digest(weights), "store.add.return_value": ("ref", None)})
+    swarm.archive.pins, swarm.archive.wishes = [], []
+    publishing = Publishing(swarm, mock.Mock(weights=lambda: weights), Metrics(), print)
+    publishing.stage(weights)
+    in_flight, *_ = publishing._make_patch()
+    with pytest.raises(KeyError):
+        publishing.stage({"a": 2 * weights["a"]})
+    assert publishing._make_patch() is None
+    publishing.published = in_flight
+    publishing.stage(newest := {name: 3 * tensor for name, tensor in weights.items()})
+    assert publishing._make_patch()[2] == digest(newest)

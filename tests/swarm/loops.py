@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import pulse_swarm
+from pulse_swarm.node.trainer import taking_part
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -77,6 +78,19 @@ def train_with_a_scaler(join, home):
         model.double()
         with pytest.raises(pulse_swarm.PulseError, match="has moved"):
             optimizer.step()
+
+
+def end_badly(join, home):
+    async def finish(*_):
+        raise pulse_swarm.PulseError("the last round is not sealed")
+
+    taking_part.finish, model = finish, network()
+    optimizer = pulse_swarm.SwarmOptimizer(model, torch.optim.SGD(model.parameters()), join, home=home)
+    with pytest.raises(pulse_swarm.PulseError, match="not sealed"), optimizer:
+        while not optimizer.ended:
+            optimizer.step()
+        optimizer._background._thread.join()  # as while a program saves its model
+    optimizer.close()
 
 
 def publish(join, home, first, last):

@@ -24,6 +24,7 @@ def train(model, join, home):
     with pytest.raises(pulse_swarm.PulseError, match="lora_alpha = 6"):
         pulse_swarm.SwarmOptimizer(wrong, torch.optim.SGD(wrong.parameters()), join, home=home)
     module, tokens = adapted(model), torch.arange(20)[None]
+    module.config.name_or_path = "a copy"
     with pulse_swarm.SwarmOptimizer(
         module, torch.optim.AdamW(module.parameters(), 0.02), join, home=home
     ) as optimizer:
@@ -42,6 +43,7 @@ def test_an_adapter_is_trained_served_merged_and_exported_for_peft(cluster, tmp_
     cluster.until(lambda: server.round == 0)
     trainer = cluster.call(train, model, cluster.join, tmp_path / "trainer")
     assert trainer.wait() == 0, trainer.log
+    assert trainer.log.count("but this model is 'a copy'") == 1
     cluster.until(lambda: server.round == 3)
     assert cluster.digests()[3] == cluster.status()["digest"]
 

@@ -77,6 +77,13 @@ def test_a_gradient_scaler_works_through_the_wrapper_and_a_moved_module_is_refus
     assert printed(peer) == [[0], [pytest.approx(0.5)]]
 
 
+def test_what_goes_wrong_after_the_last_step_is_raised_once(small):
+    small.init(rounds=1)
+    small.bootstrap()
+    peer = small.call(loops.end_badly, small.join, small.folder / "home")
+    assert peer.wait() == 0, peer.log
+
+
 def test_the_own_loop_example_learns(cluster):
     cluster.model = cluster.folder / "start.safetensors"
     assert cluster.call(loops.example, "own_loop.py", "--save", cluster.model).wait() == 0
