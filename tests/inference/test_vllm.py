@@ -107,7 +107,17 @@ def test_vllm_and_its_workers_end_with_the_peer(install):
 
 
 @pytest.mark.parametrize(
-    "option", ["--host", "--port=1", "--load_format", "--grpc", "--served-model", "--model"]
+    "option",
+    [
+        "--host",
+        "--port=1",
+        "--load_format",
+        "--grpc",
+        "--served-model",
+        "--model",
+        "--kv-transfer-config.kv_role=x",
+        "--kv-offloading-backend=lmcache",
+    ],
 )
 def test_options_that_would_get_round_the_peer_are_refused(option):
     with pytest.raises(PulseError, match="can't be given"):

@@ -65,7 +65,6 @@ class VllmEngine:
         def failed(error: Exception) -> None:
             self.failure = error
 
-        self._copy.remove()
         await self.keeper.start()
         self._spawn(self.keeper.supervise, failed)
 

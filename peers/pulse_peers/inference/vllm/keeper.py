@@ -52,6 +52,7 @@ class Keeper:
     async def start(self) -> None:
         async with self._changing:
             await self.stop()
+            await asyncio.to_thread(self._copy.remove)  # the disk may have room for only one
             await asyncio.to_thread(self._copy.write_folder)
             log.info("starting vLLM at round %d", self._copy.version.round)
             self.process = VllmProcess(self._copy.folder, self._options)

@@ -37,6 +37,9 @@ def check(options: Sequence[str]) -> None:
             raise PulseError(
                 f"vLLM's {name} can't be given: `serve` chooses the model, and answers at its own --host and --port"
             )
+        # Such connectors say that they have cleared their cache, and have not.
+        if name.startswith("--kv-tr") or option.rpartition("=")[2] == "lmcache":
+            raise PulseError(f"vLLM's {name} can't be given: an outside KV cache would outlive its weights")
     if find_spec("vllm") is None:
         raise PulseError("--engine vllm needs vLLM in this environment; run `pip install vllm`")
 
