@@ -12,7 +12,7 @@ RUN PIP_NO_CACHE_DIR=1 scripts/setup
 RUN useradd --create-home volunteer && install -d -o volunteer /data
 USER volunteer
 # The identity, the run's state and the model all go in the volume.
-ENV XDG_DATA_HOME=/data HF_HOME=/data/huggingface NUMBA_CACHE_DIR=/data/numba
+ENV XDG_DATA_HOME=/data HF_HOME=/data/huggingface NUMBA_CACHE_DIR=/data/numba PULSE_SWARM_IMAGE=1
 VOLUME /data
 ENTRYPOINT ["/app/.venv/bin/pulse-swarm"]
 CMD ["train"]

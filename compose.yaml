@@ -7,7 +7,7 @@ services:
         TORCH_BUILD: ${TORCH_BUILD:-}
     command: [train, --device, "${PULSE_SWARM_DEVICE:-cuda}"]
     environment:
-      PULSE_SWARM_JOIN: ${PULSE_SWARM_JOIN:?set it to the join code}
+      PULSE_SWARM_JOIN: # needed for `up` alone
       HF_TOKEN: # passed on if it is set, for a gated model
     volumes:
       - data:/data

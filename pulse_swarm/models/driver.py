@@ -7,6 +7,7 @@ import os
 import platform
 import subprocess
 import sys
+from importlib.util import find_spec
 
 from pulse_swarm.errors import PulseError
 
@@ -58,6 +59,10 @@ def torch_remedy() -> str:
         build = torch_build()
     except PulseError as error:
         return str(error)
+    if build and os.environ.get("PULSE_SWARM_IMAGE"):
+        return f"TORCH_BUILD={build} docker compose up --build --detach"
+    if not find_spec("pip"):  # as under uvx
+        return f"the same command with uv's --torch-backend {build or 'auto'}"
     index = f" --index-url {TORCH_INDEX}/{build}" if build else ""
     return f"{sys.executable} -m pip install --force-reinstall torch{index}"
 

@@ -41,6 +41,9 @@ class Room:
         gpu = free_gpu_memory(device) if device.type == "cuda" else None
         return cls(free_host_memory(), gpu, shutil.disk_usage(home).free)
 
+    def shared_by(self, peers: int) -> Self:
+        return type(self)(self.host // peers, self.gpu, self.disk // peers)
+
     @property
     def device(self) -> int:
         """Where the model runs."""
@@ -86,7 +89,7 @@ def choose_device(name: str | None, max_gpu_memory: int | None, parameters: int)
     if device.type == "cpu" and name is None and parameters > LARGE_PARAMETERS:
         raise PulseError(
             f"torch sees no GPU, and a model of {parameters / 1e9:.1f}B parameters is very slow on a CPU; "
-            "run `pulse-swarm doctor` to find the cause, or insist with --device cpu"
+            "run `doctor` in place of this command to find the cause, or insist with --device cpu"
         )
     if device.type == "cpu" and name is None and shutil.which("nvidia-smi"):
         log.warning(

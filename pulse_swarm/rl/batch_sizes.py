@@ -1,7 +1,6 @@
 """Batches that shrink when memory runs out, and grow back when it has not for a while."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
 
 from pulse_swarm.rl.logprobs import LogprobReader
@@ -16,8 +15,11 @@ class BatchSizes:
         self.rows = rows
         """The most that are sampled at once."""
         self._reader = reader
-        self._undoing: list[Callable[[], None]] = []
+        self._undoing: list[partial[None]] = []
         self._calm_steps, self._patience, self._just_grew = 0, FIRST_PATIENCE, False
+
+    def set_rows(self, rows: int) -> None:
+        self.rows, self._undoing = rows, [undo for undo in self._undoing if undo.args[0] is not self]
 
     def shrink_sampling(self, tried: int) -> None:
         self._change(self, "rows", tried // 2)

@@ -142,7 +142,7 @@ class GrpoLearner:
     def set_task(self, task: Task, prompts_per_step: int, group_size: int, seed: int) -> None:
         self._settings = replace(self._settings, prompts_per_step=prompts_per_step, group_size=group_size)
         self._task, self._examples = task, task.examples(seed)
-        self._sizes.rows = prompts_per_step * group_size
+        self._sizes.set_rows(prompts_per_step * group_size)
 
     def save_optimizer(self, file: BinaryIO) -> None:
         self._optimizer.save(file)

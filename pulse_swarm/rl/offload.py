@@ -30,6 +30,8 @@ class Offloaded:
         for name, parameter in self._parameters.items():
             parameter.data = parameter.data.contiguous()
             self.weights[name].copy_(self._copies[name].copy_(parameter.detach()))
+            if parameter.dtype != torch.bfloat16:  # such as a router's, which transformers keeps in FP32
+                parameter.data.copy_(self._copies[name])
             parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, name))
 
     @contextmanager

@@ -46,6 +46,14 @@ def test_the_driver_and_the_oldest_card_pick_the_build(with_cards, cards, build)
     assert driver.torch_build() == build and driver.torch_remedy().endswith(build or "torch")
 
 
+def test_the_remedy_suits_the_way_of_installing(with_cards, monkeypatch):
+    with_cards("550.163.01, 8.6\n")
+    monkeypatch.setattr(driver, "find_spec", lambda _: None)
+    assert driver.torch_remedy().endswith("--torch-backend cu126")
+    monkeypatch.setenv("PULSE_SWARM_IMAGE", "1")
+    assert driver.torch_remedy().startswith("TORCH_BUILD=cu126 docker compose")
+
+
 @pytest.mark.parametrize("cards", ["570.86.10, 12.0\n", "515.43.04, 8.6\n"])
 def test_a_driver_that_no_build_suits_is_named(with_cards, cards):
     with_cards(cards)

@@ -169,3 +169,18 @@ async def test_a_step_that_is_cut_short_twice_names_its_cause_and_leaves_a_whole
             patched.setattr(replica, "step", cut_short)
             await swarm.state.advance(swarm.averager.announce)
         assert replica.digest == swarm.chain.run.spec.model.digest
+
+
+@pytest.mark.parametrize("kind", [MemorySwarm, DitheredSwarm])
+async def test_a_contribution_that_is_lost_after_coding_is_made_anew(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("pulse_swarm.node.trainer.trainer.RETRY_SECONDS", 0.01)
+    async with kind(tmp_path) as swarm:
+        peer = swarm.add("a")
+
+        def fail_once(path):
+            del peer.store.take
+            raise OSError("cannot sync")
+
+        peer.store.take = fail_once
+        await swarm.offers(peer)
+        assert peer.steps.taken >= 2 * H and peer.trainer.outbox.carried == H

@@ -41,7 +41,9 @@ def evaluate(
 ) -> None:
     """See what a model makes of a task, and whether it could learn it."""
     from pulse_peers.evaluation.subject import Source, find_subject
+    from pulse_swarm.models.driver import avoid_fragmentation
 
+    avoid_fragmentation()
     if samples:
         samples.open("a").close()  # a bad path fails before the work
     given = choices.given | {k: v for k, v in (("lr", lr), ("group_size", group_size)) if v is not None}

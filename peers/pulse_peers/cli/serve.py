@@ -55,9 +55,12 @@ def serve(
         )
     config = peer_config(join, home, "inference", network, metrics)
     from pulse_peers.inference import engines, serving
+    from pulse_swarm.models.driver import avoid_fragmentation
     from pulse_swarm.node import process
     from pulse_swarm.node.flags import parse_bytes
 
+    if engine != "vllm":  # which manages its own memory
+        avoid_fragmentation()
     limit = parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
     duties = serving.Duties(round, evaluate_every, rollouts)
     kind = engines.Vllm(vllm_options or [], rollouts) if engine == "vllm" else engines.BuiltIn(device, limit)

@@ -16,4 +16,5 @@ class TrainerOptions:
     optimizer: Literal["adamw", "adamw8bit"] | None = None
     rollouts: Literal["any", "local", "remote"] = "any"
     arrangement: Arrangement | None = None
+    sharers: int = 1  # of the memory and disk that are free: this trainer, and those that start after it
     when_loaded: Callable[[], None] = lambda: None

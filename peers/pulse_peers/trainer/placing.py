@@ -23,4 +23,5 @@ def place(
     work = work.measured(*parameter_shapes(model)) if model else replace(work, embeddings=0, largest=0)
     work = replace(work, rows=run.prompts_per_step * run.group_size, new_tokens=task.max_new_tokens)
     optimizer = choices.optimizer or default_optimizer(device)
-    return place_trainer(work, Room.here(device, home), optimizer, choices.arrangement, choices.outer_state)
+    room = Room.here(device, home).shared_by(choices.sharers)
+    return place_trainer(work, room, optimizer, choices.arrangement, choices.outer_state)

@@ -8,6 +8,7 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -18,38 +19,53 @@ from pulse_swarm.node import process
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.storage.home import Home
 
+log = logging.getLogger(__name__)
+
 # Neither torch nor a thread has started in this process, so it is safe to fork.
 _CONTEXT = multiprocessing.get_context("fork")
+RESTARTS = 3  # of each trainer, if it had got as far as training
 
 
 def train_on_each(config: PeerConfig, choices: TrainerOptions, devices: list[str]) -> None:
     """They start in turn, so each finds the model fetched, and sees what memory the others have left."""
     process.start_logging()
-    trainers: list[BaseProcess] = []
-    stopping = threading.Event()
+    running: dict[int, BaseProcess] = {}
+    restarts, failed, stopping = [RESTARTS] * len(devices), list[str](), threading.Event()
 
     def pass_on(number: int, _: object) -> None:
         stopping.set()
-        for trainer in trainers:
+        for trainer in running.values():
             if trainer.pid and trainer.is_alive():
                 os.kill(trainer.pid, number)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, pass_on)
-    for index, device in enumerate(devices):
-        loaded = _CONTEXT.Event()
-        seed = None if choices.seed is None else choices.seed + index
-        own = replace(choices, device=device, seed=seed, when_loaded=loaded.set)
-        trainer = _CONTEXT.Process(target=_train, args=(config, own, index, len(devices)), name=device)
-        trainers.append(trainer)
+    def start(index: int, sharers: int) -> bool:
+        loaded, seed = _CONTEXT.Event(), None if choices.seed is None else choices.seed + index
+        own = replace(choices, device=devices[index], seed=seed, sharers=sharers, when_loaded=loaded.set)
+        trainer = running[index] = _CONTEXT.Process(target=_train, args=(config, own, index, len(devices)))
         trainer.start()
         while trainer.is_alive() and not loaded.wait(0.1):
             pass
-        if stopping.is_set() or not (index or loaded.is_set()):  # what stopped the first would stop them all
+        restarts[index] *= loaded.is_set()
+        return loaded.is_set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, pass_on)
+    for index in range(len(devices)):
+        # What stopped the first would stop them all.
+        if not (start(index, len(devices) - index) or index) or stopping.is_set():
             break
-    for started in trainers:
-        started.join()
-    if failed := [started.name for started in trainers if started.exitcode]:
+    while running:
+        sentinels: dict[object, int] = {trainer.sentinel: index for index, trainer in running.items()}
+        index = sentinels[wait([trainer.sentinel for trainer in running.values()])[0]]
+        (ended := running.pop(index)).join()
+        if ended.exitcode:
+            log.warning("the trainer on %s has ended with status %d", devices[index], ended.exitcode)
+            if restarts[index] and not stopping.is_set():
+                restarts[index] -= 1
+                start(index, 1)
+            else:
+                failed.append(devices[index])
+    if failed:
         raise PulseError(f"the trainer on {' and '.join(failed)} failed; its last lines above give the cause")
 
 

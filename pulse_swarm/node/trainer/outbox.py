@@ -80,16 +80,21 @@ class Outbox:
         steps = min(self._exchange.most_steps, fresh + self.carried)
         if not steps:
             return None
+        reports: list[ContributionReport] = []
         try:
             self._store.require(0)
-            payload, report = self._store.add(
-                lambda file: self._exchange.contribute(file, round, steps, fresh > 0)
+            payload, _ = self._store.add(
+                lambda file: reports.append(self._exchange.contribute(file, round, steps, fresh > 0))
             )
         except NonFiniteError as error:
             log.warning("nothing is sent in round %d: %s", round, error)
             self._take_fresh()
             return None
         except OSError as error:
+            if reports:  # the exchange has parted with what the lost file held
+                log.warning("the contribution was lost as it was stored, and its steps with it: %s", error)
+                self.drop()
+                return None
             self._trouble.set(f"the contribution cannot be stored, so its steps wait: {error}")
             self.keep()
             return None
@@ -97,7 +102,7 @@ class Outbox:
         self._take_fresh()
         self.carried, self.coding_seconds = steps, time.monotonic() - started
         self.offer = Offer(round=round, payload=payload, full=fresh >= self._inner_steps)
-        return self.offer, report
+        return self.offer, reports[0]
 
     def keep(self) -> None:
         """Carry the fresh steps, which make no offer in this round."""

@@ -7,6 +7,7 @@ import signal
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import yaml
@@ -76,6 +77,11 @@ def test_the_compose_file_runs_a_trainer_on_each_card_from_one_download(cluster,
     both = cluster.spawn(*command, *flags, prepare=[*with_gpu, partial(as_in_the_container, environment)])
     both.expected = True
     cluster.until(lambda: len(commits(bootstrap)) >= 2 and both.log.count(": round 1") >= 2)
+    psutil.Process(both.process.pid).children()[-1].kill()
+    cluster.until(lambda: both.log.count(": training on") == 3)
+    seen = both.log.count("cuda:1: round")
+    cluster.until(lambda: both.log.count("cuda:1: round") > seen)
+    assert "the trainer on cuda:1 has ended with status -9" in both.log
     assert both.stop(signal.SIGINT) == 0, both.log
     assert len(contributors(commits(bootstrap)[0])) == 2 and both.log.count("downloading the model") == 1
     for card in range(2):

@@ -44,8 +44,7 @@ def check_memory(
             chosen = memory.choose_device(device, None, parameters)
         else:
             chosen = pick_device(device if role == "verifier" else "cpu")
-        room = memory.Room.here(chosen, _existing(home))
-        room = replace(room, host=room.host // peers, disk=room.disk // peers)
+        room = memory.Room.here(chosen, _existing(home)).shared_by(peers)
         if shortage := room.shortage(duty._replace(disk=0)):
             raise PulseError(f"verifying this run needs {shortage}; free some, or use a larger machine")
         left = replace(room, host=room.host - duty.host, disk=max(0, room.disk - duty.disk))
