@@ -32,10 +32,13 @@ def run(main: Coroutine[Any, Any, T]) -> T | None:
 
     async def supervised() -> T | None:
         task = asyncio.create_task(main)
+        asked = False  # not `task.cancelling()`, which also counts a timeout that is just running out
 
         def stop() -> None:
-            if task.cancelling():
+            nonlocal asked
+            if asked:
                 os._exit(130)
+            asked = True
             log.info("stopping; a second Ctrl-C quits at once")
             task.cancel()
 

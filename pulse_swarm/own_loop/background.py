@@ -30,6 +30,7 @@ class Background:
         self._changed = threading.Condition()
         self._failure: BaseException | None = None
         self.done = False
+        self._stopping = False  # `task.cancelling()` would also count a timeout that is running out
         self._loop = asyncio.new_event_loop()
         self._main = main
         self._task: asyncio.Task[object] | None = None
@@ -81,7 +82,8 @@ class Background:
         def cancel() -> None:
             if self._task is None:
                 self._loop.call_soon(cancel)
-            elif not self._task.cancelling():
+            elif not self._stopping:
+                self._stopping = True
                 self._task.cancel()
 
         if self._thread.ident is None:  # as on a rank that is not the peer
