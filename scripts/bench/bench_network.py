@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 import network_direct
 import network_lab as lab
+import network_members
 import network_peers as peers
 import network_rejoin
 import network_status
@@ -22,6 +23,7 @@ from network_lab import Driver, ask, crew, judge
 from network_stock import averager
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.net.transfer import transfer
 
 PARAMETERS = 134_515_008
 TRAINERS, INFERENCE_PEERS = 4, 8
@@ -222,7 +224,17 @@ def main() -> None:
     parser.add_argument("--losses", nargs="+", type=float, default=network_rejoin.LOSSES, help="for `rejoin`")
     parser.add_argument("--lr", type=float, default=1e-3, help="for `rejoin`; less makes rounds smaller")
     parser.add_argument("--rounds", type=int, default=network_status.LONG, help="for `status`")
+    parser.add_argument(
+        "--slow",
+        type=int,
+        default=1,
+        choices=(1, 2, 4),
+        help="divide the links' rates by this, and the pace that a bootstrap makes up, to spare the cores",
+    )
     arguments = parser.parse_args()
+    lab.UP, lab.DOWN, lab.SERVER = (rate // arguments.slow for rate in (lab.UP, lab.DOWN, lab.SERVER))
+    transfer.FAIR_PACE //= arguments.slow
+    network_members.PATIENCE_SECONDS *= arguments.slow
     parts = [part for part in arguments.only if part not in arguments.skip]
     lab.check()
     if "small" in parts and not record_payloads.patch_path(arguments.payloads).exists():
