@@ -128,7 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="overlap or crowd; by default both")
     parser.add_argument("--rounds", type=int, default=5, help=f"measured, after {WARM_UP} that are not")
-    parser.add_argument("--trainers", type=int, nargs="+", default=[4, 32, 64], help="for crowd")
+    parser.add_argument("--trainers", type=int, nargs="+", default=[4, 32], help="for crowd")
     options = parser.parse_args()
     parts = {
         "overlap": lambda: overlap(options.rounds),

@@ -70,7 +70,7 @@ def invented(net, identity=None, invited=True, **fields):
 class Network:
     """A run whose one voter is its bootstrap."""
 
-    def __init__(self, folder, codec=CODEC):
+    def __init__(self, folder, codec=CODEC, dithered=False):
         use_own_ports()
         self.folder, self.owner = folder, Identity(secrets.token_bytes(32))
         self._tasks, self._sockets = {}, ExitStack()
@@ -82,9 +82,9 @@ class Network:
                 codec=codec,
                 owner=self.owner.id,
                 model=model,
-                settings=Settings(slack_seconds=0.0),
+                settings=Settings(slack_seconds=0.0, **({"exchange": "dither"} if dithered else {})),
                 voters=(voter,),
-                verifiers=(),
+                verifiers=(voter,) if dithered else (),
                 max_contribution=10**7,
             )
             self.run = Run.open(SignedSpec.by(self.owner, spec))

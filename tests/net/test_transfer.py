@@ -15,7 +15,7 @@ from pulse_swarm.protocol.dealing import Deal, Dealt
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage import payloads as store
-from tests.net.swarms import CHUNK, connect, eventually, fetch, payload, put
+from tests.net.swarms import CHUNK, Network, connect, eventually, fetch, payload, put
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 DATA = payload(23.5)
@@ -307,3 +307,25 @@ async def test_a_quick_run_of_downloads_leaves_an_idle_donor_its_streams(net, ca
         await fetch(peer, put(net.bootstrap, b"%d" % number), idle)
     reply = await peer.client.call(idle.identity.id, GetChunk(payload=ref, index=0), Chunk)
     assert reply.data == b"x"
+
+
+async def test_a_dithered_hub_asks_other_members_only_when_the_author_fails_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "STUCK_SECONDS", 60)
+    net, asked = Network(tmp_path, dithered=True), []
+    answer = transfer.Transfer.answer_have
+
+    def counted(self, peer, request):
+        asked.append(self)
+        return answer(self, peer, request)
+
+    monkeypatch.setattr(transfer.Transfer, "answer_have", counted)
+    try:
+        await net.start_bootstrap()
+        hub, (author, other) = net.bootstrap, await net.several(2)
+        await eventually(lambda: len(hub.mesh.members()) == 2)
+        assert await fetch(hub, put(author, DATA), author) == DATA
+        assert set(asked) == {author.transfer}
+        monkeypatch.setattr(download, "STUCK_SECONDS", 0.2)
+        assert await fetch(hub, put(other, b"passed on"), author) == b"passed on"
+    finally:
+        await net.close()

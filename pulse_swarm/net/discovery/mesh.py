@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
 
 from pulse_swarm.concurrency import BackgroundTasks, Signal
 from pulse_swarm.errors import PulseError
@@ -27,6 +29,16 @@ DISTRUST_SECONDS = 60.0
 
 class Remembered(Message):
     addresses: tuple[Text, ...]
+
+
+@lru_cache(maxsize=4096)  # every member's addresses are looked at each second
+def _dialable(text: str, loopback: bool) -> Address | None:
+    """A peer that joined on loopback dials nothing else, and any other peer nothing on its own machine."""
+    with suppress(PulseError):
+        address = Address.parse(text)
+        if (address.is_loopback if loopback else address.is_elsewhere) and address.port:
+            return address
+    return None
 
 
 class Mesh:
@@ -55,14 +67,7 @@ class Mesh:
         self.changed = Signal()
 
     def _parse(self, texts: Iterable[str]) -> list[Address]:
-        """A peer that joined on loopback dials nothing else, and any other peer nothing on its own machine."""
-        addresses = []
-        for text in texts:
-            with suppress(PulseError):
-                address = Address.parse(text)
-                if (address.is_loopback if self._loopback else address.is_elsewhere) and address.port:
-                    addresses.append(address)
-        return addresses
+        return [address for text in texts if (address := _dialable(text, self._loopback))]
 
     def addresses(self, peer: bytes) -> list[Address]:
         presence = self._roster.get(peer)
@@ -113,16 +118,12 @@ class Mesh:
             while True:
                 await self._refresh()
                 hubs = self.hubs()
-                others = [
-                    signed.signer
-                    for signed in self._roster.present()
-                    if signed.body.addresses and signed.signer not in (self._peer, *hubs)
-                ]
-                room = NEIGHBOURS - len(self.connected.intersection(others))
-                random.shuffle(others)
+                others = {signed.signer for signed in self._roster.present() if signed.body.addresses}
+                others -= {self._peer, *hubs}
+                room = max(0, NEIGHBOURS - len(self.connected & others))
                 for peer in filter(self._is_due, hubs):
                     self._dials.start(peer, self._dial, peer, 4)
-                for peer in list(filter(self._is_due, others))[: max(0, room)]:
+                for peer in islice(filter(self._is_due, random.sample(list(others), len(others))), room):
                     self._dials.start(peer, self._dial, peer, 120)
                 self._remember(hubs)
                 self._retry = {
@@ -181,15 +182,20 @@ class Mesh:
 
     # What downloads ask
 
-    def donors(self, hints: frozenset[bytes]) -> list[bytes]:
-        """Connected peers, best first: two that should hold it, two bootstraps, then the rest."""
+    def donors(self, hints: frozenset[bytes], stuck: bool = False) -> list[bytes]:
+        """Connected peers, best first: two that should hold it, two bootstraps, then the rest.
+
+        Trainers of a dithered run do not fetch each other's contributions. A hub fetches them all, and would
+        spend most of its time asking those who have nothing, so it leaves the rest alone unless it is stuck.
+        """
         now = time.monotonic()
         self._distrusted = {peer: until for peer, until in self._distrusted.items() if until > now}
         peers = list(self.connected - self._distrusted.keys())
         random.shuffle(peers)
         hinted = [peer for peer in peers if peer in hints]
         hubs = [peer for peer in peers if self.is_bootstrap(peer) or peer in self._chain.voters]
-        members = [peer for peer in peers if self._roster.get(peer)]
+        narrow = hinted and not stuck and self._chain.run.spec.is_dithered and self.is_hub(self._peer)
+        members = [] if narrow else [peer for peer in peers if self._roster.get(peer)]
         return list(dict.fromkeys(hinted[:2] + hubs[:2] + hinted[2:4] + members + hinted + hubs))
 
     def is_spared(self, peer: bytes) -> bool:

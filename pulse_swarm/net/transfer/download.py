@@ -36,6 +36,7 @@ CHUNK_SECONDS = 30.0  # and a second more for each SLOWEST bytes
 SLOWEST = 50_000
 SECOND_TRY_SECONDS = 1.0  # a chunk in flight for this long may also be asked of another donor
 INSIST_SECONDS = 1.0
+STUCK_SECONDS = 5.0  # without a chunk, after which every peer is worth asking
 HEAD_START_SECONDS = 0.05  # for other donors to say what they hold before a bootstrap is used
 SPARE_SECONDS = 0.5  # for them to show their pace before a bootstrap makes up for it
 # A chunk that is dealt to another peer takes some hops to come, so larger payloads wait longer for it.
@@ -151,7 +152,7 @@ class Download:
                 donor.task.result()
         waiting = [
             peer
-            for peer in self._peers.donors(self.hints)
+            for peer in self._peers.donors(self.hints, self.stalled() > STUCK_SECONDS)
             if peer not in self._donors and self._rested.get(peer, 0) < now
         ]
         waiting.sort(key=lambda peer: self._rested.get(peer, 0))
