@@ -29,6 +29,7 @@ from pulse_swarm.storage.home import Home
 
 FOLDER = "PULSE_BENCH_PLAN_FOLDER"
 WARM_UP = 2  # rounds, in which kernels compile and error buffers fill
+CLOSING = 1  # a run's last round, in which a dithered trainer has no next one to step for
 TOLERANCE = 0.25
 WIDTH = 52_000
 
@@ -99,14 +100,15 @@ def train(folder: Path, options: argparse.Namespace) -> tuple[list[Child], list[
 
 def compare(folder: Path, options: argparse.Namespace) -> bool:
     trainers, (sent, received) = train(folder, options)
+    rounds = range(WARM_UP + 1, WARM_UP + options.rounds + 1)
     events = [
-        event for trainer in trainers for event in trainer.events("trained") if event["round"] > WARM_UP
+        event for trainer in trainers for event in trainer.events("trained") if event["round"] in rounds
     ]
     home = Home(folder / "run")
     run = home.run()
     assert run
     history = History(home.log, run)
-    versions = [history.version(round) for round in range(WARM_UP + 1, WARM_UP + options.rounds + 1)]
+    versions = [history.version(round) for round in rounds]
     patches = [inspect((home.payloads / each.patch.id.hex()).read_bytes()) for each in versions if each]
 
     def mean(key: str) -> float:
@@ -169,7 +171,7 @@ def main() -> None:
                 "model": options.model or str(widened_model(folder / "model")),
                 "lr": 5e-6 if options.model else 5e-7,
                 "exchange": options.exchange,
-                "rounds": WARM_UP + options.rounds,
+                "rounds": WARM_UP + options.rounds + CLOSING,
                 "start_trainers": options.trainers,
             }
             found_run(folder / "run", load_config(None, {**SETTINGS, **chosen}))
