@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from pulse_swarm.errors import PulseError
 
 if TYPE_CHECKING:
-    from pulse_swarm.own_loop.callback import SwarmCallback
-    from pulse_swarm.own_loop.optimizer import SwarmOptimizer
-    from pulse_swarm.own_loop.publisher import Publisher
+    from pulse_swarm.integrations.callback import SwarmCallback
+    from pulse_swarm.integrations.optimizer import SwarmOptimizer
+    from pulse_swarm.integrations.publisher import Publisher
     from pulse_swarm.sync import (
         Patch,
         PatchError,
@@ -41,9 +41,9 @@ __all__ = [
     "prepare",
 ]
 _MODULES = {
-    "Publisher": "pulse_swarm.own_loop.publisher",
-    "SwarmOptimizer": "pulse_swarm.own_loop.optimizer",
-    "SwarmCallback": "pulse_swarm.own_loop.callback",
+    "Publisher": "pulse_swarm.integrations.publisher",
+    "SwarmOptimizer": "pulse_swarm.integrations.optimizer",
+    "SwarmCallback": "pulse_swarm.integrations.callback",
 }
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from pulse_swarm.net import joining
+from pulse_swarm.node import joining
 
 _ALL = joining.PORTS
 

@@ -12,11 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pulse_kernels import backend_bits, cut, gate, outer
+from pulse_kernels import backend_bits, gate, outer, quantize
 from pulse_kernels.backend_bits import Difference
-from pulse_kernels.cut import Cut
 from pulse_kernels.gate import GateRule, Selection, Sparse
 from pulse_kernels.outer import OuterRule
+from pulse_kernels.quantize import Quantized
 
 logger = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ PROBE_LENGTHS = (2243, 2256)
 
 @dataclass(frozen=True)
 class Backend:
-    """One implementation of each kernel. `gate`, `cut`, `outer` and `backend_bits` say what they compute."""
+    """One implementation of each kernel. `gate`, `quantize`, `outer` and `backend_bits` say what they compute."""
 
     name: str
     finite: Callable[[Tensor], bool]
     absorb: Callable[[Tensor, Tensor, Tensor], None]
     select: Callable[[Tensor, Tensor, Tensor | None, GateRule], Selection]
     settle: Callable[[Tensor, Tensor, Tensor | None, GateRule], None]
-    cut: Callable[[Tensor, Tensor, int], Cut]
+    quantize: Callable[[Tensor, Tensor, int], Quantized]
     add: Callable[[Tensor, Sparse], None]
     step: Callable[[Tensor, Tensor, Tensor, Iterable[Sparse], OuterRule], None]
     checksum: Callable[[Tensor, Tensor], int]
@@ -43,26 +43,26 @@ class Backend:
 
 
 def _assemble(
-    name: str, gating: ModuleType, cutting: ModuleType, stepping: ModuleType, bits: ModuleType
+    name: str, gating: ModuleType, quantizing: ModuleType, stepping: ModuleType, bits: ModuleType
 ) -> Backend:
-    gates = gating.finite, gating.absorb, gating.select, gating.settle, cutting.cut
+    gates = gating.finite, gating.absorb, gating.select, gating.settle, quantizing.quantize
     return Backend(name, *gates, stepping.add, stepping.step, stepping.checksum, bits.diff, bits.scatter)
 
 
-REFERENCE = _assemble("torch", gate, cut, outer, backend_bits)
+REFERENCE = _assemble("torch", gate, quantize, outer, backend_bits)
 
 
 def load(name: str) -> Backend:
     """The backend called "numba", "triton" or "torch", unchecked."""
     if name == "numba":
-        from pulse_kernels import cut_numba, gate_numba, outer_numba
+        from pulse_kernels import gate_numba, outer_numba, quantize_numba
 
         # On the CPU the patch codec has its own diff and scatter, fused with its coder.
-        return _assemble(name, gate_numba, cut_numba, outer_numba, backend_bits)
+        return _assemble(name, gate_numba, quantize_numba, outer_numba, backend_bits)
     if name == "triton":
-        from pulse_kernels import triton_bits, triton_cut, triton_gate, triton_outer
+        from pulse_kernels import triton_bits, triton_gate, triton_outer, triton_quantize
 
-        return _assemble(name, triton_gate, triton_cut, triton_outer, triton_bits)
+        return _assemble(name, triton_gate, triton_quantize, triton_outer, triton_bits)
     return {"torch": REFERENCE}[name]
 
 
@@ -127,7 +127,7 @@ def _probe(backend: Backend, device: torch.device, length: int) -> dict[str, lis
     results = {"finite": raw(backend.finite(local), backend.finite(local / 0))}
     chosen = backend.select(theta, error, local, rule)
     results["select"] = raw(*chosen)
-    results["cut"] = raw(*backend.cut(before, theta, 127))
+    results["quantize"] = raw(*backend.quantize(before, theta, 127))
     backend.settle(theta, error, local, rule)
     results["settle"] = raw(error)
     backend.absorb(theta, error, local)

@@ -10,12 +10,12 @@ from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
 from pulse_swarm.node.config import PeerConfig, read_join
-from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.storage.home import PRIVATE, Home
+from pulse_swarm.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 

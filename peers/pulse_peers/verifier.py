@@ -8,10 +8,10 @@ from pulse_swarm.node import memory
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.run_task import refuse_publishing
-from pulse_swarm.node.trainer.building import build_outer_state
-from pulse_swarm.node.trainer.taking_part import finish
-from pulse_swarm.node.verifier import verify_round
 from pulse_swarm.protocol.identity import peer_name
+from pulse_swarm.trainer.building import build_outer_state
+from pulse_swarm.trainer.lifecycle import finish
+from pulse_swarm.verifier.verifier import verify_round
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from pulse_swarm.sync import PatchError
 from pulse_swarm.sync.chain import PatchChain
 from pulse_swarm.sync.checkpoint import map_patch
 from pulse_swarm.sync.hashing import block_hash, combine
-from pulse_swarm.sync.layout import Block, Bytes, Source
+from pulse_swarm.sync.layout import Block, BlockSource, Bytes
 from pulse_swarm.sync.shards import FileSource
 
 
@@ -23,7 +23,7 @@ def as_floats(words: Words) -> NDArray[np.float32]:
     return (words.astype(np.uint32) << 16).view(np.float32)
 
 
-class Change(NamedTuple):
+class BlockUpdate(NamedTuple):
     """A block's new words. With no positions, every one of them."""
 
     positions: Ints | None
@@ -37,26 +37,26 @@ class Change(NamedTuple):
         return Sparse(self.positions, moved)
 
 
-def from_patches(base: Source, held: bytes, patches: Sequence[Path], digest: bytes) -> list[Change]:
+def from_patches(base: BlockSource, held: bytes, patches: Sequence[Path], digest: bytes) -> list[BlockUpdate]:
     """The change to each block of `base`, whose digest is `held`. Raises PatchError unless it leads to `digest`."""
     if not patches and held == digest:
-        return [Change(np.empty(0, np.int32), np.empty(0, np.uint16))] * len(base.layout.blocks)
+        return [BlockUpdate(np.empty(0, np.int32), np.empty(0, np.uint16))] * len(base.layout.blocks)
     chain = PatchChain(base, [map_patch(path) for path in patches], [str(path) for path in patches])
     _require_digest(chain.result, digest, "the patches lead to")
 
-    def visit(block: Block, new: Bytes, changed: Ints | None) -> Change:
+    def visit(block: Block, new: Bytes, changed: Ints | None) -> BlockUpdate:
         # A chain may list an entry more than once.
         return _change(base.read(block), new, changed if len(patches) == 1 else None)
 
     return [change for _, change in chain.replay(held, visit)]
 
 
-def from_anchor(base: Source, anchor: Path, digest: bytes) -> list[Change]:
+def from_anchor(base: BlockSource, anchor: Path, digest: bytes) -> list[BlockUpdate]:
     with FileSource(anchor) as source:
         if source.layout.specs != base.layout.specs:
             raise PatchError(f"{anchor} does not hold this model's BF16 weights; fetch the anchor again")
 
-        def visit(block: Block) -> tuple[bytes, Change]:
+        def visit(block: Block) -> tuple[bytes, BlockUpdate]:
             new = source.read(block)
             return block_hash(new), _change(base.read(block), new, None)
 
@@ -65,14 +65,14 @@ def from_anchor(base: Source, anchor: Path, digest: bytes) -> list[Change]:
     return [change for _, change in visited]
 
 
-def _change(old: Bytes, new: Bytes, positions: Ints | None) -> Change:
+def _change(old: Bytes, new: Bytes, positions: Ints | None) -> BlockUpdate:
     words = new.view(np.uint16)
     if positions is None:
         positions = find_changes(old.view(np.uint16), words)[0]
     # A list of changes must not take more memory than the block.
     if 3 * len(positions) > len(words):
-        return Change(None, words.copy())
-    return Change(positions, words.take(positions))
+        return BlockUpdate(None, words.copy())
+    return BlockUpdate(positions, words.take(positions))
 
 
 def _require_digest(actual: bytes, expected: bytes, what: str) -> None:

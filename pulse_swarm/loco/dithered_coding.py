@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from pulse_kernels import cut, tally
+from pulse_kernels import accumulate, quantize
 from pulse_kernels.blocks import BF16_SHIFT, decode_classes, encode_classes, padded
 from pulse_kernels.ranks import Ints, Longs, Words
 from pulse_swarm.loco.header import BadContribution
@@ -17,7 +17,7 @@ from pulse_swarm.loco.settings import RoundSettings
 
 def top_exponent(settings: RoundSettings) -> int:
     """The base exponent from which on weights have the largest step."""
-    return settings.floor_exponent + cut.SPACING_BIAS + cut.DEPTH
+    return settings.floor_exponent + quantize.SPACING_BIAS + quantize.DEPTH
 
 
 def count_limits(settings: RoundSettings, steps: int) -> Ints:
@@ -26,23 +26,25 @@ def count_limits(settings: RoundSettings, steps: int) -> Ints:
     A weight at its cell's edge crosses it with the least movement, so one step is always allowed.
     """
     if settings.step_bound is None:
-        return np.full(cut.DEPTH + 1, cut.MAX_COUNT, np.int32)
+        return np.full(quantize.DEPTH + 1, quantize.MAX_COUNT, np.int32)
     bound = Fraction(settings.step_bound) * max(steps, settings.inner_steps) / settings.inner_steps
     floors = bound // Fraction(2) ** settings.floor_exponent
-    limits = [min(1 + (floors >> cut.DEPTH - index), cut.MAX_COUNT) for index in range(cut.DEPTH + 1)]
+    limits = [
+        min(1 + (floors >> quantize.DEPTH - index), quantize.MAX_COUNT) for index in range(quantize.DEPTH + 1)
+    ]
     return np.array(limits, np.int32)
 
 
 def encode_counts(base: Words, top: int, positions: Ints, counts: Ints) -> bytes:
     if not len(positions):
         return b""
-    sizes = np.bincount(cut.classes(base[positions], top), minlength=cut.DEPTH + 1)
+    sizes = np.bincount(quantize.classes(base[positions], top), minlength=quantize.DEPTH + 1)
     starts = np.concatenate([[0], sizes.cumsum()])
     if coded := encode_classes(padded(base), BF16_SHIFT, top, starts, positions, counts, len(base)):
         return coded
     every = np.zeros(len(base), np.int8)
     every[positions] = counts
-    return every[np.argsort(cut.classes(base, top), kind="stable")].tobytes()
+    return every[np.argsort(quantize.classes(base, top), kind="stable")].tobytes()
 
 
 def decode_counts(data: bytes, top: int, firsts: Longs, limits: Ints) -> tuple[Ints, int]:
@@ -54,8 +56,8 @@ def decode_counts(data: bytes, top: int, firsts: Longs, limits: Ints) -> tuple[I
         return np.empty(0, np.int32), 0
     starts, ranks, counts = _by_class(data, top, firsts)
     entries = np.empty(starts[-1], np.int32)
-    norm = tally.pack(starts, ranks, counts, firsts, limits, entries)
-    if norm == tally.TOO_LARGE:
+    norm = accumulate.pack(starts, ranks, counts, firsts, limits, entries)
+    if norm == accumulate.TOO_LARGE:
         raise BadContribution("a value is past the bound")
     if norm <= 0:
         raise BadContribution("malformed: a block does not fit its base")

@@ -13,7 +13,7 @@ from statistics import median_high
 import numpy as np
 from torch import Tensor
 
-from pulse_kernels import tally
+from pulse_kernels import accumulate
 from pulse_kernels.gate import Sparse
 from pulse_kernels.pool import map_ordered, scratch
 from pulse_kernels.ranks import Ints, Longs
@@ -136,7 +136,7 @@ class DitheredSum:
     def _add_block(self, index: int) -> tuple[Longs, dict[bytes, str]]:
         """Each sender's norm, entries and dot product of signs, and the faults."""
         block = self._blocks[index]
-        firsts = tally.first_slots(block.words(self._base), self._top)
+        firsts = accumulate.first_slots(block.words(self._base), self._top)
         counts, signs = block.of(self._counts).numpy(), SignSum(block.stop - block.start)
         counts.fill(0)
         figures, faults = np.zeros((len(self.senders), 3), np.int64), {}
@@ -147,7 +147,7 @@ class DitheredSum:
                 faults[sender.peer] = str(fault)
                 continue
             if sender.counts:
-                tally.add_counts(entries, counts)
+                accumulate.add_counts(entries, counts)
             signs.add(row, entries, sender.counts)
             figures[row, :2] = norm, len(entries)
         for row, dot in signs.dots(lambda row: self.senders[row].decode(index, firsts)[0]).items():
@@ -170,15 +170,15 @@ class DitheredSum:
     def block(self, index: int) -> Sparse:
         """The sum of count times step times scale. It lasts until this thread asks for another block."""
         base = self._blocks[index].words(self._base)
-        firsts = tally.first_slots(base, self._top)
+        firsts = accumulate.first_slots(base, self._top)
         # Counts that may have overflowed are of no use, and every contribution is added again.
         added = FULL if sum(int(sender.limits[-1]) for sender in self.senders) < 2**15 else 0
         sums, values = scratch("sums", len(base), np.int32), scratch("sum values", len(base), np.float32)
         np.multiply(self._blocks[index].of(self._counts).numpy(), np.int32(added), out=sums)
         for sender in self.counted:
             if sender.scale != added:
-                tally.add_scaled(sender.decode(index, firsts)[0], sender.scale - added, sums)
-        tally.spread(base, self._top, firsts, sums, values)
+                accumulate.add_scaled(sender.decode(index, firsts)[0], sender.scale - added, sums)
+        accumulate.spread(base, self._top, firsts, sums, values)
         return Sparse(None, values)
 
 

@@ -13,7 +13,7 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
-from pulse_kernels import backend, cut
+from pulse_kernels import backend, quantize
 from pulse_kernels.gate import Sparse
 from pulse_kernels.outer import check_term
 from pulse_kernels.pool import map_all, map_ordered
@@ -70,7 +70,7 @@ class DitheredWeights:
         self._flight: _Flight | None = None
         self._sent: Entries = {}
         self._last_patch: Entries = {}
-        self._prepared: tuple[tuple[bytes, bytes], list[base_changes.Change]] | None = None
+        self._prepared: tuple[tuple[bytes, bytes], list[base_changes.BlockUpdate]] | None = None
 
     def scatter(self, settings: RoundSettings, seed: int | None = None) -> None:
         """Start afresh: put each weight at a random place within half a step of its base.
@@ -84,7 +84,7 @@ class DitheredWeights:
             base = block.words(self.base)
             # A little short of the edges, so that rounding to FP32 takes no weight across one.
             offsets = (np.random.default_rng(seeds[index]).random(len(base), np.float32) - 0.5) * (1 - 2**-13)
-            offsets *= cut.class_steps(top).take(cut.classes(base, top))
+            offsets *= quantize.class_steps(top).take(quantize.classes(base, top))
             self._live(block).copy_(torch.from_numpy(offsets + base_changes.as_floats(base)))
 
         synchronize(self._weights)
@@ -110,16 +110,16 @@ class DitheredWeights:
         top, limits = top_exponent(settings), count_limits(settings, steps)
 
         def code(block: Span) -> tuple[Sparse, int, bytes]:
-            positions, counts, finite = self._kernels[block.name].cut(
+            positions, counts, finite = self._kernels[block.name].quantize(
                 block.of(self.base), self._live(block), top
             )
             if not finite:
                 raise NonFiniteError(block.name)
             base = block.words(self.base)
-            classes = cut.classes(base.take(positions), top)
+            classes = quantize.classes(base.take(positions), top)
             limit = limits.take(classes)
             allowed = np.minimum(np.maximum(counts, -limit), limit)
-            values = allowed.astype(np.float32) * cut.class_steps(top).take(classes)
+            values = allowed.astype(np.float32) * quantize.class_steps(top).take(classes)
             data = encode_counts(base, top, positions, allowed)
             return Sparse(positions, values), int(np.count_nonzero(allowed != counts)), data
 
@@ -159,7 +159,9 @@ class DitheredWeights:
         changes = base_changes.from_anchor(TensorSource(self.base), anchor, digest)
         self._merge(changes, round, digest, single=False)
 
-    def _merge(self, changes: Sequence[base_changes.Change], round: int, digest: bytes, single: bool) -> None:
+    def _merge(
+        self, changes: Sequence[base_changes.BlockUpdate], round: int, digest: bytes, single: bool
+    ) -> None:
         """Move the weights along with the base, which now holds what was sent and what was guessed."""
         flight, patch, self._prepared = self._flight, Entries(), None
 

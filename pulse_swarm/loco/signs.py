@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pulse_kernels import tally
+from pulse_kernels import accumulate
 from pulse_kernels.gate import Sparse
 from pulse_kernels.pool import scratch
 from pulse_kernels.ranks import Ints
@@ -14,7 +14,7 @@ KEPT_ENTRIES = 1 << 23
 
 
 def packed_signs(entries: Sparse) -> Ints:
-    """The signs of values, packed as `tally` packs counts."""
+    """The signs of values, packed as `accumulate` packs counts."""
     positions, values = entries
     if positions is None:
         positions = np.flatnonzero(values).astype(np.int32)
@@ -33,13 +33,13 @@ class SignSum:
 
     def add(self, row: int, entries: Ints, summed: bool = True) -> None:
         if summed:
-            tally.add_signs(entries, self._signs)
+            accumulate.add_signs(entries, self._signs)
         self._room -= len(entries)
         self._kept[row] = entries if self._room >= 0 else None
 
     def dots(self, decode_again: Callable[[int], Ints]) -> dict[int, int]:
         """Each row's dot product with the sum."""
         return {
-            row: tally.dot_signs(decode_again(row) if entries is None else entries, self._signs)
+            row: accumulate.dot_signs(decode_again(row) if entries is None else entries, self._signs)
             for row, entries in self._kept.items()
         }

@@ -36,7 +36,7 @@ class UnmappableError(PulseError):
         )
 
 
-class Source(BaseModel):
+class StoredTensors(BaseModel):
     shape: Shape
     parts: dict[str, Shape]
     """The stored tensors whose entries, one tensor after another, are the parameter's."""
@@ -44,7 +44,7 @@ class Source(BaseModel):
 
 class CheckpointMap(BaseModel):
     version: Literal[1] = 1
-    parameters: dict[str, Source]
+    parameters: dict[str, StoredTensors]
     copies: dict[str, str]
     """Stored tensors that repeat another, as a tied head does that was saved too."""
 
@@ -57,7 +57,9 @@ class CheckpointMap(BaseModel):
             finder = _Finder(stored)
             parts = {name: finder.take(name, tensor) for name, tensor in base.items()}
         parameters = {
-            name: Source(shape=tuple(base[name].shape), parts={p: tuple(stored[p].shape) for p in found})
+            name: StoredTensors(
+                shape=tuple(base[name].shape), parts={p: tuple(stored[p].shape) for p in found}
+            )
             for name, found in parts.items()
         }
         used = {part for found in parts.values() for part in found}

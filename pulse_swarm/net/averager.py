@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pulse_swarm.net.limits import GOSSIP_PER_SECOND, Rates
 from pulse_swarm.net.log.replication import topic
-from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.presence import LeftOut, Offer, SignedOffer, State
 from pulse_swarm.protocol.records import MAX_ENTRIES, Commit, Snapshot, Version
 from pulse_swarm.protocol.spec import Ref
@@ -43,7 +43,7 @@ class SparseAverager:
         return await self.commit(offer.round)
 
     def deadline(self, round: int) -> float:
-        return 0.0 if self._chain.round >= round else self._swarm.check_ins.deadline(round)
+        return 0.0 if self._chain.round >= round else self._swarm.heartbeats.deadline(round)
 
     async def commit(self, round: int) -> Commit:
         await self._swarm.changed.until(lambda: self._chain.round >= round)
@@ -69,7 +69,7 @@ class SparseAverager:
 
     def _is_far_behind(self) -> bool:
         """Such a peer needs all of its link for older rounds. A bootstrap fetches for others."""
-        return self._swarm.check_ins.presence.state == "catching up" and self._swarm.role != "bootstrap"
+        return self._swarm.heartbeats.presence.state == "catching up" and self._swarm.role != "bootstrap"
 
     def is_attester(self) -> bool:
         return self._swarm.identity.id in self._chain.attesters
@@ -82,7 +82,7 @@ class SparseAverager:
         self._swarm.update(snapshot=snapshot)
 
     def report_left_out(self, left_out: Sequence[LeftOut]) -> None:
-        self._swarm.update(left_out=(*self._swarm.check_ins.presence.left_out, *left_out)[-8:])
+        self._swarm.update(left_out=(*self._swarm.heartbeats.presence.left_out, *left_out)[-8:])
 
     def pin(self, payloads: Callable[[], Iterable[Ref]]) -> None:
         self._swarm.archive.pins.append(payloads)

@@ -5,8 +5,8 @@ import random
 from contextlib import suppress
 
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
-from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.net.transport.rpc import PeerFailure, Refused
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.requests import Refusal, Welcome
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, SignedRollouts

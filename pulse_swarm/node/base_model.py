@@ -20,7 +20,7 @@ from pulse_swarm.sync import Weights, digest
 from pulse_swarm.sync.checkpoint import read_checkpoint
 
 if TYPE_CHECKING:
-    from pulse_swarm.net.swarm import Swarm
+    from pulse_swarm.node.swarm import Swarm
 
 log = logging.getLogger(__name__)
 

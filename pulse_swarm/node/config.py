@@ -14,16 +14,16 @@ import platformdirs
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
-from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Role
 from pulse_swarm.storage.home import Home, read_key
+from pulse_swarm.telemetry.metrics import Metrics
 from pulse_swarm.text import decode_text
 
 if TYPE_CHECKING:
-    from pulse_swarm.net.swarm import Swarm
+    from pulse_swarm.node.swarm import Swarm
 
 MAX_CODE_BYTES = 1 << 16
 
@@ -75,7 +75,7 @@ class PeerConfig:
     async def join(self, role: Role | None) -> AsyncIterator["Swarm"]:
         with ExitStack() as stack:
             stack.enter_context(self.metrics.opened())
-            from pulse_swarm.net.joining import (
+            from pulse_swarm.node.joining import (
                 join,
             )  # Hivemind takes seconds to import; bad input fails first
 
@@ -83,9 +83,9 @@ class PeerConfig:
             async with join(self.code, Home(home), role, self.options) as swarm:
                 self.metrics.attach(swarm)
                 if role:
-                    from pulse_swarm.node.keeper import Keeper
+                    from pulse_swarm.retention.archive import VersionArchive
 
-                    Keeper(swarm).start()
+                    VersionArchive(swarm).start()
                 if role not in (None, "verifier") and swarm.run.spec.is_dithered:
                     swarm.spawn(_verify_once_named(swarm, self.metrics))
                 yield swarm
@@ -94,8 +94,8 @@ class PeerConfig:
 async def _verify_once_named(swarm: "Swarm", metrics: Metrics) -> None:
     """A dithered run may name a peer of any role as a verifier, at its start or later."""
     await swarm.changed.until(lambda: swarm.identity.id in swarm.chain.verifiers)
-    await compute(import_module, "pulse_swarm.node.verifier")
-    from pulse_swarm.node.verifier import verify_beside
+    await compute(import_module, "pulse_swarm.verifier.verifier")
+    from pulse_swarm.verifier.verifier import verify_beside
 
     await verify_beside(swarm, metrics)
 

@@ -11,25 +11,25 @@ DITHERED_PARKED_BYTES_PER_PARAMETER = 14  # the sealed weights, the master weigh
 
 
 @dataclass(frozen=True)
-class Needs:
+class DiskNeeds:
     least_disk: int  # with --max-disk
     disk: int
 
 
 NEEDS = {
     # The model (2), the log and snapshots, and what a clean stop saves.
-    "trainer": Needs(14, 2 + DISK_BYTES_PER_PARAMETER + PARKED_BYTES_PER_PARAMETER),
+    "trainer": DiskNeeds(14, 2 + DISK_BYTES_PER_PARAMETER + PARKED_BYTES_PER_PARAMETER),
     # The model, two anchors, two more while one is built, and the patches between them.
-    "inference": Needs(6, 20),
-    "bootstrap": Needs(DISK_BYTES_PER_PARAMETER, DISK_BYTES_PER_PARAMETER),
+    "inference": DiskNeeds(6, 20),
+    "bootstrap": DiskNeeds(DISK_BYTES_PER_PARAMETER, DISK_BYTES_PER_PARAMETER),
 }
 # The model, two anchors, the patches on both sides of the newer one, and what a clean stop saves.
-DITHERED_TRAINER = Needs(6, 10 + DITHERED_PARKED_BYTES_PER_PARAMETER)
+DITHERED_TRAINER = DiskNeeds(6, 10 + DITHERED_PARKED_BYTES_PER_PARAMETER)
 # The model, the log and the snapshots that it makes.
-VERIFIER = Needs(14, 2 + DISK_BYTES_PER_PARAMETER)
+VERIFIER = DiskNeeds(14, 2 + DISK_BYTES_PER_PARAMETER)
 
 
-def disk_needs(role: str, dithered: bool, verifying: bool = False) -> Needs:
+def disk_needs(role: str, dithered: bool, verifying: bool = False) -> DiskNeeds:
     """Without mapped files. `verifying` is for a peer of another role that the run names as a verifier."""
     if role == "verifier":
         return VERIFIER
@@ -37,7 +37,7 @@ def disk_needs(role: str, dithered: bool, verifying: bool = False) -> Needs:
     if not verifying or role == "bootstrap":  # which holds all that a verifier stores
         return own
     parked = DITHERED_PARKED_BYTES_PER_PARAMETER if role == "trainer" else 0
-    return Needs(max(own.least_disk, VERIFIER.least_disk), VERIFIER.disk + parked)
+    return DiskNeeds(max(own.least_disk, VERIFIER.least_disk), VERIFIER.disk + parked)
 
 
 def parked_bytes(dithered: bool) -> int:

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.anchors import built, store_anchor
 from pulse_swarm.node.base_model import BaseModel
 from pulse_swarm.node.held_weights import Holder
 from pulse_swarm.node.lag import Lag
-from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at, local_plan, plans, require_plans
 from pulse_swarm.sync import PatchError
 from pulse_swarm.sync.checkpoint import read_checkpoint
+from pulse_swarm.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 

@@ -25,7 +25,7 @@ PROMPT_TOKENS = 256
 ENOUGH_ROWS = 128  # to keep a GPU busy
 
 
-class Needs(NamedTuple):
+class MemoryNeeds(NamedTuple):
     gpu: int
     host: int
     disk: int
@@ -65,7 +65,7 @@ class Workload:
             token_bytes=BF16 * cached or self.token_bytes,
         )
 
-    def needs(self, arrangement: Arrangement | None, optimizer: str, place: Place) -> Needs:
+    def needs(self, arrangement: Arrangement | None, optimizer: str, place: Place) -> MemoryNeeds:
         """`arrangement` is None on a CPU. `place` is the outer state's, or in a dithered run its BF16 base's."""
         half, whole = BF16 * self.parameters, FP32 * self.parameters
         state = whole + OPTIMIZER[optimizer] * self.parameters
@@ -82,7 +82,7 @@ class Workload:
         gpu, host, disk = (
             own + int(size * self.parameters) for own, size in zip(learner, self._outer(place), strict=True)
         )
-        return Needs(gpu, host + WORKING_BYTES, disk)
+        return MemoryNeeds(gpu, host + WORKING_BYTES, disk)
 
     def sampling_bytes(self, arrangement: Arrangement, optimizer: str, place: Place) -> int:
         """On the GPU, while it samples a whole step at once. It holds no gradients then."""
@@ -110,15 +110,15 @@ def outer_sizes(state: int) -> dict[Place, tuple[int, int, int]]:
     }
 
 
-def serving_needs(parameters: int, on_gpu: bool) -> Needs:
+def serving_needs(parameters: int, on_gpu: bool) -> MemoryNeeds:
     """A CPU holds FP32 weights. A GPU holds BF16 ones, and the host a copy of them."""
     size = (BF16 if on_gpu else FP32) * parameters + WORKING_BYTES
-    return Needs(size if on_gpu else 0, size, 0)
+    return MemoryNeeds(size if on_gpu else 0, size, 0)
 
 
-def verifying_needs(parameters: int) -> Needs:
+def verifying_needs(parameters: int) -> MemoryNeeds:
     """Of a verifier whose state lies on disk, as it does in a peer that has another role."""
-    return Needs(0, CODING * parameters + WORKING_BYTES, VERIFIER_BYTES_PER_PARAMETER * parameters)
+    return MemoryNeeds(0, CODING * parameters + WORKING_BYTES, VERIFIER_BYTES_PER_PARAMETER * parameters)
 
 
 def card_bytes(needed: int) -> int:

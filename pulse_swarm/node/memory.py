@@ -17,7 +17,14 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.devices import free_gpu_memory, limit_gpu_memory, pick_device, require_working
 from pulse_swarm.models.driver import torch_remedy
 from pulse_swarm.node.footprint import REPLICA as REPLICA
-from pulse_swarm.node.footprint import WORKING_BYTES, Needs, Workload, card_bytes, outer_sizes, serving_needs
+from pulse_swarm.node.footprint import (
+    WORKING_BYTES,
+    MemoryNeeds,
+    Workload,
+    card_bytes,
+    outer_sizes,
+    serving_needs,
+)
 from pulse_swarm.node.footprint import Place as Place
 from pulse_swarm.rl.arrangement import ARRANGEMENTS, Arrangement
 
@@ -49,7 +56,7 @@ class Room:
         """Where the model runs."""
         return self.host if self.gpu is None else self.gpu
 
-    def shortage(self, needs: Needs) -> str | None:
+    def shortage(self, needs: MemoryNeeds) -> str | None:
         """What is lacking, if anything. With no GPU, the host holds its share."""
         wanted = [("memory", needs.host + (needs.gpu if self.gpu is None else 0), self.host)]
         wanted[:0] = [] if self.gpu is None else [("GPU memory", needs.gpu, self.gpu)]
@@ -63,7 +70,7 @@ class Placement(NamedTuple):
     arrangement: Arrangement | None
     """None on a CPU."""
     outer_state: Place
-    needs: Needs
+    needs: MemoryNeeds
 
     def __str__(self) -> str:
         own = (
@@ -155,7 +162,7 @@ def place_outer_state(parameters: int, room: Room, learner: int, outer: int, ask
     for place in [asked] if asked else sizes:
         gpu, host, disk = (size * parameters for size in sizes[place])
         gpu += learner * parameters + (0 if room.gpu is None else GPU_WORKING_BYTES)
-        if not (shortage := room.shortage(Needs(gpu, host + HOST_WORKING_BYTES, disk))):
+        if not (shortage := room.shortage(MemoryNeeds(gpu, host + HOST_WORKING_BYTES, disk))):
             return "host" if place == "device" and room.gpu is None else place
     remedy = "leave --outer-state out" if asked and asked != "disk" else "free some"
     raise PulseError(f"this run needs {shortage}; {remedy}, or use a larger machine")

@@ -13,7 +13,7 @@ from pulse_swarm.tasks.rewards.scoring import load_scorers
 from pulse_swarm.tasks.task import Task, load_task
 
 if TYPE_CHECKING:
-    from pulse_swarm.net.swarm import Swarm
+    from pulse_swarm.node.swarm import Swarm
 
 SYNC_SECONDS, RETRY_SECONDS = 5.0, 2.0
 

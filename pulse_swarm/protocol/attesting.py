@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from pulse_swarm.protocol.chain import SNAPSHOT_BYTES_PER_PARAMETER, Chain
-from pulse_swarm.protocol.closing import Heard
 from pulse_swarm.protocol.records import Snapshot, Version
+from pulse_swarm.protocol.round_deadline import Heard
 
 T = TypeVar("T")
 

@@ -37,7 +37,7 @@ class Welcome(Message):
     spec: SignedSpec | None = None
 
 
-class CheckIn(Message):
+class Heartbeat(Message):
     presence: SignedPresence | None
     life: Count = 0  # drawn at start-up
 

@@ -19,7 +19,7 @@ class SealVote(Message):
     signature: Signature
 
 
-class Tally:
+class SealVotes:
     """For the chain's newest round."""
 
     def __init__(self, chain: Chain) -> None:

@@ -3,10 +3,7 @@
 from dataclasses import dataclass, field
 from random import Random
 
-from pulse_swarm.protocol.agenda import Agenda
-from pulse_swarm.protocol.amnesia import Amnesia
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.closing import Holds
 from pulse_swarm.protocol.identity import Identity, is_signed
 from pulse_swarm.protocol.paxos import (
     BALLOT_STRIDE,
@@ -18,9 +15,12 @@ from pulse_swarm.protocol.paxos import (
     Promise,
     Votes,
 )
+from pulse_swarm.protocol.proposal import Proposal
 from pulse_swarm.protocol.records import Certificate, Seal, Snapshot, Version
-from pulse_swarm.protocol.sealing import SealVote, Tally, Witness
+from pulse_swarm.protocol.round_deadline import Holds
+from pulse_swarm.protocol.sealing import SealVote, SealVotes, Witness
 from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.protocol.vote_recovery import VoteRecovery
 from pulse_swarm.protocol.wire import Count, Hash, Message
 
 BEAT_SECONDS = 1.0
@@ -58,8 +58,8 @@ class Voter:
     ) -> None:
         self._identity, self._chain, self._holds, self._random = identity, chain, holds, random
         self._votes = votes or Votes()
-        self._amnesia = Amnesia(chain) if votes is None else None
-        self.agenda = Agenda(chain, holds, now)
+        self._recovery = VoteRecovery(chain) if votes is None else None
+        self.agenda = Proposal(chain, holds, now)
         self._life = random.getrandbits(61)
         self._beats: dict[bytes, tuple[Beat, float]] = {}
         self._next_beat = now
@@ -74,15 +74,15 @@ class Voter:
         self._ready_at: float | None = None
         self._quiet_until = float("-inf")
         self._waiting: tuple[bytes, Accept] | None = None
-        self._tally = Tally(self._chain)
+        self._tally = SealVotes(self._chain)
 
     @property
     def disability(self) -> str | None:
         if self.halted:
             return self.halted
-        if self._amnesia and len(self._chain.voters) == 1:
+        if self._recovery and len(self._chain.voters) == 1:
             return "it has no record of its votes, so the organiser has to run `pulse-swarm recover`"
-        if self._amnesia:
+        if self._recovery:
             return "its record of votes is damaged, so it sits out until the other voters have moved on"
         if self._votes.round > self._chain.round + 1:
             return f"its log is damaged, so it sits out until a peer supplies commit {self._votes.round - 1}"
@@ -137,8 +137,8 @@ class Voter:
         if self._identity.id not in self._chain.voters:
             return self._output
         self.agenda.observe(now)
-        if self._amnesia and self._amnesia.is_over():
-            self._amnesia = None
+        if self._recovery and self._recovery.is_over():
+            self._recovery = None
             self._output.votes = self._votes
         if now >= self._next_beat:
             self._beat(now)
@@ -178,8 +178,8 @@ class Voter:
     def _handle(self, sender: bytes, message: VoterMessage, now: float) -> None:
         if isinstance(message, Beat):
             self._beats[sender] = (message, now)
-            if self._amnesia and message.able and message.echo == self._life:
-                self._amnesia.hear(sender, message.round)
+            if self._recovery and message.able and message.echo == self._life:
+                self._recovery.hear(sender, message.round)
         elif isinstance(message, Witness | SealVote):
             self._output.seal = self._tally.count(sender, message) or self._output.seal
         elif self._able and message.round == self._round:

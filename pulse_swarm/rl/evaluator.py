@@ -11,10 +11,10 @@ from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.devices import free_gpu_memory
 from pulse_swarm.models.loading import compute_dtype, is_out_of_memory, load_model
 from pulse_swarm.rl.decoder import Decoder, make_decoder, row_bytes
-from pulse_swarm.rl.figures.learning import StepStats
-from pulse_swarm.rl.figures.samples import score_groups
 from pulse_swarm.rl.grpo import CPU_SAMPLING_BYTES
 from pulse_swarm.rl.loss import entropy
+from pulse_swarm.rl.metrics.learning import StepStats
+from pulse_swarm.rl.metrics.samples import score_groups
 from pulse_swarm.rl.rollouts import Rollout, sample
 from pulse_swarm.tasks.task import Example, Task
 

@@ -22,10 +22,10 @@ from pulse_swarm.models.loading import check_fit, compute_dtype, is_out_of_memor
 from pulse_swarm.rl.arrangement import Arrangement
 from pulse_swarm.rl.batch_sizes import BatchSizes
 from pulse_swarm.rl.decoder import Decoder, TreeDecoder, can_batch, make_decoder, row_bytes
-from pulse_swarm.rl.figures.samples import ScoredGroup, score_groups
 from pulse_swarm.rl.learner import StepFailed, StepStats
 from pulse_swarm.rl.logprobs import LogprobReader
 from pulse_swarm.rl.loss import Objective, entropy, group_advantages, mean_kl
+from pulse_swarm.rl.metrics.samples import ScoredGroup, score_groups
 from pulse_swarm.rl.offload import GradientsOnCard, GradientsOnHost
 from pulse_swarm.rl.optimizer import InnerOptimizer, OptimizerKind, default_optimizer
 from pulse_swarm.rl.precision import MasterWeights, master_weights

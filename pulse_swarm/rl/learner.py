@@ -1,7 +1,7 @@
 """The outcome of a learner's step."""
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.rl.figures.learning import StepStats
+from pulse_swarm.rl.metrics.learning import StepStats
 
 __all__ = ["StepFailed", "StepStats"]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.protocol.attesting import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.keeping import KeptVersion
 from pulse_swarm.protocol.later import is_from_later_release
 from pulse_swarm.protocol.records import Certificate, Commit, Seal, Snapshot, Version
+from pulse_swarm.protocol.retention import KeptVersion
 from pulse_swarm.protocol.spec import Run
 from pulse_swarm.protocol.wire import BadMessage, M, NewerFormat, UnknownField, decode
 

@@ -12,7 +12,7 @@ from pulse_swarm.sync.codec import apply_block
 from pulse_swarm.sync.container import read_whole, split_blocks
 from pulse_swarm.sync.errors import PatchError
 from pulse_swarm.sync.hashing import block_hash, combine, require_digest, source_digest
-from pulse_swarm.sync.layout import Block, Bytes, Source
+from pulse_swarm.sync.layout import Block, BlockSource, Bytes
 
 Output = TypeVar("Output")
 
@@ -30,7 +30,7 @@ def _short(digest: bytes) -> str:
 class PatchChain:
     """Patches whose checksums match, which fit the source's layout, and which follow one another."""
 
-    def __init__(self, source: Source, patches: Sequence[Buffer], labels: Sequence[str]) -> None:
+    def __init__(self, source: BlockSource, patches: Sequence[Buffer], labels: Sequence[str]) -> None:
         if not patches:
             raise PatchError("there is no patch to apply; give at least one")
         self._source, self._labels = source, labels

@@ -10,7 +10,7 @@ from pulse_kernels.pool import map_ordered
 from pulse_swarm.sync.codec import encode_block
 from pulse_swarm.sync.container import HEADER_SIZE, PatchInfo, inspect, pack_header, pack_length
 from pulse_swarm.sync.hashing import block_hash, combine, require_digest
-from pulse_swarm.sync.layout import Block, Progress, Source, require_same_layout
+from pulse_swarm.sync.layout import Block, BlockSource, Progress, require_same_layout
 from pulse_swarm.sync.mirror import RebuiltSource, mirror_source
 from pulse_swarm.sync.tensors import TensorSource, Weights
 
@@ -28,7 +28,11 @@ class Patch:
 
 
 def write_patch(
-    file: BinaryIO, old: Source, new: Source, base_digest: bytes | None, progress: Progress | None = None
+    file: BinaryIO,
+    old: BlockSource,
+    new: BlockSource,
+    base_digest: bytes | None,
+    progress: Progress | None = None,
 ) -> PatchInfo:
     """Write the patch into an empty, seekable file, holding only a few blocks at a time."""
     require_digest(base_digest)

@@ -6,7 +6,7 @@ from blake3 import blake3
 
 from pulse_kernels.pool import map_all
 from pulse_swarm.sync.errors import PatchError
-from pulse_swarm.sync.layout import Bytes, Layout, Source
+from pulse_swarm.sync.layout import BlockSource, Bytes, Layout
 from pulse_swarm.sync.tensors import TensorSource, Weights
 
 DIGEST_SIZE = 32
@@ -21,7 +21,7 @@ def combine(layout: Layout, block_hashes: Iterable[bytes]) -> bytes:
     return blake3(_DOMAIN + layout.hash + b"".join(block_hashes)).digest()
 
 
-def source_digest(source: Source) -> bytes:
+def source_digest(source: BlockSource) -> bytes:
     hashes = map_all(lambda block: block_hash(source.read(block)), source.layout.blocks)
     return combine(source.layout, hashes)
 

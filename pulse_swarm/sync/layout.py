@@ -109,7 +109,7 @@ class Layout:
         return None
 
 
-class Source(Protocol):
+class BlockSource(Protocol):
     """Weights that several threads can read block by block."""
 
     layout: Layout

@@ -9,12 +9,12 @@ import torch
 from pulse_kernels.pool import map_ordered
 from pulse_swarm.sync.codec import encode_block
 from pulse_swarm.sync.container import HEADER_SIZE, pack_length
-from pulse_swarm.sync.layout import DTYPES, Block, Bytes, Layout, Progress, Source, require_same_layout
+from pulse_swarm.sync.layout import DTYPES, Block, BlockSource, Bytes, Layout, Progress, require_same_layout
 from pulse_swarm.sync.shards import FileSource
 
 
 @dataclass
-class Change:
+class ChangeCount:
     entries: int
     weight_bytes: int
     changed: int = 0
@@ -24,7 +24,7 @@ class Change:
 class _RoundedSource:
     """A source whose FP16, FP32 and FP64 tensors read as a BF16 forward pass would see them."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: BlockSource) -> None:
         self._source = source
         self._wide = {spec.name: spec for spec in source.layout.specs if spec.dtype in ("F16", "F32", "F64")}
         self.layout = Layout(
@@ -41,13 +41,13 @@ class _RoundedSource:
 
 def measure(
     old: Path, new: Path, as_bf16: bool = False, progress: Progress | None = None
-) -> tuple[Change, dict[str, Change]]:
+) -> tuple[ChangeCount, dict[str, ChangeCount]]:
     """The change overall, whose `patch_bytes` is exactly a patch file's size, and by tensor."""
     with FileSource(old) as old_file, FileSource(new) as new_file:
         before, after = (_RoundedSource(file) if as_bf16 else file for file in (old_file, new_file))
         require_same_layout(before.layout, after.layout)
         layout = after.layout
-        tensors = {spec.name: Change(spec.entries, spec.nbytes) for spec in layout.specs}
+        tensors = {spec.name: ChangeCount(spec.entries, spec.nbytes) for spec in layout.specs}
 
         def encode(block: Block) -> tuple[bytes, int]:
             return encode_block(block.spec, before.read(block), after.read(block))
@@ -60,4 +60,4 @@ def measure(
                 progress(block.size, layout.nbytes)
     body = min(sum(tensor.patch_bytes for tensor in tensors.values()), layout.nbytes)
     changed = sum(tensor.changed for tensor in tensors.values())
-    return Change(layout.entries, layout.nbytes, changed, HEADER_SIZE + body), tensors
+    return ChangeCount(layout.entries, layout.nbytes, changed, HEADER_SIZE + body), tensors

@@ -51,8 +51,8 @@ class Case:
         kernels.absorb(self.theta, self.error, self.local)
         return [self.error]
 
-    def cut(self, kernels: Backend) -> list[Any]:
-        return [*kernels.cut(self.visible, self.local, TOP_EXPONENT)]
+    def quantize(self, kernels: Backend) -> list[Any]:
+        return [*kernels.quantize(self.visible, self.local, TOP_EXPONENT)]
 
     def add(self, kernels: Backend) -> list[Any]:
         kernels.add(self.local, self.sent)
@@ -111,7 +111,15 @@ def main() -> None:
     torch.set_num_threads(1)
     device = torch.device(options.device)
     kernels = backend.load(options.backend) if options.backend else backend.check(device)
-    works: list[Work] = [Case.cut, Case.add, Case.finite, Case.absorb, Case.gate, Case.step, Case.checksum]
+    works: list[Work] = [
+        Case.quantize,
+        Case.add,
+        Case.finite,
+        Case.absorb,
+        Case.gate,
+        Case.step,
+        Case.checksum,
+    ]
     if kernels.name != "numba":  # which uses torch's diff and scatter
         works += [Case.diff, Case.scatter]
 

@@ -16,7 +16,7 @@ from bench_memory import LAYERS, measured, write_base
 from record_checkpoints import MODEL
 from torch import Tensor
 
-from pulse_kernels import cut
+from pulse_kernels import quantize
 from pulse_swarm import sync
 from pulse_swarm.loco import Replica, RoundSettings
 from pulse_swarm.loco.dithered_coding import count_limits, encode_counts, top_exponent
@@ -42,11 +42,11 @@ def write_contributions(replica: Replica, count: int, folder: Path) -> tuple[Lis
             file.write(Header("dither", 1, STEPS, replica.digest).pack())
         for block in replica.blocks:
             base, words = block.of(replica.visible), block.words(replica.visible)
-            classes, floats = cut.classes(words, top), base.float().numpy()
-            steps = cut.class_steps(top).take(classes)
+            classes, floats = quantize.classes(words, top), base.float().numpy()
+            steps = quantize.class_steps(top).take(classes)
             for file in files:
                 place, move = (noise[random.integers(BLOCK) :][: len(base)] for noise in (places, moves))
-                positions, counts, _ = replica.kernels.cut(
+                positions, counts, _ = replica.kernels.quantize(
                     base, torch.from_numpy(floats + place * steps + move), top
                 )
                 limit = limits[classes[positions]]

@@ -10,9 +10,9 @@ from typing import Any
 from network_lab import Driver, Orders, ask
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.joining import join
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node.joining import join
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Offer, Role
 from pulse_swarm.protocol.records import Version

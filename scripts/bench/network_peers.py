@@ -10,9 +10,9 @@ from network_lab import SERVER_IP, Orders
 
 from pulse_swarm.loco import max_contribution_size
 from pulse_swarm.net.averager import SparseAverager
-from pulse_swarm.net.joining import join
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node.joining import join
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.invites import Invite

@@ -16,8 +16,8 @@ from network_members import member
 from pulse_peers.monitor.watching import table
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.config import PeerConfig
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.records import Certificate, Commit, Entry, Snapshot, Version
 from pulse_swarm.protocol.spec import Ref

@@ -7,7 +7,7 @@ import network_lab as lab
 import network_peers as peers
 from network_lab import ask, crew
 
-from pulse_swarm.protocol.closing import SLOWEST_UPLINK
+from pulse_swarm.protocol.round_deadline import SLOWEST_UPLINK
 
 ROUND_TRIP, LOSS, SIZE, SLACK_SECONDS = 0.15, 0.01, 6_000_000, 1.0
 

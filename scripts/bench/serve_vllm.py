@@ -15,7 +15,7 @@ from serve import moved
 from vllm.distributed.weight_transfer.sparse_disk_engine import save_sparse_patches
 from vllm.distributed.weight_transfer.sparse_nccl_engine import SparseWeightPatch
 
-from pulse_peers.inference.vllm.keeper import Keeper
+from pulse_peers.inference.vllm.supervisor import Supervisor
 from pulse_peers.inference.vllm.weights import HostCopy
 from pulse_swarm import sync
 from pulse_swarm.models import hub
@@ -49,7 +49,7 @@ async def measure(folder: Path, options: list[str], repeats: int, scratch: Path)
 
     weights = hub.base_weights(folder, scratch)
     copy = HostCopy(weights, HeldVersion(0, sync.digest(weights)), export, scratch / "vllm")
-    keeper, pauses = Keeper(copy, [*options, *SPARSE_DISK]), defaultdict(list)
+    keeper, pauses = Supervisor(copy, [*options, *SPARSE_DISK]), defaultdict(list)
 
     async def time_pause(way: str, *posts: tuple[str, object]) -> None:
         server = psutil.Process(keeper.process.child.pid)

@@ -17,11 +17,11 @@ from pulse_peers.bootstrap import bootstrap
 from pulse_swarm.net.options import Options
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig, read_join
-from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.trainer.building import build_trainer
-from pulse_swarm.node.trainer.parts import Step
 from pulse_swarm.protocol.addresses import Address
+from pulse_swarm.telemetry.metrics import Metrics
+from pulse_swarm.trainer.building import build_trainer
+from pulse_swarm.trainer.interfaces import Step
 
 LR = 5e-6
 SLACK = 1 << 20  # entries of noise beyond the model's, so that each step can take another stretch

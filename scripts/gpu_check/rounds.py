@@ -15,7 +15,7 @@ import torch
 from pulse_swarm.models.devices import free_gpu_memory, limit_gpu_memory
 from pulse_swarm.models.driver import CONTEXT_BYTES
 from pulse_swarm.models.loading import parameter_shapes
-from pulse_swarm.node.footprint import Needs, Workload
+from pulse_swarm.node.footprint import MemoryNeeds, Workload
 from pulse_swarm.rl.arrangement import ARRANGEMENTS, Arrangement
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.rl.rollouts import Group, Rollout
@@ -76,7 +76,7 @@ def run(options: Namespace, arrangement: Arrangement) -> None:
         raise PartlySkipped(f"the exchange, which needs {' and '.join(missing)}. The steps passed")
 
 
-def make_room(needs: Needs, parameters: int, device: torch.device, scratch: Path) -> None:
+def make_room(needs: MemoryNeeds, parameters: int, device: torch.device, scratch: Path) -> None:
     meminfo = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
     # The check makes the patch itself, from another BF16 copy.
     wanted = [("memory", needs.host + 2 * parameters, 1024 * int(meminfo["MemAvailable:"]))]
@@ -103,7 +103,7 @@ def take_steps(learner: GrpoLearner, options: Namespace) -> None:
         require(bool(norm), "the gradient is zero")
 
 
-def report_memory(needs: Needs, parameters: int, device: torch.device) -> None:
+def report_memory(needs: MemoryNeeds, parameters: int, device: torch.device) -> None:
     if device.type == "cuda":
         peak, held = torch.cuda.max_memory_allocated(device), torch.cuda.memory_allocated(device)
         print(f"- peak GPU memory: {peak / 1e9:.2f} GB, of {needs.gpu / 1e9:.2f} allowed")

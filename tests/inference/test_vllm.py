@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from pulse_peers.inference.vllm import gate, keeper, process, weights
+from pulse_peers.inference.vllm import gate, process, supervisor, weights
 from pulse_peers.inference.vllm.worker import hash_parts
 from pulse_swarm import sync
 from pulse_swarm.errors import PulseError
@@ -39,7 +39,7 @@ async def test_it_is_patched_under_load_and_never_answers_with_other_weights_tha
 ):
     install("from tests.inference.vllm_stand_in import main")
     caplog.set_level("INFO", "pulse_peers")
-    monkeypatch.setattr(keeper, "REST_PER_PROOF", 0)
+    monkeypatch.setattr(supervisor, "REST_PER_PROOF", 0)
     monkeypatch.setattr(weights, "_PART_ENTRIES", 8192)
     answers = [answer_of(stacked(entry.weights)) for entry in rounds[:12]]
     async with running_vllm(random_model, rounds[0], tmp_path / "scratch") as served:

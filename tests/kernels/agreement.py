@@ -60,12 +60,12 @@ def test_cut(kernels, device, length, top):
     weights = base.float() + torch.tensor(moved * step).float()
     counts = np.rint((base.float() - weights).numpy() / step).clip(-128, 128).astype(np.int32)
     expected = np.flatnonzero(counts).astype(np.int32), counts[counts != 0], True
-    assert same(kernels.cut(base, weights.to(device), top), expected)
-    assert same(REFERENCE.cut(base, weights, top), expected)
+    assert same(kernels.quantize(base, weights.to(device), top), expected)
+    assert same(REFERENCE.quantize(base, weights, top), expected)
     for place, bad in (0, torch.nan), (length - 1, -torch.inf):
         spoiled = weights.to(device, copy=True)
         spoiled[place] = bad
-        assert not kernels.cut(base, spoiled, top).finite
+        assert not kernels.quantize(base, spoiled, top).finite
 
 
 @pytest.mark.parametrize("length", [1, 2051])

@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from pulse_kernels import triton_bits, triton_cut, triton_gate, triton_launch, triton_outer
+from pulse_kernels import triton_bits, triton_gate, triton_launch, triton_outer, triton_quantize
 
 CAPABILITIES = [80, 86, 89, 90, 120]
 FLOATS = "*fp32 *fp32 *fp32"
@@ -21,7 +21,10 @@ KERNELS = [
     (triton_gate.find_unfinite, "*fp32 *i32 i32", []),
     (triton_gate.absorb_entries, f"{FLOATS} i32", []),
     *((triton_gate.gate_entries, GATE, [True, True, True, stage]) for stage in range(3)),
-    *((triton_cut.cut_entries, "*i16 *fp32 *i64 *i32 *i32 i32 i32", [write]) for write in (False, True)),
+    *(
+        (triton_quantize.quantize_entries, "*i16 *fp32 *i64 *i32 *i32 i32 i32", [write])
+        for write in (False, True)
+    ),
     (triton_outer.step_entries, f"{FLOATS} *i16 *i16 i32 fp32 fp32 fp32", []),
     (triton_outer.sum_entries, "*fp32 *fp32 *i64 i32", []),
 ]

@@ -46,7 +46,7 @@ def dither_step(base, settings):
     return np.clip(spacing(base), floor, floor * 2**15)
 
 
-def cut(base, w, steps, settings):
+def quantize(base, w, steps, settings):
     """What a dithered trainer sends: whole steps, as many as its bound allows."""
     step, limit = dither_step(base, settings), 127
     if settings.step_bound is not None:

@@ -18,7 +18,7 @@ from tests.loco.test_format import damage
 def test_the_golden_contribution_is_written_and_read_unchanged(tmp_path):
     replica, local = golden.make_dithered_input()
     base, data = flat(replica.visible), golden.path_of("dither", 1).read_bytes()
-    expected = plain.cut(base, flat(local), golden.STEPS, SETTINGS)
+    expected = plain.quantize(base, flat(local), golden.STEPS, SETTINGS)
     with open(tmp_path / "c", "wb") as file:
         DitheredWeights(replica.visible, local).contribute(file, golden.ROUND, golden.STEPS, SETTINGS)
     assert (tmp_path / "c").read_bytes() == data
@@ -39,7 +39,7 @@ def offers(tmp_path, weights, sizes, steps=4, settings=SETTINGS, common=0.0):
     for number, size in enumerate(sizes):
         trainer = Trainer(weights, number, settings)
         trainer.train(size, common if size else 0.0)
-        sent.append(plain.cut(flat(weights), flat(trainer.w), steps, settings))
+        sent.append(plain.quantize(flat(weights), flat(trainer.w), steps, settings))
         listed.append((number.to_bytes(2), trainer.send(tmp_path / str(number), steps)))
     return listed, sent
 

@@ -28,7 +28,7 @@ def test_rounds_match_a_plain_restatement_bit_for_bit(tmp_path, size):
         for number, trainer in enumerate(trainers):
             trainer.train(size)
             w = flat(trainer.w)
-            sent.append(plain.cut(base, w, steps[number], SETTINGS))
+            sent.append(plain.quantize(base, w, steps[number], SETTINGS))
             trainer.send(tmp_path / str(number), steps[number])
             assert trainer.report.sent == np.count_nonzero(sent[-1]) > 0
             short = np.abs(base - w - sent[-1]) > plain.dither_step(base, SETTINGS) / 2
@@ -110,7 +110,9 @@ def in_flight(tmp_path, history, folder=None):
     trainer.apply([tmp_path / "1"], 1, history[1])
     trainer.train()
     unsent = (
-        flat(trainer.w) - flat(trainer.base) + plain.cut(flat(trainer.base), flat(trainer.w), 4, SETTINGS)
+        flat(trainer.w)
+        - flat(trainer.base)
+        + plain.quantize(flat(trainer.base), flat(trainer.w), 4, SETTINGS)
     )
     trainer.send(tmp_path / "own")
     trainer.settle(True)

@@ -7,10 +7,10 @@ import socket
 from contextlib import ExitStack
 from dataclasses import replace
 
-from pulse_swarm.net.joining import join
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport.rpc import PROTOCOL
 from pulse_swarm.net.transport.server import Server
+from pulse_swarm.node.joining import join
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.bootstraps import Bootstraps, SignedBootstraps
 from pulse_swarm.protocol.identity import Identity

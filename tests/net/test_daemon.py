@@ -13,11 +13,11 @@ from hivemind.dht.protocol import DHTProtocol
 from hivemind.p2p.p2p_daemon_bindings.control import ControlClient
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net import joining
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport import daemon
 from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.rpc import PeerFailure, Refused
+from pulse_swarm.node import joining
 from pulse_swarm.protocol.nat import FindReflector, FoundReflector
 from pulse_swarm.storage.home import create_key
 from tests.net.swarms import ANY_PORT, DIAL_OUT, Network, eventually, fetch, payload, put

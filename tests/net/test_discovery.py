@@ -14,20 +14,20 @@ from hivemind.dht.routing import DHTID
 from hivemind.p2p import PeerID
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net import joining
-from pulse_swarm.net.discovery import bootstraps, checkin, roster
-from pulse_swarm.net.discovery.checkin import CheckIns
+from pulse_swarm.net.discovery import bootstraps, heartbeat, roster
 from pulse_swarm.net.discovery.dht import Dht
+from pulse_swarm.net.discovery.heartbeat import Heartbeats
 from pulse_swarm.net.discovery.mesh import Remembered
 from pulse_swarm.net.log import replication
 from pulse_swarm.net.log.replication import Replication
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.transfer import archive
 from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.node import joining
 from pulse_swarm.protocol import requests
 from pulse_swarm.protocol.bootstraps import Bootstraps, KnownBootstraps, SignedBootstraps, SwapBootstraps
 from pulse_swarm.protocol.identity import Identity, multihash
 from pulse_swarm.protocol.wire import pack
+from pulse_swarm.retention import pruning
 from pulse_swarm.storage.home import Home
 from tests.net.swarms import DIAL_OUT, eventually, fetch, invented, payload, put
 
@@ -117,7 +117,7 @@ async def test_failed_dials_do_not_delay_the_first_one_after_a_bootstrap_is_back
 
 
 async def test_peers_find_and_dial_each_other_through_the_dht_alone(net, monkeypatch):
-    monkeypatch.setattr(CheckIns, "ask_roster", nothing)
+    monkeypatch.setattr(Heartbeats, "ask_roster", nothing)
     listener, dialler = await asyncio.gather(net.add("trainer"), net.add("inference", DIAL_OUT))
     await eventually(lambda: listener.roster.get(dialler.identity.id))
     await eventually(lambda: listener.identity.id in dialler.mesh.connected)
@@ -242,33 +242,33 @@ async def test_a_dht_full_of_dead_peers_stops_no_join(net):
 async def test_a_second_peer_on_a_copy_of_a_home_is_refused(net):
     first = await net.add(name="original", options=DIAL_OUT)
     hub = net.bootstrap.identity.id
-    await eventually(lambda: first.check_ins.heads())
+    await eventually(lambda: first.heartbeats.heads())
     shutil.copytree(first.home.path, net.folder / "copy")
     second = await net.add(name="copy", options=DIAL_OUT)
     async with asyncio.timeout(60):
         while not second.failure:
-            await first.check_ins.tell(hub)
-            second.update(round=second.check_ins.presence.round + 1)
+            await first.heartbeats.tell(hub)
+            second.update(round=second.heartbeats.presence.round + 1)
             await asyncio.sleep(0.05)
     await eventually(net._tasks[second].done)
     with pytest.raises(PulseError, match="copy of this home"):
         await net.remove(second)
-    await eventually(lambda: first.check_ins.heads())
+    await eventually(lambda: first.heartbeats.heads())
     assert first.failure is None
 
 
 async def test_a_voter_that_does_not_know_a_field_is_named_as_the_cause(net, monkeypatch):
-    class CheckIn(requests.CheckIn):
+    class Heartbeat(requests.Heartbeat):
         later: int = 0
 
-    monkeypatch.setattr(checkin, "CheckIn", lambda **fields: CheckIn(later=1, **fields))
-    monkeypatch.setattr(checkin, "LIVE_SECONDS", 0.1)
+    monkeypatch.setattr(heartbeat, "Heartbeat", lambda **fields: Heartbeat(later=1, **fields))
+    monkeypatch.setattr(heartbeat, "LIVE_SECONDS", 0.1)
     peer = await net.add()
-    await eventually(lambda: "ask the organiser to upgrade" in (peer.check_ins.paused.text or ""))
+    await eventually(lambda: "ask the organiser to upgrade" in (peer.heartbeats.paused.text or ""))
 
 
 async def test_a_peer_with_no_vote_drops_what_it_only_wishes_to_keep(net, monkeypatch):
-    monkeypatch.setattr(archive, "PERIOD_SECONDS", 0.05)
+    monkeypatch.setattr(pruning, "PERIOD_SECONDS", 0.05)
     peer = await net.add(options=Options(max_disk=50 * 10**6))
     pinned, (wished, _) = put(peer, payload(1)), peer.store.add(lambda file: file.write(payload(1, seed=1)))
     peer.archive.wishes.append(lambda: [wished])
@@ -283,15 +283,15 @@ async def test_a_peer_with_no_vote_drops_what_it_only_wishes_to_keep(net, monkey
 async def test_a_revoked_peer_stops_however_far_gossip_has_taken_its_log(net, monkeypatch):
     peer, trainer = await net.add(), await net.add("trainer")
     hub = net.bootstrap.identity.id
-    await eventually(lambda: peer.check_ins.heads())
+    await eventually(lambda: peer.heartbeats.heads())
     with monkeypatch.context() as patch:
-        patch.setattr(peer.check_ins, "tell", nothing)
+        patch.setattr(peer.heartbeats, "tell", nothing)
         await net.close_round(trainer)
         await net.close_round(trainer)
         await net.revoke(peer.identity.id, trainer)
         for certificate in net.bootstrap.history.certificates(peer.chain.round):
             peer.replication.add(certificate)
-    assert not await peer.check_ins.tell(hub)
+    assert not await peer.heartbeats.tell(hub)
     await eventually(net._tasks[peer].done)
     with pytest.raises(PulseError, match="removed this peer"):
         await net.remove(peer)

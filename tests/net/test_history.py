@@ -10,7 +10,7 @@ from pulse_swarm.protocol.paxos import Votes
 from pulse_swarm.protocol.records import Snapshot
 from pulse_swarm.protocol.spec import CODEC
 from pulse_swarm.protocol.wire import BadMessage
-from pulse_swarm.storage.backlog import Backlog
+from pulse_swarm.retention.backlog import Backlog
 from pulse_swarm.storage.catch_up import essential, plans, require_plans, spare
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home

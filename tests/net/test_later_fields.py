@@ -6,12 +6,12 @@ import pytest
 
 from pulse_peers.monitor.watching.view import View
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net import swarm
 from pulse_swarm.net.log import replication
 from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.node import swarm
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.presence import Presence
-from pulse_swarm.protocol.requests import CheckIn, GetLog, Head, LogPage
+from pulse_swarm.protocol.requests import GetLog, Head, Heartbeat, LogPage
 from pulse_swarm.protocol.wire import Extension
 from tests.net.swarms import Network, eventually
 from tests.protocol.test_growth import later
@@ -35,7 +35,7 @@ async def test_later_fields_and_requests_do_an_older_peer_no_harm(tmp_path):
         client = peer.client
 
         # The hub knows only today's fields, so it would refuse these whole.
-        peer.check_ins.presence = later(Presence)(sequence=0, role="inference", name="grown", extra=1)
+        peer.heartbeats.presence = later(Presence)(sequence=0, role="inference", name="grown", extra=1)
         await eventually(lambda: getattr(net.bootstrap.roster.get(peer.identity.id), "name", "") == "grown")
         assert await client.if_supported(hub, Ask(), LaterHead) is None
         assert not (await client.call(hub, later(GetLog)(after=0, extra=1), LogPage)).more
@@ -83,12 +83,12 @@ async def test_each_side_says_once_who_has_to_upgrade(tmp_path, caplog, monkeypa
         watcher, hub = await net.add(None), net.bootstrap.identity.id
         await watcher.require_sync()
         for _ in range(2):
-            assert await watcher.client.attempt(hub, unmarked(CheckIn, presence=None), Head) is None
+            assert await watcher.client.attempt(hub, unmarked(Heartbeat, presence=None), Head) is None
         (ours,), (theirs,) = warnings(net.bootstrap), warnings(watcher)
         assert "older pulse-swarm; ask the organiser to upgrade it" in ours
         assert "newer pulse-swarm; upgrade this one" in theirs
 
-        net.bootstrap.server.route(CheckIn, answer)
+        net.bootstrap.server.route(Heartbeat, answer)
         with pytest.raises(
             PulseError, match=f"voter {short_name(hub)}: .* newer pulse-swarm; upgrade this one"
         ):

@@ -11,9 +11,9 @@ from pulse_swarm.net.options import Options
 from pulse_swarm.net.transfer import download, links, transfer
 from pulse_swarm.net.transfer.download import Unavailable
 from pulse_swarm.net.transport.rpc import Refused
-from pulse_swarm.protocol.dealing import Deal, Dealt
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding
 from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.protocol.super_seeding import Deal, Dealt
 from pulse_swarm.storage import payloads as store
 from tests.net.swarms import CHUNK, Network, connect, eventually, fetch, payload, put
 

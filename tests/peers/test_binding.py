@@ -7,11 +7,11 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from pulse_swarm import PulseError, digest
-from pulse_swarm.node.metrics import Metrics
-from pulse_swarm.own_loop.binding import CurrentWeights, bind
-from pulse_swarm.own_loop.callback import AfterEachStep
-from pulse_swarm.own_loop.masters import Masters
-from pulse_swarm.own_loop.patch_rounds import Publishing
+from pulse_swarm.integrations.binding import CurrentWeights, bind
+from pulse_swarm.integrations.callback import AfterEachStep
+from pulse_swarm.integrations.masters import Masters
+from pulse_swarm.integrations.patch_rounds import Publishing
+from pulse_swarm.telemetry.metrics import Metrics
 from tests.adapters import peft
 from tests.rl.architectures import save_architecture
 

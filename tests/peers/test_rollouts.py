@@ -4,9 +4,9 @@ import pytest
 
 from pulse_swarm.net.rollouts import ask
 from pulse_swarm.net.transport.rpc import PeerFailure
-from pulse_swarm.node.trainer.rollout_pool import Shape
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
+from pulse_swarm.trainer.rollout_pool import Shape
 from tests.protocol.parts import digest, key, make_run
 
 SHAPE = Shape(size=2, max_new_tokens=3, vocabulary=10, end_tokens=frozenset([0]))

@@ -3,12 +3,11 @@
 import json
 from pathlib import Path
 
-from pulse_swarm.protocol import forks, keeping, nat, reports
+from pulse_swarm.protocol import forks, nat, reports, retention
 from pulse_swarm.protocol import requests as r
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.bootstraps import Bootstraps, KnownBootstraps, SignedBootstraps, SwapBootstraps
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.dealing import Deal, Dealt
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.paxos import Accept, Accepted, Outbid, Prepare, Promise, Votes
 from pulse_swarm.protocol.presence import LeftOut, Offer, Presence, Score, SignedOffer, SignedPresence, Work
@@ -16,6 +15,7 @@ from pulse_swarm.protocol.records import Admission, Rollback, Snapshot, TaskChan
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
 from pulse_swarm.protocol.sealing import SealVote, Witness
 from pulse_swarm.protocol.spec import Reward, Run, SignedSpec, TaskSpec
+from pulse_swarm.protocol.super_seeding import Deal, Dealt
 from pulse_swarm.protocol.voter import Beat
 from pulse_swarm.protocol.wire import decode
 from tests.protocol import parts
@@ -85,11 +85,11 @@ _verdict = reports.Verdict(peer=key("t").id, left_out="why", clipped=True, empty
 _credit = reports.Credit(
     peer=key("t").id, name="t", steps=8, judged=3, clipped=2, left_out=1, agreement=0.5, marks=("clipped",)
 )
-_keeping = keeping.SignedKeeping.by(
-    key("owner"), RUN.id, keeping.Keeping(number=1, every=5, pinned=(3,), budget=0)
+_keeping = retention.SignedKeeping.by(
+    key("owner"), RUN.id, retention.Keeping(number=1, every=5, pinned=(3,), budget=0)
 )
-_best = keeping.BestScore(peer=key("u").id, score=Score(round=3, digest=digest("weights"), accuracy=0.5))
-_kept = keeping.KeptVersion(round=3, digest=digest("weights"), reason="pinned", patch=ref("kept"))
+_best = retention.BestScore(peer=key("u").id, score=Score(round=3, digest=digest("weights"), accuracy=0.5))
+_kept = retention.KeptVersion(round=3, digest=digest("weights"), reason="pinned", patch=ref("kept"))
 
 MESSAGES = {
     type(message).__name__: message
@@ -113,7 +113,7 @@ MESSAGES = {
         r.Refusal(code="busy", text="too many requests"),
         r.Hello(run=RUN.id, shown=_shown, need="trainer", spec=True),
         r.Welcome(clock=1.5e9, spec=RUN.signed),
-        r.CheckIn(presence=PRESENCE, life=2**61),
+        r.Heartbeat(presence=PRESENCE, life=2**61),
         r.Head(round=1, sealed=1, due=-0.5, paused="paused", trouble="trouble", candidates=ids("ABD")),
         r.GetLog(after=0),
         r.LogPage(certificates=(CERTIFICATE,), seal=SEAL, more=False),
@@ -166,8 +166,8 @@ MESSAGES = {
             prompts_per_step=2,
             group_size=3,
         ),
-        keeping.SwapKept(rules=_keeping),
-        keeping.Kept(signed=_keeping, scores=(_best,), versions=(_kept,)),
+        retention.SwapKept(rules=_keeping),
+        retention.Kept(signed=_keeping, scores=(_best,), versions=(_kept,)),
         forks.TellFork(certificate=CERTIFICATE),
         forks.Ruling(on="given up"),
         forks.ForkRecord(other=9, excused=4, recovering=True, given_up=True),

@@ -14,7 +14,7 @@ PRELOAD = [
     "pulse_peers.serving",
     "pulse_peers.trainer.lifetime",
     "pulse_kernels.blocks",
-    "pulse_swarm.net.joining",
+    "pulse_swarm.node.joining",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
 ]

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from pulse_swarm.net.joining import Listening
+from pulse_swarm.node.joining import Listening
 from pulse_swarm.storage.home import Home
 from tests.released.outputs import WATCHED, outputs
 from tests.released.release import HERE, released_peers, released_python

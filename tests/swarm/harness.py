@@ -28,7 +28,7 @@ PRELOAD = [
     "pulse_peers.inference.serving",
     "pulse_peers.trainer.lifetime",
     "pulse_peers.verifier",
-    "pulse_swarm.net.joining",
+    "pulse_swarm.node.joining",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
 ]

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import pulse_swarm
-from pulse_swarm.own_loop import ranks
+from pulse_swarm.integrations import ranks
 from tests.swarm.loops import network
 
 

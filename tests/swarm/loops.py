@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import pulse_swarm
-from pulse_swarm.node.trainer import taking_part
+from pulse_swarm.trainer import lifecycle
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -84,7 +84,7 @@ def end_badly(join, home):
     async def finish(*_):
         raise pulse_swarm.PulseError("the last round is not sealed")
 
-    taking_part.finish, model = finish, network()
+    lifecycle.finish, model = finish, network()
     optimizer = pulse_swarm.SwarmOptimizer(model, torch.optim.SGD(model.parameters()), join, home=home)
     with pytest.raises(pulse_swarm.PulseError, match="not sealed"), optimizer:
         while not optimizer.ended:

@@ -14,12 +14,12 @@ from pulse_swarm.loco.error_buffer import ErrorBuffer
 from pulse_swarm.loco.header import FRAME, Header, raw_size
 from pulse_swarm.loco.replica import Replica
 from pulse_swarm.net.log.replication import topic
-from pulse_swarm.net.transfer import archive
-from pulse_swarm.node.trainer.trainer import Trainer
 from pulse_swarm.protocol.records import Certificate, Commit, Seal, Version
 from pulse_swarm.protocol.requests import Done
+from pulse_swarm.retention import pruning
 from pulse_swarm.rl.grpo import GrpoLearner
 from pulse_swarm.storage.payloads import Store
+from pulse_swarm.trainer.trainer import Trainer
 
 
 def wrap(owner, name):
@@ -33,7 +33,7 @@ def wrap(owner, name):
 
 
 def prune_at_once():
-    archive.IDLE_SECONDS = 1.0
+    pruning.IDLE_SECONDS = 1.0
 
 
 def fail_to_store_once():

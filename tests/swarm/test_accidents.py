@@ -8,8 +8,8 @@ from itertools import islice
 import pytest
 
 from pulse_swarm.net.log import forks
-from pulse_swarm.node import keeper
-from pulse_swarm.protocol.keeping import Kept
+from pulse_swarm.protocol.retention import Kept
+from pulse_swarm.retention import archive
 from pulse_swarm.storage.home import Home
 from pulse_swarm.tasks.task import load_task
 from tests.swarm import saboteurs
@@ -25,7 +25,7 @@ def without_write_access():
 
 
 def hurry():
-    forks.PAUSE_SECONDS, keeper.SWAP_SECONDS = 0.2, 1.0
+    forks.PAUSE_SECONDS, archive.SWAP_SECONDS = 0.2, 1.0
 
 
 def files(folder):

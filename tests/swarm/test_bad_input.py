@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net import joining
+from pulse_swarm.node import joining
 from pulse_swarm.node.base_model import open_base_model
 from pulse_swarm.storage.home import Home
 from pulse_swarm.storage.payloads import Store

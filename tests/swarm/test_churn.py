@@ -4,8 +4,8 @@ import signal
 import torch
 from safetensors.torch import load_file
 
-from pulse_swarm.node.trainer.stop_record import RECORD, Parked
 from pulse_swarm.storage.home import Home
+from pulse_swarm.trainer.stop_record import RECORD, Parked
 from tests.swarm import saboteurs
 from tests.swarm.inspection import commits, contributors, folder_digest, http
 

@@ -44,7 +44,7 @@ def send_zeros():
 
 def be_impatient():
     from pulse_peers.monitor.watching import view
-    from pulse_swarm.net import joining
+    from pulse_swarm.node import joining
 
     joining.CONTACT_SECONDS, view.PERIOD_SECONDS = 2.0, 0.5
 

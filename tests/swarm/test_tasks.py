@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from pulse_peers.inference.choice import Choice
 from pulse_swarm.node import memory
-from pulse_swarm.node.trainer.remote_groups import RemoteGroups
 from pulse_swarm.rl.grpo import GrpoLearner
 from pulse_swarm.tasks.task import load_task
+from pulse_swarm.trainer.remote_groups import RemoteGroups
 from tests.rl.plugin import install_rewards
 from tests.swarm.saboteurs import prune_at_once, wrap
 

@@ -22,7 +22,7 @@ PARAMETERS = 90_880
 
 
 def take_a_hostile_name():
-    from pulse_swarm.node.metrics import Metrics
+    from pulse_swarm.telemetry.metrics import Metrics
 
     attach = Metrics.attach
     Metrics.attach = lambda self, swarm: (attach(self, swarm), swarm.update(name=HOSTILE))

@@ -12,20 +12,20 @@ import torch
 
 from pulse_swarm import sync
 from pulse_swarm.concurrency import Signal
-from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.trainer import taking_part
-from pulse_swarm.node.trainer.gated import GatedExchange
-from pulse_swarm.node.trainer.outer_state import OuterState
-from pulse_swarm.node.trainer.parts import Step
-from pulse_swarm.node.trainer.stop_record import load_stop_record
-from pulse_swarm.node.trainer.trainer import Trainer
 from pulse_swarm.protocol.forks import decide_alone
 from pulse_swarm.protocol.records import Commit, Entry, Rollback
 from pulse_swarm.protocol.spec import CODEC, Model, Run, RunSpec, Settings, SignedSpec
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home
 from pulse_swarm.storage.payloads import Store
+from pulse_swarm.telemetry.metrics import Metrics
+from pulse_swarm.trainer import lifecycle
+from pulse_swarm.trainer.gated import GatedExchange
+from pulse_swarm.trainer.interfaces import Step
+from pulse_swarm.trainer.stop_record import load_stop_record
+from pulse_swarm.trainer.trainer import Trainer
+from pulse_swarm.verifier.outer_state import OuterState
 from tests.loco.rounds import flat, make_weights
 from tests.protocol.parts import amendment, certify, ids, key, seal
 
@@ -174,7 +174,7 @@ class Peer:
         self.exchange = self._exchange()
         self.trainer = Trainer(self.averager, self.steps, self.exchange, self.metrics)
         record = load_stop_record(self.home, self._swarm.chain.run.spec)
-        taking_part.resume(record, self.home, self.store, self.trainer)
+        lifecycle.resume(record, self.home, self.store, self.trainer)
         self.task = asyncio.create_task(self.trainer.run())
         self.task.add_done_callback(lambda _: self._swarm.changed.fire())
         return self
@@ -191,7 +191,7 @@ class Peer:
 
     async def stop(self):
         await self.crash()
-        await compute(taking_part.save, self.home, self.trainer)
+        await compute(lifecycle.save, self.home, self.trainer)
 
     def has_offered(self):
         return self.averager.offer and self.averager.offer.round == self._swarm.chain.round + 1

@@ -6,7 +6,7 @@ import torch
 
 from pulse_swarm import sync
 from pulse_swarm.errors import PulseError
-from pulse_swarm.node.trainer.stop_record import load_stop_record
+from pulse_swarm.trainer.stop_record import load_stop_record
 from tests.loco import plain
 from tests.loco.rounds import flat
 from tests.protocol.parts import digest, seal
@@ -173,7 +173,7 @@ async def test_a_step_that_is_cut_short_twice_names_its_cause_and_leaves_a_whole
 
 @pytest.mark.parametrize("kind", [MemorySwarm, DitheredSwarm])
 async def test_a_contribution_that_is_lost_after_coding_is_made_anew(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("pulse_swarm.node.trainer.trainer.RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("pulse_swarm.trainer.trainer.RETRY_SECONDS", 0.01)
     async with kind(tmp_path) as swarm:
         peer = swarm.add("a")
 

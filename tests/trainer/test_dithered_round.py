@@ -9,10 +9,10 @@ import pytest
 
 from pulse_swarm.loco import MAX_STEPS_FACTOR, DitheredWeights
 from pulse_swarm.node.follower import Follower
-from pulse_swarm.node.trainer import outbox
-from pulse_swarm.node.trainer.dithered import DitheredExchange
-from pulse_swarm.node.trainer.outer_state import OuterState
 from pulse_swarm.storage.payloads import Store
+from pulse_swarm.trainer import outbox
+from pulse_swarm.trainer.dithered import DitheredExchange
+from pulse_swarm.verifier.outer_state import OuterState
 from tests.loco import plain
 from tests.loco.rounds import flat, make_weights
 from tests.trainer.memory import CPU, LR, H, MemoryAverager, MemorySwarm, Peer, RecordedMetrics
@@ -205,7 +205,7 @@ async def test_a_resumed_trainer_that_is_rounds_behind_is_not_waited_for(tmp_pat
 
 
 async def test_steps_that_leave_nan_are_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr("pulse_swarm.node.trainer.trainer.RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("pulse_swarm.trainer.trainer.RETRY_SECONDS", 0.01)
     async with DitheredSwarm(tmp_path, rounds=1) as swarm:
         peer = swarm.add("a", allowed=1)
         await swarm.until(lambda: peer.steps.taken == 1)

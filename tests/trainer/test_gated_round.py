@@ -11,8 +11,8 @@ from blake3 import blake3
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco import RoundSettings, UnreadableContribution
-from pulse_swarm.node.trainer import outbox, trainer
 from pulse_swarm.storage import payloads
+from pulse_swarm.trainer import outbox, trainer
 from tests.loco import plain
 from tests.loco.rounds import EXCHANGES, SHAPES, flat, make_weights
 from tests.trainer.memory import LR, H, MemorySwarm, Peer, movement

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from pulse_swarm.concurrency import Signal
-from pulse_swarm.own_loop.background import Background
+from pulse_swarm.integrations.background import Background
 
 PEER = """
 import asyncio, os, signal, sys, time

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from pulse_swarm import sync
 from pulse_swarm.concurrency import Signal
 from pulse_swarm.loco import DitheredWeights
-from pulse_swarm.node.trainer.outbox import Outbox
+from pulse_swarm.trainer.outbox import Outbox
 from scripts.experiments.learning import trial
 from tests.trainer.memory import LR, H, SeededSteps
 from tests.trainer.test_dithered_round import DitheredSwarm

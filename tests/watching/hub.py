@@ -1,8 +1,5 @@
 """A hub's log and books with no network, for runs whose every figure a test makes up."""
 
-from pulse_swarm.net.figures import FILE, Figures
-from pulse_swarm.net.reports.credit import CreditBook
-from pulse_swarm.net.reports.learning import LearningBook
 from pulse_swarm.protocol.reports import (
     GetCredits,
     GetLearning,
@@ -12,6 +9,9 @@ from pulse_swarm.protocol.reports import (
     Verdict,
 )
 from pulse_swarm.storage.history import History
+from pulse_swarm.telemetry.credit import CreditBook
+from pulse_swarm.telemetry.learning import LearningBook
+from pulse_swarm.telemetry.rounds import FILE, RoundMetricsBook
 from tests.protocol import parts
 from tests.protocol.parts import key
 
@@ -24,7 +24,7 @@ class Hub:
         self.restart()
 
     def restart(self):
-        self.figures = Figures(self.path, self.history, lambda: True)
+        self.figures = RoundMetricsBook(self.path, self.history, lambda: True)
         self.learning, self.credit = LearningBook(self.path, self.chain), CreditBook(self.path, self.history)
 
     def close_round(self, trainers, size=1000):

@@ -6,7 +6,7 @@ import pytest
 import pytest_asyncio
 
 from pulse_peers.monitor.watching import bookmark, table
-from pulse_peers.monitor.watching.account import Account
+from pulse_peers.monitor.watching.summary import RunSummary
 from pulse_swarm.net.log import replication
 from pulse_swarm.net.nat import linking
 from pulse_swarm.node.config import PeerConfig
@@ -88,7 +88,7 @@ async def test_a_second_status_reads_only_new_rounds_and_agrees_with_a_first(
 
     extend(net.bootstrap, 530)
     # This names any attribute that Chain or Account has gained, and that bookmark.py has to list.
-    bookmark.Bookmark.of(net.bootstrap.history, Account(net.bootstrap.history))
+    bookmark.Bookmark.of(net.bootstrap.history, RunSummary(net.bootstrap.history))
     monkeypatch.setattr(replication, "PROGRESS_SECONDS", 0)
     with caplog.at_level("INFO", "pulse_swarm"):
         await look()

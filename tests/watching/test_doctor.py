@@ -100,8 +100,8 @@ async def test_a_daemon_that_does_not_run(capsys, monkeypatch):
 @in_the_run
 async def test_a_hub_dials_the_port_that_a_peer_lists(net):
     peer = await net.add(options=Options(announce=(net.dead_address(),)))
-    await eventually(lambda: peer.check_ins.presence.reachable is not None)
-    assert peer.check_ins.presence.reachable is False
+    await eventually(lambda: peer.heartbeats.presence.reachable is not None)
+    assert peer.heartbeats.presence.reachable is False
     with socket.create_server(("127.0.0.1", 0)) as listening:
         dialled = await ask_to_dial(peer.client, net.bootstrap.identity.id, listening.getsockname()[1])
         listening.accept()[0].close()

@@ -39,7 +39,7 @@ EXTENT = """([id, name, from, to]) => {
 
 
 def give_up_quickly():
-    from pulse_swarm.net import joining
+    from pulse_swarm.node import joining
 
     joining.CONTACT_SECONDS = 0.5
 

@@ -15,20 +15,20 @@ from pulse_peers.monitor.watching.stored import asking_home
 from pulse_peers.organiser.card import about_run
 from pulse_swarm.loco import StepReport
 from pulse_swarm.net.limits import MAX_REQUEST_BYTES
-from pulse_swarm.net.reports import courier, credit
 from pulse_swarm.net.transport.rpc import PeerFailure, Refused
-from pulse_swarm.node.telling import learning_report, verdict_report
 from pulse_swarm.protocol.identity import peer_name
-from pulse_swarm.protocol.keeping import BestScore
 from pulse_swarm.protocol.presence import Presence, Score
 from pulse_swarm.protocol.records import MAX_ENTRIES
 from pulse_swarm.protocol.reports import GetLearning, RoundLearning, Standing, TellLearning
 from pulse_swarm.protocol.requests import Refusal
+from pulse_swarm.protocol.retention import BestScore
 from pulse_swarm.protocol.wire import decode
-from pulse_swarm.rl.figures.learning import Learning
-from pulse_swarm.rl.figures.samples import Sample, ScoredGroup
+from pulse_swarm.rl.metrics.learning import Learning
+from pulse_swarm.rl.metrics.samples import ScoredCompletion, ScoredGroup
 from pulse_swarm.storage.home import Home
 from pulse_swarm.tasks.task import Example
+from pulse_swarm.telemetry import courier, credit
+from pulse_swarm.telemetry.reports import learning_report, verdict_report
 from tests.protocol.parts import digest, ids, key, make_run
 from tests.watching.hub import Hub
 
@@ -59,7 +59,9 @@ def test_one_false_claim_sets_no_figure_and_one_trainers_signal_counts(hub):
 
 def test_any_round_fits_a_report():
     example = Example([{"role": "user", "content": "start" + "🙂" * 10**5 + "end"}], "\ud83d", "So: ")
-    samples = [Sample(text, 1, False, reward, {}) for text, reward in [("b", 1), ("a", -1e300), ("c", 0)]]
+    samples = [
+        ScoredCompletion(text, 1, False, reward, {}) for text, reward in [("b", 1), ("a", -1e300), ("c", 0)]
+    ]
     groups = [ScoredGroup(example, samples[:1]), ScoredGroup(example, samples)]
     told = learning_report(3, 8, Learning(rewards={"x" * 500: 1e300}, grad_norm=1e30), groups)
     assert decode(told.encode(), TellLearning) == told

@@ -11,7 +11,7 @@ from pulse_swarm.errors import PulseError
 
 if TYPE_CHECKING:
     from pulse_swarm.net.options import Options
-    from pulse_swarm.node.metrics import Metrics
+    from pulse_swarm.telemetry.metrics import Metrics
 
 app = typer.Typer()
 

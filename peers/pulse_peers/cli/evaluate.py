@@ -40,7 +40,7 @@ def evaluate(
     as_json: o.AsJson = False,
 ) -> None:
     """See what a model makes of a task, and whether it could learn it."""
-    from pulse_peers.evaluation.subject import Source, find_subject
+    from pulse_peers.evaluation.subject import ModelSource, find_subject
     from pulse_swarm.models.driver import avoid_fragmentation
 
     avoid_fragmentation()
@@ -48,7 +48,7 @@ def evaluate(
         samples.open("a").close()  # a bad path fails before the work
     given = choices.given | {k: v for k, v in (("lr", lr), ("group_size", group_size)) if v is not None}
     with TemporaryDirectory(prefix="pulse-swarm-") as scratch:
-        subject = find_subject(Source(source, round, home), choices.file, given, Path(scratch))
+        subject = find_subject(ModelSource(source, round, home), choices.file, given, Path(scratch))
         from pulse_peers.evaluation import measuring, report
 
         found = report.as_json(

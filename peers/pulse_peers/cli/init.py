@@ -36,7 +36,7 @@ def init(
     from pulse_peers.monitor.planning.memory import cards_that_can_join
     from pulse_peers.organiser.config import load_config
     from pulse_peers.organiser.founding import disk_needed, found_run
-    from pulse_swarm.protocol.keeping import Keeping
+    from pulse_swarm.protocol.retention import Keeping
     from pulse_swarm.protocol.spec import EXTERNAL
 
     given = {"model": model, "inner_steps": inner_steps, "lr": lr, "rounds": rounds}

@@ -12,7 +12,7 @@ from pulse_swarm.errors import PulseError
 
 if TYPE_CHECKING:
     from pulse_swarm.net.options import Options
-    from pulse_swarm.node.metrics import Metrics
+    from pulse_swarm.telemetry.metrics import Metrics
 
 ORGANISE, TAKE_PART, WATCH = "Organise a run", "Take part", "Watch and plan"  # the panels of --help
 
@@ -112,8 +112,8 @@ def network(
 
 def reporting(name: Name = "", metrics: MetricsFile = None, prometheus: Prometheus = None) -> "Metrics":
     from pulse_swarm.node.listening import Listener
-    from pulse_swarm.node.metrics import Metrics
     from pulse_swarm.protocol.presence import MAX_NAME, is_plain
+    from pulse_swarm.telemetry.metrics import Metrics
 
     if len(name) > MAX_NAME or not all(map(is_plain, name)):
         raise PulseError(f"--name cannot be {name[:80]!r}; give up to {MAX_NAME} printable characters")

@@ -13,7 +13,7 @@ import typer
 
 if TYPE_CHECKING:
     from pulse_swarm.sync import PatchInfo
-    from pulse_swarm.sync.sparsity import Change
+    from pulse_swarm.sync.sparsity import ChangeCount
 
 app = typer.Typer()
 patch_app = typer.Typer(no_args_is_help=True, help="Make, apply and inspect lossless weight patches.")
@@ -42,7 +42,7 @@ def _working(description: str) -> Iterator[Callable[[int, int], None]]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _summary(change: "PatchInfo | Change") -> list[str]:
+def _summary(change: "PatchInfo | ChangeCount") -> list[str]:
     size = f"{change.patch_bytes:,} bytes"
     if change.changed:
         size += f", {change.patch_bytes / change.changed:.2f} per changed entry"

@@ -9,7 +9,7 @@ from pulse_swarm.errors import PulseError
 
 if TYPE_CHECKING:
     from pulse_swarm.net.options import Options
-    from pulse_swarm.node.metrics import Metrics
+    from pulse_swarm.telemetry.metrics import Metrics
 
 app = typer.Typer()
 
@@ -64,7 +64,7 @@ def serve(
     limit = parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
     duties = serving.Duties(round, evaluate_every, rollouts)
     kind = engines.Vllm(vllm_options or [], rollouts) if engine == "vllm" else engines.BuiltIn(device, limit)
-    process.run(serving.serve(config, serving.Endpoint(host, port, api_key), duties, kind))
+    process.run(serving.serve(config, serving.HttpEndpoint(host, port, api_key), duties, kind))
 
 
 @app.command(rich_help_panel=o.TAKE_PART)

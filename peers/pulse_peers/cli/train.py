@@ -11,7 +11,7 @@ from pulse_swarm.rl.arrangement import Arrangement
 
 if TYPE_CHECKING:
     from pulse_swarm.net.options import Options
-    from pulse_swarm.node.metrics import Metrics
+    from pulse_swarm.telemetry.metrics import Metrics
 
 app = typer.Typer()
 
@@ -66,7 +66,7 @@ def train(
     """Join a run as a trainer."""
     from pulse_swarm.models.driver import avoid_fragmentation
     from pulse_swarm.node.config import peer_config
-    from pulse_swarm.node.trackers import Trackers
+    from pulse_swarm.telemetry.trackers import Trackers
 
     avoid_fragmentation()
     metrics.samples, metrics.trackers = samples, Trackers(report_to or (), report_dir)

@@ -57,7 +57,7 @@ def dashboard(
     from pulse_swarm.node import process
     from pulse_swarm.node.config import PeerConfig, read_join_to_look
     from pulse_swarm.node.listening import Listener, is_loopback, url_of
-    from pulse_swarm.node.trackers import Trackers
+    from pulse_swarm.telemetry.trackers import Trackers
 
     config, trackers = PeerConfig(read_join_to_look(join), None), Trackers(report_to or (), report_dir)
     trackers.check()

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from pulse_peers.demo import figures
+from pulse_peers.demo import metrics
 from pulse_peers.demo.children import Child
 from pulse_peers.organiser.config import Config, load_config
 from pulse_peers.organiser.founding import found_run
@@ -111,16 +111,16 @@ class Demo:
             self._join(f"trainer {seed}", share, "train", join, "--seed", seed, *self._placing)
             for seed in range(1, TRAINERS + 1)
         ]
-        say(figures.HEADER)
+        say(metrics.HEADER)
         rounds = []
         for number in range(1, config.rounds + 1):
             rounds.append(
-                await self._wait(f"round {number}", partial(figures.gather, number, trainers, server))
+                await self._wait(f"round {number}", partial(metrics.gather, number, trainers, server))
             )
             say(rounds[-1].row(parameters))
         after = await _accuracy(url, run.spec.model.name, task)
         say(f"\nHeld-out accuracy: {before:.2f} before, {after:.2f} after")
-        outside = figures.outside_steps(trainers)
+        outside = metrics.outside_steps(trainers)
         say(f"Time outside steps: {outside:.1%}")
         return {
             "version": 1,

@@ -17,9 +17,9 @@ from pulse_peers.progress import Progress
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.devices import pick_device
 from pulse_swarm.rl.evaluator import Evaluator
-from pulse_swarm.rl.figures.learning import Learning, StepStats
-from pulse_swarm.rl.figures.samples import ScoredGroup, append_samples
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
+from pulse_swarm.rl.metrics.learning import Learning, StepStats
+from pulse_swarm.rl.metrics.samples import ScoredGroup, append_samples
 
 MAX_GROUPS = 32
 
@@ -34,7 +34,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Figures:
+class Measurements:
     held_out: StepStats
     """One greedy completion of each held-out prompt."""
     sampled: StepStats
@@ -50,7 +50,7 @@ def accuracy(groups: Sequence[ScoredGroup]) -> float:
     return fmean(min(1.0, max(0.0, next(iter(group.samples[0].rewards.values())))) for group in groups)
 
 
-def measure(subject: Subject, plan: Plan) -> Figures:
+def measure(subject: Subject, plan: Plan) -> Measurements:
     task, config, device = subject.task, subject.config, pick_device(plan.device)
     tokenizer, held_out = tokenizer_for(config, subject.folder), task.held_out()[: plan.prompts]
 
@@ -70,13 +70,13 @@ def measure(subject: Subject, plan: Plan) -> Figures:
     sampled = evaluator.score(examples, config.group_size, config.temperature, plan.seed, progress.advance)
     keep(sampled, "sampled")
     if not plan.steps:
-        return Figures(before, sampled, [], None, tokenizer.thinks)
+        return Measurements(before, sampled, [], None, tokenizer.thinks)
 
     del evaluator  # a card may have room for one model only
     steps, weights = _train(subject, plan, device, tokenizer, keep)
     gc.collect()
     after = answer(Evaluator(subject.folder, tokenizer, task, device, weights), plan.steps)
-    return Figures(before, sampled, steps, after, tokenizer.thinks)
+    return Measurements(before, sampled, steps, after, tokenizer.thinks)
 
 
 def _train(

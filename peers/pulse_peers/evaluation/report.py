@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from pulse_peers.evaluation.measuring import Figures, accuracy
+from pulse_peers.evaluation.measuring import Measurements, accuracy
 from pulse_peers.evaluation.subject import Subject
 from pulse_peers.terminal import quoted
-from pulse_swarm.rl.figures.advice import likely_cause
-from pulse_swarm.rl.figures.learning import Learning, StepStats
+from pulse_swarm.rl.metrics.advice import likely_cause
+from pulse_swarm.rl.metrics.learning import Learning, StepStats
 
 WEAK_SIGNAL = 0.1
 _Z = 1.96
 
 
-def as_json(subject: Subject, figures: Figures) -> dict[str, Any]:
+def as_json(subject: Subject, figures: Measurements) -> dict[str, Any]:
     config, sampled = subject.config, Learning.of([figures.sampled])
     return {
         "version": 1,

@@ -23,7 +23,7 @@ from pulse_swarm.tasks.task import Task, load_task
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     text: str | None
     """A model, an export, a run folder or a join code. With none, the config's model."""
     round: int | None
@@ -46,7 +46,7 @@ class Subject:
     config: Config
 
 
-def find_subject(source: Source, file: Path | None, given: dict[str, Any], scratch: Path) -> Subject:
+def find_subject(source: ModelSource, file: Path | None, given: dict[str, Any], scratch: Path) -> Subject:
     """A run brings its own task and settings, unless a config or another task is given."""
     if not source.is_run:
         if source.round is not None or source.home:
@@ -96,7 +96,7 @@ def _own_task(config: Config, folder: Path) -> Task:
     return built.task
 
 
-def _export(source: Source, scratch: Path, with_task: bool) -> tuple[RunSpec, str, Path | None]:
+def _export(source: ModelSource, scratch: Path, with_task: bool) -> tuple[RunSpec, str, Path | None]:
     """Writes the run's model to `scratch`. Returns its spec, the version's name, and where its task file is."""
     from pulse_peers.inference.weights_file import verified_version
     from pulse_peers.organiser.exporting import export_from_home, export_from_swarm, stored_spec

@@ -46,7 +46,7 @@ class Job:
 
 
 @dataclass
-class Row:
+class BatchRow:
     job: Job
     choice: Choice
     token: int = 0
@@ -61,7 +61,7 @@ class Batch:
 
     def __init__(self, model: Any, version: HeldVersion) -> None:
         self.version = version
-        self.rows: list[Row] = []
+        self.rows: list[BatchRow] = []
         self.keepers = 0
         """How many callers have further jobs for this version."""
         self._model, self._decoder = model, make_decoder(model)
@@ -82,7 +82,7 @@ class Batch:
                     self._echo(job)
             except Exception as error:
                 _fail([job], error)
-        rows = [row for job in jobs for choice in job.choices if (row := Row(job, choice)).live]
+        rows = [row for job in jobs for choice in job.choices if (row := BatchRow(job, choice)).live]
         if not rows:
             return
         try:
@@ -110,18 +110,18 @@ class Batch:
             scores, last = self._score(choice.prompt, count)
             job.tell(choice.echo(scores, self.version))
             if choice.remaining == 1:  # as evaluation harnesses ask; the prompt need not be read again
-                self._advance([Row(job, choice)], last)
+                self._advance([BatchRow(job, choice)], last)
 
-    def _score(self, prompt: Sequence[int], count: int) -> tuple[list[sampler.Score], Tensor]:
+    def _score(self, prompt: Sequence[int], count: int) -> tuple[list[sampler.TokenLogprob], Tensor]:
         """The scores of all tokens but the first, and the logits that follow the last."""
-        scores: list[sampler.Score] = []
+        scores: list[sampler.TokenLogprob] = []
         for logits in self._reader.logits(prompt):
             following = prompt[len(scores) + 1 : len(scores) + 1 + len(logits)]
             tokens = torch.tensor(following, dtype=torch.long, device=logits.device)
             scores += sampler.score(logits[: len(tokens)], tokens, [count] * len(tokens))
         return scores, logits[-1:]
 
-    def _advance(self, rows: Sequence[Row], logits: Tensor) -> None:
+    def _advance(self, rows: Sequence[BatchRow], logits: Tensor) -> None:
         for row, pick in zip(rows, sampler.pick(logits, [row.choice.sampler for row in rows]), strict=True):
             try:
                 row.token, piece = row.choice.advance(pick, self.version)

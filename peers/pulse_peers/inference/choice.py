@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from pulse_peers.inference.interface import Logprob, Piece, Sampling
-from pulse_peers.inference.sampler import Pick, Sampler, Score
+from pulse_peers.inference.sampler import Pick, Sampler, TokenLogprob
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.node.held_weights import HeldVersion
 
@@ -28,7 +28,7 @@ class Choice:
         self._undecoded: list[int] = []
         self._held = ""
 
-    def echo(self, scores: Sequence[Score], version: HeldVersion) -> Piece:
+    def echo(self, scores: Sequence[TokenLogprob], version: HeldVersion) -> Piece:
         """The prompt as a piece. `scores` are of all its tokens but the first, if any were asked for."""
         if any(math.isnan(score.logprob) for score in scores):
             raise FloatingPointError(_NOT_FINITE)
@@ -54,7 +54,7 @@ class Choice:
         logprob = self._spelled(listed) if listed else None
         return token, Piece(version, self._index, text, logprob, reason, token, sampled)
 
-    def _spelled(self, score: Score) -> Logprob:
+    def _spelled(self, score: TokenLogprob) -> Logprob:
         spell = self._tokenizer.token_bytes
         return Logprob(spell(score.token), score.logprob, [Logprob(spell(t), v) for t, v in score.top])
 

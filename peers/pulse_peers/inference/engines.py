@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_peers.inference.vllm import process
-from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node import memory
 from pulse_swarm.node.base_model import BaseModel, fetch_whole_model
 from pulse_swarm.node.held_weights import HeldVersion
 from pulse_swarm.node.process import compute
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.sync import Weights
 
 if TYPE_CHECKING:

@@ -101,13 +101,13 @@ class TextGenerator(Generator, Protocol):
         """`options` are variables of the chat template."""
 
 
-class Head(NamedTuple):
+class ReplyStart(NamedTuple):
     version: HeldVersion
     status: int
     streaming: bool
 
 
-Relayed = Head | bytes | None
+Relayed = ReplyStart | bytes | None
 """A reply's head, then its body in chunks, then None."""
 
 

@@ -9,14 +9,14 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 from pulse_peers.inference.errors import explain
 from pulse_peers.inference.events import listen
-from pulse_peers.inference.interface import Head, Relay, Relayed
+from pulse_peers.inference.interface import Relay, Relayed, ReplyStart
 from pulse_peers.inference.replies import STREAM_END, Json, stream_event, version_headers, version_keys
 
 
 async def relay(request: Request, path: str, body: Json, engine: Relay, model: str) -> Response:
     events: AsyncIterator[Relayed] = listen(request, partial(engine.relay, path, body), lambda e: e is None)
     head = await anext(events)
-    assert isinstance(head, Head)
+    assert isinstance(head, ReplyStart)
     chunks = (event async for event in events if isinstance(event, bytes))
     tags, headers = {"model": model, **version_keys(head.version)}, version_headers(head.version)
     if not head.streaming:

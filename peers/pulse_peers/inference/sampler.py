@@ -19,7 +19,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _CANDIDATES, _WIDENING = 256, 16
 
 
-class Score(NamedTuple):
+class TokenLogprob(NamedTuple):
     """A token's log-probability under the model's own distribution, and the likeliest tokens with theirs."""
 
     token: int
@@ -31,7 +31,7 @@ class Pick(NamedTuple):
     token: int
     sampled_logprob: float
     """NaN if the model's logits were not finite."""
-    score: Score | None
+    score: TokenLogprob | None
 
 
 class Sampler:
@@ -74,7 +74,7 @@ def pick(logits: Tensor, samplers: Sequence[Sampler]) -> list[Pick]:
         tokens[index], sampled[index] = drawn[:, 0], probabilities.gather(1, drawn)[:, 0].log()
     sampled = sampled.where(best.isfinite(), math.nan)
 
-    scores: dict[int, Score] = {}
+    scores: dict[int, TokenLogprob] = {}
     if counts := {i: n for i, sampler in enumerate(samplers) if (n := sampler.sampling.logprobs) is not None}:
         index = tokens.new_tensor(list(counts))
         scores = dict(zip(counts, score(logits[index], tokens[index], list(counts.values())), strict=True))
@@ -84,13 +84,13 @@ def pick(logits: Tensor, samplers: Sequence[Sampler]) -> list[Pick]:
     return picks
 
 
-def score(logits: Tensor, tokens: Tensor, counts: Sequence[int]) -> list[Score]:
+def score(logits: Tensor, tokens: Tensor, counts: Sequence[int]) -> list[TokenLogprob]:
     """Each row's token, with so many of its likeliest."""
     logprobs = logits.log_softmax(-1).clamp_(min=_LOWEST_LOGPROB)
     own = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
     values, likeliest = logprobs.topk(min(max(counts, default=0), logprobs.shape[1]))
     rows = zip(tokens.tolist(), own, likeliest.tolist(), values.tolist(), counts, strict=True)
-    return [Score(t, value, list(zip(ids, top, strict=True))[:n]) for t, value, ids, top, n in rows]
+    return [TokenLogprob(t, value, list(zip(ids, top, strict=True))[:n]) for t, value, ids, top, n in rows]
 
 
 def _adjusted(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:

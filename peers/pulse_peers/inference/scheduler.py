@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pulse_peers.inference.batch import Batch, Job, Row
+from pulse_peers.inference.batch import Batch, BatchRow, Job
 from pulse_peers.inference.interface import (
     CLOSED,
     OUTLIVED,
@@ -54,7 +54,7 @@ class _Update:
     room: int
     done: Future[float] = field(default_factory=Future)
     since: float | None = None
-    awaited: list[Row] | None = None
+    awaited: list[BatchRow] | None = None
     """The rows that were running when this update began to hold requests back."""
 
     def waited(self) -> float:
@@ -141,7 +141,7 @@ class Scheduler:
         return [*(batch for batch, _ in self._past), self._newest]
 
     @property
-    def _rows(self) -> list[Row]:
+    def _rows(self) -> list[BatchRow]:
         return [row for batch in self._batches for row in batch.rows]
 
     def _run(self) -> None:

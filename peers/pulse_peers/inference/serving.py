@@ -14,18 +14,18 @@ from pulse_peers.http_server import HttpServer
 from pulse_peers.inference.engines import BuiltIn, Vllm
 from pulse_peers.inference.supplying import Supplier, require_trainer_invite
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.kept import learn_kept
-from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.follower import Follower
 from pulse_swarm.node.held_weights import Holder
 from pulse_swarm.node.listening import Listener, is_loopback, url_of
-from pulse_swarm.node.metrics import Metrics
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.run_task import RunTask, refuse_external
+from pulse_swarm.node.swarm import Swarm
+from pulse_swarm.retention.listing import learn_kept
 from pulse_swarm.storage.catch_up import require_plans
 from pulse_swarm.tasks.task import load_task
+from pulse_swarm.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
     from pulse_peers.inference import Engine
@@ -38,7 +38,7 @@ GRACE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class HttpEndpoint:
     host: str
     port: int
     api_key: str | None
@@ -77,7 +77,7 @@ class Duties:
         return await RunTask.fetch(swarm)
 
 
-async def serve(config: PeerConfig, endpoint: Endpoint, duties: Duties, kind: BuiltIn | Vllm) -> None:
+async def serve(config: PeerConfig, endpoint: HttpEndpoint, duties: Duties, kind: BuiltIn | Vllm) -> None:
     from pulse_peers.inference import create_app
     from pulse_peers.inference.merged_adapter import MergedAdapter
 

@@ -7,7 +7,7 @@ from pulse_peers.inference.interface import Generator, Piece, QueueFullError, Sa
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import MAX_GROUPS, MAX_GROUPS_PER_TRAINER
 from pulse_swarm.net.rollouts import largest_group
-from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.requests import Refusal
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
 

@@ -8,8 +8,8 @@ from itertools import takewhile
 from pulse_peers.monitor.watching.contributors import Ask, Contributors
 from pulse_peers.monitor.watching.text import line
 from pulse_swarm.net.transport.rpc import PeerFailure
-from pulse_swarm.protocol.keeping import BestScore
 from pulse_swarm.protocol.requests import MAX_FIGURES, FiguresPage, GetFigures
+from pulse_swarm.protocol.retention import BestScore
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec
 from pulse_swarm.storage.history import History
 

@@ -11,17 +11,17 @@ from pulse_peers.monitor.watching.stored import asking_home
 from pulse_peers.monitor.watching.view import asking
 from pulse_peers.organiser.card import about_run
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.kept import learn_kept
 from pulse_swarm.node.base_model import BaseModel, fetch_base_model, open_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.process import compute
-from pulse_swarm.protocol.keeping import Kept
+from pulse_swarm.protocol.retention import Kept
 from pulse_swarm.protocol.spec import Run, RunSpec
-from pulse_swarm.storage.borrowing import borrowed
+from pulse_swarm.retention.listing import learn_kept
 from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at, local_plan, require_plans
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import KEPT, Home
 from pulse_swarm.storage.payloads import Store
+from pulse_swarm.storage.readonly import borrowed
 from pulse_swarm.sync.checkpoint import read_checkpoint
 
 

@@ -13,7 +13,7 @@ from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER, VERIFIER_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.attesting import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.invites import Invite
-from pulse_swarm.protocol.keeping import Keeping, Kept, SignedKeeping
+from pulse_swarm.protocol.retention import Keeping, Kept, SignedKeeping
 from pulse_swarm.protocol.spec import Run, RunSpec, SignedSpec
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import KEPT, Home, create_key

@@ -16,15 +16,15 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import parse_peer, short_name
 from pulse_swarm.protocol.invites import Grant, Invite
 from pulse_swarm.protocol.joincode import JoinCode
-from pulse_swarm.protocol.keeping import MAX_PINS, Keeping, SignedKeeping
 from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from pulse_swarm.protocol.requests import Amend, Head
+from pulse_swarm.protocol.retention import MAX_PINS, Keeping, SignedKeeping
 from pulse_swarm.storage.catch_up import require_plans
 from pulse_swarm.storage.home import Home, read_key
 
 if TYPE_CHECKING:
     from pulse_peers.organiser.task_change import NewSettings
-    from pulse_swarm.net.swarm import Swarm
+    from pulse_swarm.node.swarm import Swarm
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Owner:
         self, every: int | None, pin: list[int], unpin: list[int], budget: int | None
     ) -> dict[str, Any]:
         """Change the rules that are given. Returns what `status` says of the kept versions."""
-        from pulse_swarm.net.kept import ask_hubs
+        from pulse_swarm.retention.listing import ask_hubs
 
         async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
             await swarm.require_sync()

@@ -10,22 +10,22 @@ from pathlib import Path
 from pulse_peers.bootstrap_flags import recall, remember
 from pulse_peers.organiser.rollback import make_rollback
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.joining import Listening, join
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.net.transfer.download import Unavailable
 from pulse_swarm.node.config import read_join
+from pulse_swarm.node.joining import Listening, join
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.forks import ForkRecord, decide_alone
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.paxos import Votes
 from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from pulse_swarm.protocol.spec import Ref, Run
-from pulse_swarm.storage.borrowing import borrowed
 from pulse_swarm.storage.catch_up import CatchUpPlan, essential, plans
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import FORK, Home, read_key
 from pulse_swarm.storage.payloads import Store
+from pulse_swarm.storage.readonly import borrowed
 
 log = logging.getLogger(__name__)
 

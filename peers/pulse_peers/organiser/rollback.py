@@ -1,12 +1,12 @@
 """Making the payload with which a run goes back to an earlier version."""
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.kept import learn_kept
-from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node.anchors import store_as_patch
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.process import compute
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.records import Rollback
+from pulse_swarm.retention.listing import learn_kept
 from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at, require_plans
 
 

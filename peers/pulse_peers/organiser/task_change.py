@@ -14,7 +14,7 @@ from pulse_swarm.protocol.spec import EXTERNAL, RunSpec, TaskSpec
 from pulse_swarm.tasks.data.sources import kind_of
 
 if TYPE_CHECKING:
-    from pulse_swarm.net.swarm import Swarm
+    from pulse_swarm.node.swarm import Swarm
 
 BATCH = ("prompts_per_step", "group_size")
 CHANGEABLE = ("task", "data", "rewards", "max_new_tokens", *BATCH)

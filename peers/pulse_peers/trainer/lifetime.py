@@ -5,19 +5,19 @@ import secrets
 
 from pulse_peers.trainer.options import TrainerOptions
 from pulse_peers.trainer.placing import place
-from pulse_swarm.net.swarm import Swarm
 from pulse_swarm.node import memory
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.run_task import RunTask
-from pulse_swarm.node.trainer.building import build_trainer
-from pulse_swarm.node.trainer.curriculum import Curriculum
-from pulse_swarm.node.trainer.grpo_steps import GrpoSteps
-from pulse_swarm.node.trainer.remote_groups import RemoteGroups
-from pulse_swarm.node.trainer.taking_part import take_part
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
+from pulse_swarm.trainer.building import build_trainer
+from pulse_swarm.trainer.curriculum import Curriculum
+from pulse_swarm.trainer.grpo_steps import GrpoSteps
+from pulse_swarm.trainer.lifecycle import take_part
+from pulse_swarm.trainer.remote_groups import RemoteGroups
 
 log = logging.getLogger(__name__)
 

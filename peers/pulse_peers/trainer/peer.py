@@ -6,7 +6,7 @@ from pulse_peers.trainer.options import TrainerOptions
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.run_task import RunTask, refuse_external, refuse_publishing
-from pulse_swarm.node.trainer.stop_record import parked_payloads
+from pulse_swarm.trainer.stop_record import parked_payloads
 
 
 async def train(config: PeerConfig, choices: TrainerOptions) -> None:

@@ -14,7 +14,7 @@ from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.records import Certificate, Seal
-from pulse_swarm.protocol.requests import MAX_PAGE, CheckIn, Done, GetLog, Head, LogPage
+from pulse_swarm.protocol.requests import MAX_PAGE, Done, GetLog, Head, Heartbeat, LogPage
 from pulse_swarm.protocol.wire import VERSION, BadMessage, Message, decode, pack, unpack
 from pulse_swarm.storage.history import History
 
@@ -139,7 +139,7 @@ class Replication:
                 if not page.more or chain.round == before:
                     return not page.more
                 if time.monotonic() - reported > PROGRESS_SECONDS:
-                    head = await self._client.attempt(peer, CheckIn(presence=None), Head)
+                    head = await self._client.attempt(peer, Heartbeat(presence=None), Head)
                     log.info("reading the log: round %d%s", chain.round, f" of {head.round}" if head else "")
                     reported = time.monotonic()
         except Outdated as error:

@@ -14,10 +14,10 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import Bucket
 from pulse_swarm.net.transfer.donor import Donor, Donors, on_offer
 from pulse_swarm.net.transport.rpc import Client, PeerFailure, Refused
-from pulse_swarm.protocol.dealing import MAX_DEAL, Deal, Dealt
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding
 from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.protocol.super_seeding import MAX_DEAL, Deal, Dealt
 from pulse_swarm.storage.payloads import (
     HASH,
     Store,

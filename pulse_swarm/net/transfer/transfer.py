@@ -15,9 +15,9 @@ from pulse_swarm.net.limits import MAX_UPLOAD_BACKLOG_SECONDS, Bucket
 from pulse_swarm.net.transfer.donor import Donors
 from pulse_swarm.net.transfer.download import Download, Unavailable, bitmap
 from pulse_swarm.net.transport.rpc import Client
-from pulse_swarm.protocol.dealing import Deal, Dealt
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding, Refusal
 from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.protocol.super_seeding import Deal, Dealt
 from pulse_swarm.storage.payloads import PASSING_ERRORS, Store, chunk_count, chunk_size, is_chunk
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import MAX_TASK_BYTES, Reward
 from pulse_swarm.tasks.data import columns, sources
 from pulse_swarm.tasks.data.answers import Answers
-from pulse_swarm.tasks.data.rows import Account, Draft, RowReader, may_need
+from pulse_swarm.tasks.data.rows import Draft, ReadReport, RowReader, may_need
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.data.tables import BadRow
 from pulse_swarm.tasks.data.task_file import DataTask, Examples, decode, encode
@@ -45,7 +45,7 @@ class BuiltTask:
     task: DataTask
     examples: Examples
     rewards: tuple[Reward, ...]
-    account: Account
+    account: ReadReport
     too_long: int
     """Rows left out for the length of their prompts."""
     overlapping: int
@@ -162,7 +162,7 @@ def _lines(
     settings: DataSettings,
     answers: Answers | None,
     rewards: Sequence[Reward],
-    account: Account,
+    account: ReadReport,
     tried: list[Written],
 ) -> list[_Line]:
     """Empties `drafts` as it goes, to save memory, and adds a sample of the rows to `tried`."""
@@ -189,7 +189,7 @@ def _lines(
     return lines
 
 
-def _check_bad_rows(account: Account, settings: DataSettings, usable: bool) -> None:
+def _check_bad_rows(account: ReadReport, settings: DataSettings, usable: bool) -> None:
     if not account.bad or (usable and settings.skip_bad_rows):
         return
     place, cause = account.bad[0]
@@ -202,7 +202,7 @@ def _check_bad_rows(account: Account, settings: DataSettings, usable: bool) -> N
 
 
 def _check_conflicts(
-    source: str, lines: Sequence[_Line], account: Account, settings: DataSettings, prompt: str
+    source: str, lines: Sequence[_Line], account: ReadReport, settings: DataSettings, prompt: str
 ) -> int:
     """Counts rows that answer an earlier row's prompt otherwise. Many show that the prompt lacks something."""
     seen: dict[bytes, str] = {}
@@ -216,7 +216,7 @@ def _check_conflicts(
 
 
 def _split(
-    source: str, training: list[_Line], named: list[_Line], size: int, account: Account
+    source: str, training: list[_Line], named: list[_Line], size: int, account: ReadReport
 ) -> tuple[list[bytes], list[bytes]]:
     """By the hash of the prompt, so that no prompt is on both sides and the order of rows does not matter."""
     training.sort()

@@ -25,7 +25,7 @@ PLACEHOLDER = re.compile(r"\{(\{\w[\w .-]*\})\}|\{([^\W\d][\w .-]*)\}")
 """`{column}`, or `{{word}}` for a word in braces. Other braces, as in `\\boxed{}`, are text."""
 
 
-class Layout(NamedTuple):
+class ColumnLayout(NamedTuple):
     prompt: str | None
     answer: str | None
     system: str | None
@@ -62,20 +62,24 @@ def has_prompt(names: Iterable[str], settings: DataSettings) -> bool:
     return find(names, _prompt_names(settings)) is not None
 
 
-def layout_of(names: Sequence[str], settings: DataSettings) -> Layout:
+def layout_of(names: Sequence[str], settings: DataSettings) -> ColumnLayout:
     """Columns are joined to the prompt only if the settings name none for it."""
     asked = find_all(names, _prompt_names(settings))
     # A column that picks the rows holds one value, and so is not their answer.
     free = [name for name in names if name not in find_all([name], settings.keep)]
     answer = find(names, [settings.answer]) if settings.answer else find(free, ANSWERS)
     if settings.template or settings.prompt:
-        layout = Layout(next(iter(asked), None), answer, None, [], None, find_all(asked, OPTIONS)[:1], [])
+        layout = ColumnLayout(
+            next(iter(asked), None), answer, None, [], None, find_all(asked, OPTIONS)[:1], []
+        )
     else:
         asked = asked[:1]
         rest = [name for name in names if name not in (*asked, answer)]
         system, given = find(rest, ["system", "system_prompt"]), find(rest, ["input"])
         options = find_all(rest, OPTIONS)[:1] or _option_columns(rest)
-        layout = Layout(next(iter(asked), None), answer, system, find_all(rest, CONTEXTS), given, options, [])
+        layout = ColumnLayout(
+            next(iter(asked), None), answer, system, find_all(rest, CONTEXTS), given, options, []
+        )
     used = [*asked, answer, layout.system, *layout.contexts, layout.input, *layout.options]
     used += find_all(names, settings.keep)
     roots = {name.split(".")[0] for name in used if name}

@@ -22,7 +22,7 @@ from pulse_swarm.tasks.data.cells import (
     is_blank,
     lettered,
 )
-from pulse_swarm.tasks.data.columns import Layout, find, no_column
+from pulse_swarm.tasks.data.columns import ColumnLayout, find, no_column
 from pulse_swarm.tasks.data.numbers import looks_numeric
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.data.tables import BadRow, Row
@@ -48,7 +48,7 @@ class Draft(NamedTuple):
 
 
 @dataclass
-class Account:
+class ReadReport:
     rows: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
     """By the reason, which follows "Left out 7"."""
@@ -76,7 +76,7 @@ class RowReader:
         }
         self._found: set[tuple[str, str]] = set()
         self._labels = {_key(label): answer for label, answer in settings.labels.items()}
-        self.account, self.prompt_column = Account(), ""
+        self.account, self.prompt_column = ReadReport(), ""
 
     def drafts(self, rows: Iterable[Row]) -> Iterator[Draft]:
         account, good = self.account, 0
@@ -135,7 +135,7 @@ class RowReader:
         text = json.dumps(messages) if fits else ""
         return Draft(row.place, text, answer, decimal, (self._by_letter and options) or None, others)
 
-    def _question(self, cells: dict[str, Any], layout: Layout, options: Options) -> list[Message]:
+    def _question(self, cells: dict[str, Any], layout: ColumnLayout, options: Options) -> list[Message]:
         settings, filled = self._settings, list[str]()
 
         def fill(match: re.Match[str]) -> str:
@@ -155,7 +155,7 @@ class RowReader:
         return as_messages(cells[layout.prompt], settings.chat)
 
     def _complete(
-        self, messages: list[Message], cells: dict[str, Any], layout: Layout, options: Options
+        self, messages: list[Message], cells: dict[str, Any], layout: ColumnLayout, options: Options
     ) -> None:
         """Join the question's other columns and the settings' texts to it."""
         settings, question = self._settings, messages[-1]["content"]
@@ -174,7 +174,7 @@ class RowReader:
         if not settings.chat and len(messages) > 1:
             raise BadRow("several messages need a chat template; remove data.chat or data.system")
 
-    def _answer(self, cells: dict[str, Any], layout: Layout, cell: Any) -> str:
+    def _answer(self, cells: dict[str, Any], layout: ColumnLayout, cell: Any) -> str:
         settings = self._settings
         if not layout.answer and (settings.answer or (self._needs_answer and cell is None)):
             raise no_column(cells, "answer", settings.answer)
@@ -197,7 +197,7 @@ class RowReader:
             raise BadRow(f"data.labels lacks {answer[:60]!r}; add it, or pick other rows with data.keep")
         return self._labels[_key(answer)] if self._labels else answer
 
-    def _check_unused(self, row: Row, cells: dict[str, Any], layout: Layout, reply: str | None) -> None:
+    def _check_unused(self, row: Row, cells: dict[str, Any], layout: ColumnLayout, reply: str | None) -> None:
         settings = self._settings
         unused = [name for name in layout.unused if not is_blank(cells[name])]
         if len(self.account.unused) < 100:
@@ -220,7 +220,7 @@ def may_need(names: list[str], prompt: str) -> str:
 
 
 def _refuse_preferences(
-    row: Row, cells: dict[str, Any], layout: Layout, unused: list[str], reply: str | None
+    row: Row, cells: dict[str, Any], layout: ColumnLayout, unused: list[str], reply: str | None
 ) -> None:
     names = {columns.plain(name) for name in unused}
     if not layout.answer and {"chosen", "rejected"} <= names:
@@ -240,7 +240,7 @@ def _refuse_preferences(
     )
 
 
-def _options(cells: dict[str, Any], layout: Layout) -> Options:
+def _options(cells: dict[str, Any], layout: ColumnLayout) -> Options:
     given = [cells[name] for name in layout.options]
     if len(given) < 2:
         return as_options(given[0]) if given else {}

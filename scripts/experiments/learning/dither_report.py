@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from pulse_swarm.loco import StepReport
-from pulse_swarm.net.reports.marks import judged, marks_for
-from pulse_swarm.node.telling import verdict_report
+from pulse_swarm.telemetry.marks import judged, marks_for
+from pulse_swarm.telemetry.reports import verdict_report
 from scripts.experiments.learning import crowds, dither
 from scripts.experiments.learning.parts import Results, Rows, print_table
 from scripts.experiments.learning.trial import Trial

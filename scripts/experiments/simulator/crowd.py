@@ -6,7 +6,7 @@ from random import Random
 
 from pulse_swarm.protocol.presence import Offer, Presence, Score, SignedOffer, SignedPresence
 from pulse_swarm.protocol.records import Certificate, Seal
-from pulse_swarm.protocol.requests import CheckIn, Done, Head
+from pulse_swarm.protocol.requests import Done, Head, Heartbeat
 from pulse_swarm.protocol.wire import Message
 from scripts.experiments.simulator.keys import found_run, issue_pass, name, signing
 from scripts.experiments.simulator.oracle import Violation
@@ -79,7 +79,7 @@ class _Meter:
         score = Score(round=message.round, digest=bytes(32), accuracy=0.5)
         extra = {"trainer": {"reward": 0.5}, "inference": {"score": score}, "bootstrap": {}}[message.role]
         body = message.model_copy(update=_FILLED | extra)  # type: ignore[operator]
-        return _size(CheckIn(presence=SignedPresence(body=body, signer=sender.id, signature=bytes(64))))
+        return _size(Heartbeat(presence=SignedPresence(body=body, signer=sender.id, signature=bytes(64))))
 
 
 def _size(message: Message) -> int:

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from pulse_swarm.protocol.agenda import Agenda
-from pulse_swarm.protocol.amnesia import Amnesia
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.paxos import Accept, Ballot, Votes
+from pulse_swarm.protocol.proposal import Proposal
 from pulse_swarm.protocol.records import Amendment, Seal
-from pulse_swarm.protocol.sealing import SealVote, Tally, Witness
+from pulse_swarm.protocol.sealing import SealVote, SealVotes, Witness
+from pulse_swarm.protocol.vote_recovery import VoteRecovery
 from pulse_swarm.protocol.voter import Voter
 from scripts.experiments.simulator.oracle import Violation
 from scripts.experiments.simulator.schedule import play
 
-_store, _count = Voter._store, Tally.count
+_store, _count = Voter._store, SealVotes.count
 
 
 def _store_all_but_promises(voter: Voter, votes: Votes) -> None:
@@ -30,7 +30,7 @@ def _accept_without_history(voter: Voter, request: Accept) -> bool:
     return all(map(voter._holds, request.commit.payloads()))
 
 
-def _sign_unwitnessed(tally: Tally, voter: bytes, message: Witness | SealVote) -> Seal | None:
+def _sign_unwitnessed(tally: SealVotes, voter: bytes, message: Witness | SealVote) -> Seal | None:
     if message.version.round == tally._chain.round:
         tally.agreed = tally.agreed or message.version
     return _count(tally, voter, message)
@@ -62,15 +62,15 @@ BUGS = {
     "does not store a promise": Bug(
         Voter, "_store", _store_all_but_promises, ("broken promise", "reused ballot", "fork", "seal fork")
     ),
-    "votes after losing its votes": Bug(Amnesia, "is_over", lambda _: True, _AMNESIA),
+    "votes after losing its votes": Bug(VoteRecovery, "is_over", lambda _: True, _AMNESIA),
     "accepts without the payloads": Bug(Voter, "_can_accept", lambda *_: True, ("lost commit",)),
     "takes over without the history": Bug(Voter, "_can_accept", _accept_without_history, ("lost commit",)),
     "leaves a seal out of the commit": Bug(Voter, "_sealed", lambda *_: None, ("seal fork",)),
-    "signs what no majority witnessed": Bug(Tally, "count", _sign_unwitnessed, ("seal fork",)),
+    "signs what no majority witnessed": Bug(SealVotes, "count", _sign_unwitnessed, ("seal fork",)),
     "overspends an invite": Bug(Chain, "has_room", lambda *_: True, ("admission",)),
     "rolls back to weights that it lacks": Bug(Amendment, "payloads", lambda _: [], ("lost commit",)),
     "waits for ever on verifiers that disagree": Bug(
-        Agenda, "is_deadlocked", lambda *_: False, ("no progress",)
+        Proposal, "is_deadlocked", lambda *_: False, ("no progress",)
     ),
-    "never recovers from lost votes": Bug(Amnesia, "is_over", lambda _: False, ("no progress",)),
+    "never recovers from lost votes": Bug(VoteRecovery, "is_over", lambda _: False, ("no progress",)),
 }

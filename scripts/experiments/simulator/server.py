@@ -3,12 +3,12 @@
 from random import Random
 
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.closing import CHECK_IN_SECONDS
 from pulse_swarm.protocol.forks import proves_fork
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.paxos import Doubts, Votes
 from pulse_swarm.protocol.presence import Presence
 from pulse_swarm.protocol.records import Certificate, Seal, SignedAmendment
+from pulse_swarm.protocol.round_deadline import CHECK_IN_SECONDS
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.protocol.voter import Beat, Output, Voter, VoterMessage
 from scripts.experiments.simulator.oracle import Violation

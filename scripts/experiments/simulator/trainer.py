@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-from pulse_swarm.protocol.closing import CHECK_IN_SECONDS
 from pulse_swarm.protocol.invites import Pass
 from pulse_swarm.protocol.presence import Offer, Presence, Role
 from pulse_swarm.protocol.records import Certificate, Seal, Snapshot, Version
+from pulse_swarm.protocol.round_deadline import CHECK_IN_SECONDS
 from pulse_swarm.protocol.spec import Ref
 from scripts.experiments.simulator.keys import name
 from scripts.experiments.simulator.server import Server

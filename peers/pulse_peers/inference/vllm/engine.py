@@ -12,16 +12,16 @@ from pulse_peers.inference.evaluation import answer
 from pulse_peers.inference.interface import (
     CLOSED,
     OUTLIVED,
-    Head,
     Listener,
     Piece,
     Relayed,
+    ReplyStart,
     RequestError,
     Sampling,
     UnavailableError,
 )
-from pulse_peers.inference.vllm.keeper import Keeper
 from pulse_peers.inference.vllm.process import MODEL
+from pulse_peers.inference.vllm.supervisor import Supervisor
 from pulse_peers.inference.vllm.weights import HostCopy
 from pulse_swarm import sync
 from pulse_swarm.models.chat import ChatTokenizer
@@ -36,7 +36,7 @@ class VllmEngine:
     """Make it, start it and relay on the event loop. Its blocking methods are for other threads."""
 
     def __init__(self, copy: HostCopy, tokenizer: ChatTokenizer, options: Sequence[str]) -> None:
-        self.keeper = Keeper(copy, options)
+        self.keeper = Supervisor(copy, options)
         self.failure: BaseException | None = None
         self._copy, self._tokenizer = copy, tokenizer
         self._loop, self._tasks = asyncio.get_running_loop(), set[asyncio.Task[Any]]()
@@ -113,7 +113,7 @@ class VllmEngine:
             async with self.keeper.request() as (client, version):
                 async with client.stream("POST", path, json=body | {"model": MODEL}) as response:
                     streaming = response.headers.get("content-type", "").startswith("text/event-stream")
-                    listener(Head(version, response.status_code, streaming))
+                    listener(ReplyStart(version, response.status_code, streaming))
                     async for chunk in response.aiter_bytes():
                         listener(chunk)
                 listener(None)

@@ -19,7 +19,7 @@ from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure, Refused
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.forks import FORKED
 from pulse_swarm.protocol.joincode import JoinCode
-from pulse_swarm.protocol.requests import CheckIn, Head, Welcome
+from pulse_swarm.protocol.requests import Head, Heartbeat, Welcome
 from pulse_swarm.protocol.spec import Run
 
 NEW_CODE = "ask the organiser for a new join code"
@@ -101,7 +101,7 @@ async def visit(address: Address, code: JoinCode, daemon: Daemon, client: Client
 async def check_run(run: Run, hub: bytes, client: Client) -> Finding:
     model = run.spec.model
     text = f"{run.id.hex()[:12]} on {printable(model.name)} ({model.parameters:,} parameters), in formats that we read"
-    head = await client.attempt(hub, CheckIn(presence=None), Head)
+    head = await client.attempt(hub, Heartbeat(presence=None), Head)
     if head and (trouble := head.trouble or head.paused):
         return Finding(
             "FAIL" if trouble.startswith(FORKED) else "warn",

@@ -11,7 +11,7 @@ from pulse_peers.monitor.doctor.findings import Finding
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.driver import is_wsl
 from pulse_swarm.node.disk_needs import disk_needs
-from pulse_swarm.node.footprint import REPLICA, Needs, Workload, verifying_needs
+from pulse_swarm.node.footprint import REPLICA, MemoryNeeds, Workload, verifying_needs
 
 WSL_REMEDY = r"raise `memory` under [wsl2] in %UserProfile%\.wslconfig, then run `wsl --shutdown`"
 
@@ -37,7 +37,7 @@ def check_memory(
     from pulse_swarm.node import memory
     from pulse_swarm.rl.optimizer import default_optimizer
 
-    duty = verifying_needs(parameters) if verifying else Needs(0, 0, 0)
+    duty = verifying_needs(parameters) if verifying else MemoryNeeds(0, 0, 0)
     notes, mapped = [f"verifying takes {decimal(duty.host)} of it"] if verifying else [], duty.disk
     try:
         if role in ("trainer", "inference"):

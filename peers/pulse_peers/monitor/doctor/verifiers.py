@@ -4,7 +4,7 @@ from pulse_peers.monitor.doctor.findings import Finding
 from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.transport.rpc import Client, PeerFailure, printable
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.requests import CheckIn, GetLog, GetRoster, Head, LogPage, Roster
+from pulse_swarm.protocol.requests import GetLog, GetRoster, Head, Heartbeat, LogPage, Roster
 from pulse_swarm.protocol.spec import Run
 from pulse_swarm.protocol.wire import BadMessage
 
@@ -14,7 +14,7 @@ async def check_verifiers(run: Run, hub: bytes, client: Client, own: bytes) -> t
     try:
         chain = await _read_log(run, hub, client)
         roster = await client.call(hub, GetRoster(), Roster)
-        paused = (await client.call(hub, CheckIn(presence=None), Head)).paused or ""
+        paused = (await client.call(hub, Heartbeat(presence=None), Head)).paused or ""
     except (PeerFailure, BadMessage) as error:
         text = f"the bootstrap did not say which are up: {printable(str(error))}"
         return Finding("skip", "verifiers", text), own in run.spec.verifiers

@@ -6,7 +6,7 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from pulse_peers.terminal import table
-from pulse_swarm.node.footprint import Needs, Workload, card_bytes, serving_needs, verifying_needs
+from pulse_swarm.node.footprint import MemoryNeeds, Workload, card_bytes, serving_needs, verifying_needs
 from pulse_swarm.rl.arrangement import ARRANGEMENTS, Arrangement
 
 CARDS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 80, 96, 141)  # in GB
@@ -58,7 +58,7 @@ def _card(size: int) -> str:
     )
 
 
-def _figures(needs: Needs) -> dict[str, int]:
+def _figures(needs: MemoryNeeds) -> dict[str, int]:
     return {
         "gpu_bytes": needs.gpu and card_bytes(needs.gpu),
         "host_bytes": needs.host,

@@ -11,10 +11,10 @@ import platformdirs
 from blake3 import blake3
 from pydantic import BaseModel, ConfigDict, Field
 
-from pulse_peers.monitor.watching.account import Account
 from pulse_peers.monitor.watching.series import Stretch
+from pulse_peers.monitor.watching.summary import RunSummary
 from pulse_swarm.disk import write_atomically
-from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.chain import Freeze
 from pulse_swarm.protocol.invites import Grant
 from pulse_swarm.protocol.records import Seal, Snapshot, TaskChange, Version
@@ -100,7 +100,7 @@ class Bookmark(BaseModel):
     contributors: _Contributors
 
     @classmethod
-    def of(cls, history: History, account: Account) -> Self:
+    def of(cls, history: History, account: RunSummary) -> Self:
         account.count()
         return cls(
             chain=_Chain.of(history.chain, "run"),
@@ -110,7 +110,7 @@ class Bookmark(BaseModel):
             contributors=_Contributors.of(account.contributors, "_credits"),
         )
 
-    def put_into(self, history: History, account: Account) -> None:
+    def put_into(self, history: History, account: RunSummary) -> None:
         self.chain.put_into(history.chain)
         history.skip(self.versions)
         self.account.put_into(account)
@@ -144,9 +144,9 @@ async def _is_in_the_log(swarm: Swarm, bookmark: Bookmark) -> bool:
     return False
 
 
-async def synced_account(swarm: Swarm) -> Account:
+async def synced_account(swarm: Swarm) -> RunSummary:
     """For a swarm that has just joined from a throwaway home."""
-    history, account = swarm.history, Account(swarm.history)
+    history, account = swarm.history, RunSummary(swarm.history)
     history.hurry()
     with suppress(OSError, ValueError):
         Bookmark.of(history, account)  # which fails if one would leave something out
@@ -157,7 +157,7 @@ async def synced_account(swarm: Swarm) -> Account:
     return account
 
 
-def save(swarm: Swarm, account: Account) -> None:
+def save(swarm: Swarm, account: RunSummary) -> None:
     if swarm.chain.round > MAX_PAGE:  # a shorter log comes in one reply
         with suppress(OSError, ValueError):
             _path(swarm).parent.mkdir(parents=True, exist_ok=True)

@@ -14,12 +14,12 @@ from pulse_peers.http_server import HttpServer
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.listening import is_loopback
-from pulse_swarm.node.trackers import Trackers
 from pulse_swarm.storage.home import Home
+from pulse_swarm.telemetry.trackers import Trackers
 
 if TYPE_CHECKING:
-    from pulse_peers.monitor.watching.account import Status
-    from pulse_swarm.node.trackers import Track
+    from pulse_peers.monitor.watching.summary import Status
+    from pulse_swarm.telemetry.trackers import Track
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -90,7 +90,7 @@ async def _follow(
 ) -> None:
     from pulse_peers.monitor.watching.stored import stored_status
     from pulse_peers.monitor.watching.view import View
-    from pulse_swarm.net.joining import Unreachable
+    from pulse_swarm.node.joining import Unreachable
 
     outage = Notice("the run answers")
     while True:

@@ -6,7 +6,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.keeping import Kept
+from pulse_swarm.protocol.retention import Kept
 
 SHOWN = 32
 

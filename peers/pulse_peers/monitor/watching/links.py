@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from pulse_peers.monitor.watching.account import Status
-from pulse_swarm.net.swarm import Swarm
+from pulse_peers.monitor.watching.summary import Status
 from pulse_swarm.net.transport.rpc import PeerFailure
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.protocol.nat import GetLinks, LinkState, LinkTable
 

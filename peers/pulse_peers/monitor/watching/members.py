@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping
 
-from pulse_peers.monitor.watching.account import Status, phase_seconds
+from pulse_peers.monitor.watching.summary import Status, phase_seconds
 from pulse_peers.monitor.watching.text import line
-from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.protocol.presence import Presence, SignedPresence

@@ -7,20 +7,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pulse_peers.monitor.watching import members
-from pulse_peers.monitor.watching.account import Account, Status
 from pulse_peers.monitor.watching.contributors import Ask
 from pulse_peers.monitor.watching.kept import kept_status
-from pulse_swarm.net.discovery.checkin import pause_reason
-from pulse_swarm.net.figures import FILE, Figures
-from pulse_swarm.net.reports.credit import CreditBook
-from pulse_swarm.net.reports.learning import LearningBook
-from pulse_swarm.node.trackers import Track
-from pulse_swarm.protocol.keeping import Kept
+from pulse_peers.monitor.watching.summary import RunSummary, Status
+from pulse_swarm.net.discovery.heartbeat import pause_reason
 from pulse_swarm.protocol.reports import GetCredits, GetLearning
 from pulse_swarm.protocol.requests import GetFigures
+from pulse_swarm.protocol.retention import Kept
 from pulse_swarm.protocol.wire import M, Message
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import KEPT, Home
+from pulse_swarm.telemetry.credit import CreditBook
+from pulse_swarm.telemetry.learning import LearningBook
+from pulse_swarm.telemetry.rounds import FILE, RoundMetricsBook
+from pulse_swarm.telemetry.trackers import Track
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def asking_home(home: Home, history: History) -> Iterator[Ask]:
     async def ask(request: Message, reply: type[M]) -> M | None:
         answer: Message | None = None
         if isinstance(request, GetFigures):
-            answer = await Figures(folder / FILE, history, lambda: False).answer(b"", request)
+            answer = await RoundMetricsBook(folder / FILE, history, lambda: False).answer(b"", request)
         elif isinstance(request, GetLearning):
             answer = LearningBook(folder / FILE, history.chain).page(request)
         elif isinstance(request, GetCredits):
@@ -60,7 +60,7 @@ async def stored_status(home: Home, run_id: bytes, track: Track | None = None) -
         closing(History(folder / home.log.name, run)) as history,
         asking_home(home, history) as ask,
     ):
-        account, chain = Account(history), history.chain
+        account, chain = RunSummary(history), history.chain
         await account.read_figures(ask)
         await account.read_learning(ask)
         await account.contributors.read(ask)

@@ -18,7 +18,7 @@ from pulse_swarm.protocol.presence import PHASES
 from pulse_swarm.storage.home import Home
 
 if TYPE_CHECKING:
-    from pulse_peers.monitor.watching.account import Status
+    from pulse_peers.monitor.watching.summary import Status
 
 SHOWN_ROUNDS = 8
 SHOWN_CONTRIBUTORS = 20  # and any others that are marked
@@ -189,7 +189,7 @@ async def _look(config: PeerConfig, home: Home | None) -> "Status":
     from pulse_peers.monitor.watching import bookmark
     from pulse_peers.monitor.watching.stored import stored_status
     from pulse_peers.monitor.watching.view import View
-    from pulse_swarm.net.joining import Unreachable
+    from pulse_swarm.node.joining import Unreachable
 
     try:
         async with config.join(None) as swarm:

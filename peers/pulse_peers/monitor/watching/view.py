@@ -6,21 +6,21 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from pulse_peers.monitor.watching import members
-from pulse_peers.monitor.watching.account import Account, Status
 from pulse_peers.monitor.watching.contributors import Ask
 from pulse_peers.monitor.watching.kept import kept_status
 from pulse_peers.monitor.watching.links import Links
+from pulse_peers.monitor.watching.summary import RunSummary, Status
 from pulse_swarm.concurrency import BackgroundTasks, Signal
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.discovery.checkin import pause_reason
-from pulse_swarm.net.swarm import Swarm
+from pulse_swarm.net.discovery.heartbeat import pause_reason
 from pulse_swarm.net.transport.rpc import PeerFailure
-from pulse_swarm.node.trackers import Track
-from pulse_swarm.protocol.closing import LIVE_SECONDS
-from pulse_swarm.protocol.keeping import Kept, SwapKept
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.presence import SignedPresence
 from pulse_swarm.protocol.reports import GetSilent, Silent
+from pulse_swarm.protocol.retention import Kept, SwapKept
+from pulse_swarm.protocol.round_deadline import LIVE_SECONDS
 from pulse_swarm.protocol.wire import Extension, M, Message
+from pulse_swarm.telemetry.trackers import Track
 
 PERIOD_SECONDS = 2.0
 PRESENCES_PER_SECOND = 100  # a large roster is read less often, since someone pays for the hub's traffic
@@ -40,9 +40,9 @@ def asking(swarm: Swarm, hub: bytes) -> Ask:
 class View:
     """`swarm` has joined with no role. `track` gets each figure of each round once."""
 
-    def __init__(self, swarm: Swarm, track: Track | None = None, account: Account | None = None) -> None:
+    def __init__(self, swarm: Swarm, track: Track | None = None, account: RunSummary | None = None) -> None:
         self._swarm, self._chain, self._track = swarm, swarm.chain, track
-        self._account, self._links = account or Account(swarm.history), Links()
+        self._account, self._links = account or RunSummary(swarm.history), Links()
         self._answered: dict[bytes, float] = {}
         self._present: list[SignedPresence] = []  # as of the last time that a hub could be read
         self._silent: dict[bytes, int] = {}  # the last presence of each, by its sequence
@@ -85,7 +85,7 @@ class View:
         return [hub for hub in self._connected_hubs() if self._answered.get(hub, since) > since]
 
     async def _greet(self, hub: bytes) -> None:
-        if await self._swarm.check_ins.tell(hub, presence=False):
+        if await self._swarm.heartbeats.tell(hub, presence=False):
             self._answered[hub] = time.monotonic()
 
     def _space_roster(self) -> None:
@@ -108,7 +108,7 @@ class View:
     async def _read_hub(self, hub: bytes) -> bool:
         swarm, account, ask = self._swarm, self._account, asking(self._swarm, hub)
         if roster_due := time.monotonic() >= self._roster_due:
-            await swarm.check_ins.ask_roster(hub)
+            await swarm.heartbeats.ask_roster(hub)
             self._space_roster()
         self._present = swarm.roster.present()
         if roster_due or not self._reached:
@@ -148,7 +148,7 @@ class View:
         swarm, chain = self._swarm, self._chain
         self._reached &= bool(self._live_hubs())
         heads = {
-            voter: head for voter, head in swarm.check_ins.heads().items() if voter in swarm.mesh.connected
+            voter: head for voter, head in swarm.heartbeats.heads().items() if voter in swarm.mesh.connected
         }
         mismatches = swarm.client.mismatches
         if len(heads) < chain.majority and (other := mismatches.among(chain.voters)):

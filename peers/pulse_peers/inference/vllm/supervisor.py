@@ -1,0 +1,147 @@
+"""Keeps a vLLM server running, at the version of the host's copy. All of it runs on the event loop."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+
+import httpx
+
+from pulse_peers.inference.interface import UnavailableError
+from pulse_peers.inference.vllm.gate import Gate
+from pulse_peers.inference.vllm.process import VllmError, VllmProcess
+from pulse_peers.inference.vllm.weights import HostCopy
+from pulse_peers.inference.vllm.worker import hash_parts
+from pulse_swarm.errors import PulseError
+from pulse_swarm.node.held_weights import HeldVersion
+from pulse_swarm.sync import PreparedPatch
+
+log = logging.getLogger(__name__)
+
+RESTARTING = "vLLM has stopped, and is being started again. Try again shortly."
+RETRY_SECONDS = (0, 5, 30)
+# A proof reads every weight, so after one that took a second the next is due ten seconds later.
+REST_PER_PROOF = 10
+
+
+class Supervisor:
+    def __init__(self, copy: HostCopy, options: Sequence[str]) -> None:
+        self.version: HeldVersion | None = None
+        """What vLLM holds, or None while it must not be asked."""
+        self.in_place = False
+        self.last_pause = 0.0
+        """Seconds from the end of the last request before an update until requests could start again."""
+        self.process: VllmProcess | None = None
+        self._copy, self._options = copy, options
+        self._gate, self._changing = Gate(), asyncio.Lock()
+        self._trusted = True  # no proof has failed
+        self._next_proof = 0.0
+
+    @asynccontextmanager
+    async def request(self) -> AsyncIterator[tuple[httpx.AsyncClient, HeldVersion]]:
+        async with self._gate.request():
+            if self.process is None or self.version is None:
+                raise UnavailableError(RESTARTING)
+            try:
+                yield self.process.client, self.version
+            except httpx.HTTPError:
+                raise UnavailableError(RESTARTING) from None
+
+    async def start(self) -> None:
+        async with self._changing:
+            await self.stop()
+            await asyncio.to_thread(self._copy.remove)  # the disk may have room for only one
+            await asyncio.to_thread(self._copy.write_folder)
+            log.info("starting vLLM at round %d", self._copy.version.round)
+            self.process = VllmProcess(self._copy.folder, self._options)
+            await self.process.start()
+            obstacle = await self._examine(self.process)
+            log.info(
+                "vLLM will %s", f"reload at each update: {obstacle}" if obstacle else "be patched in place"
+            )
+            self.version = self._copy.version
+
+    async def supervise(self) -> None:
+        """Start vLLM again whenever it ends. Raises PulseError if it won't start."""
+        while True:
+            if self.process:
+                await self.process.ended()
+            self.version = None
+            log.warning("vLLM has stopped")
+            for attempt, pause in enumerate(RETRY_SECONDS, 1):
+                await asyncio.sleep(pause)
+                try:
+                    await self.start()
+                    break
+                except PulseError as error:
+                    if attempt == len(RETRY_SECONDS):
+                        raise
+                    log.warning("%s", error)
+
+    async def stop(self) -> None:
+        self.version = None
+        if self.process:
+            await self.process.stop()
+
+    async def update(
+        self, version: HeldVersion, write: Callable[[], object], patch: PreparedPatch | None
+    ) -> None:
+        """`write` takes the host's copy to `version`. If vLLM can't follow, it is restarted from that copy."""
+        async with self._changing:
+            await asyncio.to_thread(write)
+            self._copy.version = version
+            if self.process is None or self.version is None:
+                return
+            try:
+                await self._bring_up_to_date(self.process, patch)
+            except (PulseError, OSError) as error:
+                log.warning("vLLM could not be brought to round %d: %s", version.round, error)
+                await self.stop()
+
+    async def prove(self, process: VllmProcess) -> bool:
+        """Whether vLLM computes with the bits of the host's copy, which has the sealed digest."""
+        started = time.monotonic()
+        for parts in self._copy.parts():
+            ours = await asyncio.to_thread(hash_parts, self._copy.weights, parts)
+            if await process.call("pulse_hash", json.dumps(parts)) != {"hash": ours}:
+                return False
+        self._next_proof = time.monotonic() + REST_PER_PROOF * (time.monotonic() - started)
+        log.info("vLLM holds the sealed bits of round %d", self._copy.version.round)
+        return True
+
+    async def _bring_up_to_date(self, process: VllmProcess, patch: PreparedPatch | None) -> None:
+        copy = self._copy
+        if self.in_place:
+            await asyncio.to_thread(copy.write_changes, patch)
+        else:
+            log.info("reloading vLLM for round %d", copy.version.round)
+            await asyncio.to_thread(copy.write_folder)
+        async with self._gate.update():
+            started = time.perf_counter()
+            try:
+                if self.in_place:
+                    await process.call("pulse_write", str(copy.changes))
+                else:
+                    await process.call("reload_weights")
+                await process.clear_caches()
+            except BaseException:
+                self.version = None  # before the gate opens on half a version
+                raise
+            self.version = self.version and copy.version  # unless it has crashed meanwhile
+            self.last_pause = time.perf_counter() - started
+        if self.in_place and time.monotonic() >= self._next_proof and not await self.prove(process):
+            self._trusted = False
+            raise VllmError("its weights are not the sealed ones")
+
+    async def _examine(self, process: VllmProcess) -> str | None:
+        """Settle whether patches go in place. Returns the reason if they don't."""
+        shapes = {name: tensor.shape for name, tensor in self._copy.weights.items()}
+        obstacle: str | None = (await process.call("pulse_locate", json.dumps(shapes))).get("obstacle")
+        if not obstacle and not self._trusted:
+            obstacle = "a patch has gone wrong"
+        if not obstacle and not await self.prove(process):
+            obstacle = "it changes the weights as it loads them"
+        self.in_place = not obstacle
+        return obstacle

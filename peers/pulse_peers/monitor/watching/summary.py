@@ -1,0 +1,135 @@
+"""What has happened in a run. Rounds and sizes come from its checked log, and the rest from what hubs keep."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from pulse_peers.monitor.watching.contributors import Ask, Contributors
+from pulse_peers.monitor.watching.series import NAMED, Series
+from pulse_peers.monitor.watching.text import line, passage
+from pulse_swarm.protocol import reports as r
+from pulse_swarm.protocol.identity import peer_name
+from pulse_swarm.protocol.presence import PHASES
+from pulse_swarm.protocol.records import Version
+from pulse_swarm.protocol.requests import MAX_FIGURES, FiguresPage, GetFigures
+from pulse_swarm.rl.metrics.advice import no_signal
+from pulse_swarm.rl.metrics.learning import Learning
+from pulse_swarm.storage.history import History
+from pulse_swarm.telemetry.rounds import KEPT_ROUNDS, OPEN_ROUNDS
+
+Status = dict[str, Any]
+
+MAX_REWARD_NAMES = 4 * r.MAX_REWARDS  # in a whole run, whose task may change
+
+
+def phase_seconds(milliseconds: tuple[int, ...]) -> dict[str, float]:
+    return {phase: spent / 1000 for phase, spent in zip(PHASES, milliseconds, strict=True)}
+
+
+class RunSummary:
+    def __init__(self, history: History) -> None:
+        self._history, self._chain = history, history.chain
+        self.series = Series()
+        self.contributors = Contributors()
+        self._counted = self._patched = 0  # the newest commit and version in the totals
+        self._learned = 0  # hubs take no more reports of rounds up to this one
+        self._totals = Counter(contributions=0, contribution_bytes=0, patches=0, patch_bytes=0)
+        self._reward_names: set[str] = set()
+        self._excerpts: tuple[r.HeardExcerpt, ...] = ()
+
+    async def read_figures(self, ask: Ask) -> None:
+        after = self.series.folded
+        for _ in range(KEPT_ROUNDS // MAX_FIGURES + 1):
+            page = await ask(GetFigures(after=after), FiguresPage)
+            for figures in page.rounds if page else ():
+                if (after := figures.round) <= self._chain.round:
+                    seconds = phase_seconds(figures.milliseconds) if figures.milliseconds else {}
+                    claimed = {"reward": figures.reward, "sent": figures.sent, "accuracy": figures.accuracy}
+                    self.series.put(figures.round, **claimed, **seconds)
+            if not page or not page.more:
+                break
+
+    async def read_learning(self, ask: Ask) -> bool:
+        """False if the hub is of a release that keeps no reports."""
+        newest, after = self._chain.round, self._learned
+        for _ in range(KEPT_ROUNDS // r.MAX_LEARNING_PAGE + 1):
+            if (page := await ask(r.GetLearning(after=after), r.LearningPage)) is None:
+                return False
+            for learning in page.rounds:
+                if (after := learning.round) <= newest:
+                    figures = {key: getattr(learning, key) for key in r.LEARNING_FIGURES}
+                    self.series.put(learning.round, **figures, **self._named(learning))
+            if not page.more:
+                break
+        self._learned = max(0, newest - OPEN_ROUNDS - 1)
+        return True
+
+    def _named(self, learning: r.RoundLearning) -> dict[str, float]:
+        if len(self._reward_names) < MAX_REWARD_NAMES:
+            self._reward_names.update(name for name, _ in learning.rewards)
+        return {NAMED + line(name): mean for name, mean in learning.rewards if name in self._reward_names}
+
+    async def read_excerpts(self, ask: Ask) -> None:
+        excerpts = await ask(r.GetExcerpts(), r.Excerpts)
+        self._excerpts = excerpts.recent if excerpts and excerpts.recent else self._excerpts
+
+    def count(self) -> None:
+        """Take in the commits that have come since the last call."""
+        for commit in self._history.commits(self._counted):
+            self._counted, count = commit.round, len(commit.entries)
+            size = sum(entry.payload.size for entry in commit.entries)
+            self.contributors.count(commit)
+            self._totals.update(contributions=count, contribution_bytes=size)
+            self.series.put(
+                commit.round, contributions=count, contribution_bytes=size / count if count else None
+            )
+            self._count_patch(commit.sealed)
+        self._count_patch(self._chain.sealed)
+
+    def _count_patch(self, version: Version | None) -> None:
+        if version and version.round > self._patched:
+            self._patched = version.round
+            self._totals.update(patches=1, patch_bytes=version.patch.size)
+            self.series.put(version.round, patch_bytes=version.patch.size)
+
+    def status(self, present: Collection[bytes] | None) -> Status:
+        """All but who is in the run now."""
+        self.count()
+        chain, model, rows = self._chain, self._chain.run.spec.model, self.series.rows()
+        learned = [Learning(**{key: row[key] for key in Learning.__dataclass_fields__}) for row in rows]
+        return {
+            "version": 1,
+            "run": chain.run.id.hex(),
+            "model": line(model.name),
+            "parameters": model.parameters,
+            "round": chain.round,
+            "sealed_round": chain.sealed_round,
+            "digest": (chain.sealed or model).digest.hex(),
+            "snapshot_round": chain.snapshot and chain.snapshot.round,
+            "lr": chain.lr(chain.round + 1),
+            "task": line(chain.spec_at(chain.round + 1).settings.task),
+            "ended": chain.ended,
+            "no_signal": no_signal(learned),
+            "totals": {
+                **self._totals,
+                "diloco_bytes": 4 * model.parameters * self._totals["contributions"],
+                "full_weight_bytes": 2 * model.parameters * self._totals["patches"],
+            },
+            "trends": self.series.trends(),
+            "contributors": self.contributors.rows(present),
+            "completions": list(map(_completion, reversed(self._excerpts))),
+            "rounds": rows,
+        }
+
+
+def _completion(heard: r.HeardExcerpt) -> Status:
+    excerpt = heard.excerpt
+    return {
+        "round": heard.round,
+        "id": peer_name(heard.peer),
+        "prompt": passage(excerpt.prompt),
+        "completion": passage(excerpt.completion),
+        "answer": passage(excerpt.answer),
+        "reward": excerpt.reward,
+        "cut_off": excerpt.cut_off,
+    }

@@ -1,0 +1,142 @@
+"""A publisher's rounds: each offers one patch from the sealed version to the newest weights."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pulse_swarm import sync
+from pulse_swarm.concurrency import Notice
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.averager import SparseAverager
+from pulse_swarm.node.base_model import BaseModel
+from pulse_swarm.node.follower import RETRY_SECONDS, Follower
+from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
+from pulse_swarm.node.process import compute
+from pulse_swarm.node.swarm import Swarm
+from pulse_swarm.protocol.identity import short_name
+from pulse_swarm.protocol.presence import Offer
+from pulse_swarm.protocol.records import Snapshot, Version
+from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.sync.checkpoint import map_patch, write_safetensors
+from pulse_swarm.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class _Sealed:
+    """The sealed weights. They move only by sealed patches, so a publish that fails moves nothing."""
+
+    def __init__(self, base: Mapping[str, Tensor], digest: bytes) -> None:
+        self.weights = {name: tensor.clone() for name, tensor in base.items()}
+        self.round, self.digest = 0, digest
+
+    def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
+        prepared = sync.prepare(self.weights, [map_patch(path) for path in patches], base_digest=self.digest)
+        require_digest(prepared.result, HeldVersion(round, digest), "the patched weights")
+        self.round, self.digest = round, prepared.apply()
+
+    def replace(self, anchor: Path, round: int, digest: bytes) -> None:
+        weights = read_anchor(anchor, self.weights)
+        require_digest(sync.digest(weights), HeldVersion(round, digest), f"the weights in {anchor}")
+        for name, tensor in self.weights.items():
+            tensor.copy_(weights[name])
+        self.round, self.digest = round, digest
+
+
+class Publishing:
+    """`stage` is for the training loop's thread, and the rest for the peer's."""
+
+    def __init__(self, swarm: Swarm, base: BaseModel, metrics: Metrics, notify: Callable[[], None]) -> None:
+        self._swarm, self._chain, self._notify = swarm, swarm.chain, notify
+        self._sealed = _Sealed(base.weights(), swarm.run.spec.model.digest)
+        self._follower = Follower(swarm, base, self._sealed, metrics)
+        self._newest = {name: torch.empty_like(tensor) for name, tensor in self._sealed.weights.items()}
+        self._staging = threading.Lock()
+        self._disk = Notice("patches can be stored again")
+        self.staged = self.published = 0  # counts of calls to `stage`
+        self.is_torn = (
+            False  # a `stage` is under way or has failed, and a mixture of versions must not go out
+        )
+        self.round = 0  # the one that sealed the weights last published
+
+    @torch.no_grad()
+    def stage(self, weights: Mapping[str, Tensor]) -> None:
+        with self._staging:
+            self.is_torn = True
+            for name, tensor in self._newest.items():
+                tensor.copy_(weights[name].to(torch.bfloat16))
+            self.staged, self.is_torn = self.staged + 1, False
+
+    @property
+    def _has_news(self) -> bool:
+        return self.staged > self.published and not self.is_torn
+
+    async def run(self, averager: SparseAverager) -> None:
+        """Publish until the run ends."""
+        chain, sealed = self._chain, self._sealed
+        while not chain.ended:
+            await self._freeze_if_due()
+            if not await self._follower.reach(chain.sealed_round):
+                await asyncio.sleep(RETRY_SECONDS)
+                continue
+            await self._swarm.changed.until(
+                lambda: self._has_news or chain.sealed_round > sealed.round or chain.ended
+            )
+            if chain.sealed_round == sealed.round and not chain.ended:
+                await self._publish(averager)
+
+    async def _publish(self, averager: SparseAverager) -> None:
+        chain, swarm = self._chain, self._swarm
+        try:
+            made = await compute(self._make_patch)
+        except OSError as error:
+            self._disk.set(f"a patch cannot be stored ({error.strerror}); trying again")
+            await asyncio.sleep(RETRY_SECONDS)
+            return
+        self._disk.set(None)
+        if made is None or chain.ended:
+            return
+        count, patch, digest = made
+        round = chain.round + 1
+        commit = await averager.agree(Offer(round=round, payload=patch, full=True))
+        if others := [entry.peer for entry in commit.entries if entry.peer != swarm.identity.id]:
+            raise PulseError(f"peer {short_name(others[0])} also publishes in this run; stop one of the two")
+        # The round may have closed on an amendment, or on a patch of ours from before a restart.
+        ours = [entry.payload for entry in commit.entries] == [patch]
+        if not ours or chain.round != round or chain.sealed_round != self._sealed.round:
+            return
+        version = Version(round=round, digest=digest, state=digest, base=self._sealed.round, patch=patch)
+        averager.attest(version)
+        await self._freeze_if_due()
+        await swarm.changed.until(lambda: chain.seal or chain.round > round)
+        if swarm.history.version(round) == version:
+            self.round, self.published = round, count
+            self._notify()
+
+    def _make_patch(self) -> tuple[int, Ref, bytes] | None:
+        with self._staging:
+            if not self._has_news:
+                return None
+            count = self.staged
+            patch = sync.diff(self._sealed.weights, self._newest, base_digest=self._sealed.digest)
+        self._swarm.store.require(len(patch.data))
+        return count, self._swarm.store.add(lambda file: file.write(patch.data))[0], patch.result
+
+    async def _freeze_if_due(self) -> None:
+        """There is no outer state, so the anchor is the whole snapshot."""
+        freeze, sealed, store = self._chain.freeze, self._sealed, self._swarm.store
+        offered = self._swarm.heartbeats.presence.snapshot
+        if not freeze or freeze.version.round != sealed.round or (offered and offered.round == sealed.round):
+            return
+        try:
+            anchor, _ = await compute(store.add, lambda file: write_safetensors(file, sealed.weights))
+        except OSError as error:
+            log.warning("cannot store the anchor of round %d: %s", sealed.round, error)
+        else:
+            snapshot = Snapshot(round=sealed.round, digest=sealed.digest, state=anchor, anchor=anchor)
+            self._swarm.update(snapshot=snapshot)

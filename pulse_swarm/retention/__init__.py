@@ -1,0 +1,1 @@
+"""Which payloads and old versions a peer keeps, and pruning the rest."""

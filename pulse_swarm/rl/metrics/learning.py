@@ -1,0 +1,72 @@
+"""A step's figures, and their sum over a round."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from pulse_swarm.rl.metrics.samples import ScoredGroup
+
+
+@dataclass(frozen=True)
+class StepStats:
+    reward: float
+    loss: float
+    groups: Sequence[ScoredGroup] = ()
+    entropy: float | None = None
+    kl: float | None = None
+    grad_norm: float | None = None
+
+
+@dataclass(frozen=True)
+class Learning:
+    """Means over some steps. None where the steps did not measure it."""
+
+    reward: float | None = None
+    rewards: Mapping[str, float] = field(default_factory=dict)
+    """Each by name, before its weight."""
+    signal: float | None = None
+    """The share of groups whose rewards differ."""
+    length: float | None = None
+    """Of a completion, in tokens."""
+    cut_off: float | None = None
+    """The share of completions that reached `max_new_tokens`."""
+    entropy: float | None = None
+    """In nats a token."""
+    kl: float | None = None
+    """From the base model, in nats a token."""
+    grad_norm: float | None = None
+    """Before clipping."""
+
+    @classmethod
+    def of(cls, steps: Sequence[StepStats]) -> "Learning":
+        groups = [group for step in steps for group in step.groups]
+        samples = [sample for group in groups for sample in group.samples]
+        names = dict.fromkeys(name for sample in samples for name in sample.rewards)
+        return cls(
+            reward=_mean(step.reward for step in steps),
+            rewards={name: fmean(s.rewards[name] for s in samples if name in s.rewards) for name in names},
+            signal=_mean(group.has_signal for group in groups),
+            length=_mean(sample.length for sample in samples),
+            cut_off=_mean(sample.cut_off for sample in samples),
+            entropy=_mean(step.entropy for step in steps),
+            kl=_mean(step.kl for step in steps),
+            grad_norm=_mean(step.grad_norm for step in steps),
+        )
+
+    def describe(self) -> str:
+        """All but the total reward, for a line of a log."""
+        named = [f"{name} {mean:.2f}" for name, mean in self.rewards.items()] if len(self.rewards) > 1 else []
+        figures = (
+            ("signal in {:.0%} of groups", self.signal),
+            ("length {:.1f}", self.length),
+            ("{:.0%} cut off", self.cut_off),
+            ("entropy {:.3g}", self.entropy),
+            ("KL {:.3g}", self.kl),
+            ("gradient norm {:.3g}", self.grad_norm),
+        )
+        return ", ".join(named + [form.format(value) for form, value in figures if value is not None])
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

@@ -1,0 +1,76 @@
+"""Completions with their rewards, and the file that `--samples` writes."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pulse_swarm.tasks.task import Completion, Example, Task
+
+
+@dataclass(frozen=True)
+class ScoredCompletion:
+    text: str
+    length: int
+    """In tokens, with the end token."""
+    cut_off: bool
+    """Whether it reached `max_new_tokens` before an end token."""
+    reward: float
+    """The weighted sum that training follows."""
+    rewards: Mapping[str, float]
+    """Each reward by name, before its weight."""
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    example: Example
+    samples: Sequence[ScoredCompletion]
+
+    @property
+    def has_signal(self) -> bool:
+        """GRPO learns only from differences within a group."""
+        return len({sample.reward for sample in self.samples}) > 1
+
+
+def score_groups(
+    task: Task, examples: Sequence[Example], completions: Sequence[Completion], end_tokens: Collection[int]
+) -> list[ScoredGroup]:
+    """`completions` has equally many for each example, in the examples' order."""
+    size = len(completions) // len(examples)
+    totals, by_name = task.scores([example for example in examples for _ in range(size)], completions)
+    samples = [
+        ScoredCompletion(
+            completion.thought + completion.text,
+            len(completion.tokens),
+            bool(completion.tokens) and completion.tokens[-1] not in end_tokens,
+            total,
+            {name: values[i] for name, values in by_name.items()},
+        )
+        for i, (completion, total) in enumerate(zip(completions, totals, strict=True))
+    ]
+    return [ScoredGroup(example, samples[i * size : (i + 1) * size]) for i, example in enumerate(examples)]
+
+
+def append_samples(path: Path, groups: Iterable[ScoredGroup], **labels: Any) -> None:
+    """Add a line of JSON for each completion, with `labels` such as its round. Raises OSError."""
+    lines = [
+        {
+            "version": 1,
+            **labels,
+            "group": index,
+            "prompt": list(group.example.messages),
+            "prefill": group.example.prefill,
+            "answer": group.example.answer,
+            "completion": sample.text,
+            "reward": sample.reward,
+            "rewards": dict(sample.rewards),
+            "length": sample.length,
+            "cut_off": sample.cut_off,
+        }
+        for index, group in enumerate(groups)
+        for sample in group.samples
+    ]
+    # Half a surrogate pair, which a task file can hold, becomes the escape that JSON has for it.
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)

@@ -1,0 +1,148 @@
+"""A trainer's round."""
+
+import asyncio
+import logging
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from pulse_swarm.node.process import compute
+from pulse_swarm.protocol.presence import Offer
+from pulse_swarm.protocol.records import Commit
+from pulse_swarm.telemetry.metrics import Metrics
+from pulse_swarm.trainer.interfaces import Averager, Exchange, Step, Steps
+from pulse_swarm.trainer.outbox import Outbox
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 1.0
+
+
+@dataclass
+class RoundTally:
+    started: float = field(default_factory=time.monotonic)
+    steps: list[Step] = field(default_factory=list)
+    step_seconds: float = 0.0
+    stepped_at: float = 0.0
+    sent: float = 0.0
+    size: int = 0
+
+
+class Trainer:
+    def __init__(self, averager: Averager, steps: Steps, exchange: Exchange, metrics: Metrics) -> None:
+        self._averager, self._chain, self._metrics = averager, averager.history.chain, metrics
+        self.steps, self.exchange = steps, exchange
+        self.outbox = Outbox(self._chain, averager.store, steps, exchange)
+        self._tally = RoundTally()
+        self._step_seconds = 0.0  # the mean of the last round that took any
+
+    async def run(self) -> None:
+        """Train until the run ends."""
+        averager, outbox, exchange = self._averager, self.outbox, self.exchange
+        if outbox.offer:  # from before a stop
+            await compute(outbox.settle, await averager.agree(outbox.offer))
+        await self._advance()
+        while not (self._chain.ended and exchange.round == self._chain.round):
+            round = exchange.round + 1
+            await self._take_steps(round)
+            offer = await self._contribute(round)
+            if commit := await self._stepping_through(asyncio.create_task(self._agree(offer))):
+                await compute(outbox.settle, commit)
+            await self._advance()
+            self._report(round)
+
+    async def _take_steps(self, round: int) -> None:
+        """Up to H steps in all: at least one, and no more than leave time to code them by the deadline."""
+        outbox = self.outbox
+        self._tally = RoundTally()
+        self._metrics.start_round()
+        with self._metrics.phase("applying"):
+            await compute(outbox.begin_round, self._chain.lr(round))
+
+        def out_of_time() -> bool:
+            done_at = time.monotonic() + self._step_seconds + outbox.coding_seconds
+            return bool(outbox.fresh) and done_at > self._averager.deadline(round)
+
+        def give_up() -> bool:
+            return out_of_time() or self._chain.round >= round
+
+        while outbox.wants_steps and not self._chain.ended and not out_of_time():
+            if not await self._step(give_up):
+                break
+        await self.steps.hand_over()
+        self._tally.stepped_at = time.time()
+
+    async def _contribute(self, round: int) -> Offer | None:
+        if self._chain.round >= round:
+            await compute(self.outbox.keep)
+            return None
+        with self._metrics.phase("coding"):
+            made = await compute(self.outbox.contribute, round)
+        if made is None:
+            await asyncio.sleep(RETRY_SECONDS)
+            return None
+        offer, report = made
+        self._tally.sent, self._tally.size = report.sent / report.total, offer.payload.size
+        return offer
+
+    async def _agree(self, offer: Offer | None) -> Commit | None:
+        commit = await self._averager.agree(offer) if offer else None
+        await self.exchange.fetch()
+        return commit
+
+    async def _stepping_through(self, waiting: asyncio.Task[Commit | None]) -> Commit | None:
+        """Where the exchange allows it, the next round's steps fill the wait, unless this round is the last."""
+
+        def give_up() -> bool:
+            return waiting.done() or 0 < self._chain.last_round <= self.exchange.round + 1
+
+        try:
+            while self.outbox.can_step_ahead and not give_up():
+                await self._step(give_up)
+            await self.steps.hand_over()
+            with self._metrics.phase("waiting"):
+                return await waiting
+        finally:
+            waiting.cancel()
+
+    async def _step(self, give_up: Callable[[], bool]) -> bool:
+        tally, started = self._tally, time.monotonic()
+        with self._metrics.phase("steps"):
+            step = await self.steps.take(give_up)
+        if step is not None:
+            tally.steps.append(step)
+            tally.step_seconds += time.monotonic() - started
+            self._step_seconds = tally.step_seconds / len(tally.steps)
+        return step is not None
+
+    async def _advance(self) -> None:
+        self._averager.attest(await self.exchange.advance())
+        await compute(self.outbox.drop_outdated)
+        self._averager.announce("ready", self.exchange.round, self.exchange.digest)
+
+    def _report(self, round: int) -> None:
+        tally = self._tally
+        rewards = [step.reward for step in tally.steps if step.reward is not None]
+        reward, seconds = fmean(rewards) if rewards else None, time.monotonic() - tally.started
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        self._metrics.write(
+            "trained",
+            round=round,
+            steps=len(tally.steps),
+            reward=reward,
+            remote_groups=sum(step.remote_groups for step in tally.steps),
+            sent=tally.sent,
+            contribution_bytes=tally.size,
+            seconds=seconds,
+            step_seconds=tally.step_seconds,
+            stepped_at=tally.stepped_at,
+            peak_memory_bytes=peak,
+        )
+        if reward is not None:
+            log.info(
+                "round %d: reward %.2f, sent %.1f%% of entries in %.2f MB, %.1f s, digest %s",
+                *(round, reward, 100 * tally.sent, tally.size / 1e6, seconds, self.exchange.digest.hex()[:8]),
+            )

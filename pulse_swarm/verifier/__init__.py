@@ -1,0 +1,1 @@
+"""The outer step: screening and summing a round's contributions, and attesting the resulting version."""
