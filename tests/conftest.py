@@ -8,6 +8,13 @@ def one_thread():
     torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session")
+def primed_model(tmp_path_factory):
+    from tests.tiny import make_tiny_model
+
+    return make_tiny_model(tmp_path_factory.mktemp("primed-model"))
+
+
 def pytest_collection_modifyitems(items):
     """Whole swarms take longest, so they go first, and no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name != "swarm")

@@ -14,8 +14,8 @@ from pulse_swarm.node import memory
 from pulse_swarm.rl.grpo import GrpoLearner
 from pulse_swarm.tasks.task import load_task
 from pulse_swarm.trainer.remote_groups import RemoteGroups
-from tests.rl.plugin import install_rewards
 from tests.swarm.saboteurs import prune_at_once, wrap
+from tests.tasks.plugin import install_rewards
 
 ROUNDS = 12
 

@@ -8,7 +8,7 @@ import pytest
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import Reward
 from pulse_swarm.tasks.data import tables
-from tests.rl.test_data import as_csv, build, every, pairs
+from tests.tasks.test_data import as_csv, build, every, pairs
 
 LETTER = "\n\nAnswer with the letter of the right option."
 COLOURS = [

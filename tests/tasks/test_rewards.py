@@ -11,7 +11,7 @@ from pulse_swarm.tasks.rewards import checker
 from pulse_swarm.tasks.rewards.checker import Checker
 from pulse_swarm.tasks.rewards.scoring import load_scorers
 from pulse_swarm.tasks.task import Completion, Example, RewardFailed
-from tests.rl.plugin import install_rewards
+from tests.tasks.plugin import install_rewards
 
 CASES = [
     (
@@ -166,7 +166,7 @@ def test_a_reward_that_is_named_twice_is_told_apart_by_its_place(sums):
 
 @pytest.mark.parametrize("chat", [True, False])
 def test_a_custom_reward_gets_what_trl_would_give_it(sums, chat):
-    from tests.rl import plugin
+    from tests.tasks import plugin
 
     task = build_task(sums, DataSettings(chat=chat), [Reward(name="bonus")]).task
     (example,) = task.held_out()
@@ -184,7 +184,7 @@ def test_a_custom_reward_gets_what_trl_would_give_it(sums, chat):
         ({"name": "os:system"}, PulseError, "not installed"),
         ({"name": "unloadable"}, PulseError, "does not load"),
         ({"name": "short"}, RewardFailed, "0 numbers for 1 completions"),
-        ({"name": "broken"}, RewardFailed, r"TypeError at \S+tests/rl/plugin.py, line 22: the JSON"),
+        ({"name": "broken"}, RewardFailed, r"TypeError at \S+tests/tasks/plugin.py, line 22: the JSON"),
         ({"name": "regex"}, PulseError, "has no pattern"),
         ({"name": "gym"}, PulseError, "only gym:NAME"),
         ({"name": "bonus", "pattern": "a"}, PulseError, "only a built-in reward"),
