@@ -1,5 +1,8 @@
 """Choosing where a model runs, and how much of a GPU it may take."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,6 +10,33 @@ from torch import Tensor
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.driver import CONTEXT_BYTES, SPARE_BYTES, torch_remedy
+
+# Only torch's CUDA allocator raises OutOfMemoryError. The CPU allocator, CUDA's runtime and driver, cuBLAS, cuDNN
+# and Triton raise a plain RuntimeError, each in its own words.
+_SHORTAGE = re.compile(
+    r"out.of.memory|can(no|')t allocate memory|ALLOC(ATION)?_FAILED|bad_alloc", re.IGNORECASE
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError | OSError) and bool(_SHORTAGE.search(str(error)))
+
+
+@contextmanager
+def explain_out_of_memory(message: str, kind: type[PulseError] = PulseError) -> Iterator[None]:
+    """If memory runs out in the block, raise `kind(message)` in place of the library's error."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise kind(message) from None
+        raise
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -31,9 +61,8 @@ def require_working(device: torch.device) -> None:
         ones = torch.ones(8, 8, dtype=torch.bfloat16, device=device)
         (ones @ ones).cpu()
     except Exception as error:  # a driver can fail in any way at all
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200].replace(";", ",")
-        full = "out of memory" in cause or "ALLOC_FAILED" in cause
-        remedy = "stop other programs that use it" if full else torch_remedy()
+        cause = first_line(error).replace(";", ",")
+        remedy = "stop other programs that use it" if is_out_of_memory(error) else torch_remedy()
         raise PulseError(f"{device} does not work ({cause}); {remedy}") from None
 
 

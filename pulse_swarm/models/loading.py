@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.integrations import sdpa_attention
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models.devices import explain_out_of_memory
 from pulse_swarm.models.files import (
     CHECKPOINT_MAP,
     CONFIG,
@@ -23,15 +25,22 @@ from pulse_swarm.models.files import (
 )
 
 
+def _repeat_kv(hidden_states: torch.Tensor, n_rep: int) -> torch.Tensor:
+    """Copy each key or value head for the query heads that share it.
+
+    For a model with one KV head, transformers' own function returns a view whose head stride is 0. Given that
+    and a mask, CUDA's memory-efficient attention is silently wrong at lengths of 1 modulo 32:
+    https://github.com/pytorch/pytorch/issues/191937
+    """
+    return hidden_states.unsqueeze(2).expand(-1, -1, n_rep, -1, -1).flatten(1, 2).contiguous()
+
+
+sdpa_attention.repeat_kv = _repeat_kv
+
+
 def compute_dtype(device: torch.device) -> torch.dtype:
     # Without BF16 instructions a CPU multiplies BF16 matrices 9 to 37 times slower than FP32 ones.
     return torch.bfloat16 if device.type == "cuda" else torch.float32
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator, the CUDA driver and cuBLAS raise errors of no class of their own.
-    signs = ("can't allocate memory", "CUDA error: out of memory", "_STATUS_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(s in str(error) for s in signs)
 
 
 def check_fit(parameters: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor]) -> None:
@@ -56,14 +65,11 @@ def safe_view(folder: Path) -> Iterator[Path]:
             if path.name not in SUPPORT_FILES:
                 (view / path.name).symlink_to(path.resolve())
         try:
-            yield view
+            with explain_out_of_memory(f"The model in {folder} does not fit in memory. Use a larger device."):
+                yield view
         except PulseError:
             raise
         except Exception as error:
-            if is_out_of_memory(error):
-                raise PulseError(
-                    f"The model in {folder} does not fit in memory. Use a larger device."
-                ) from None
             cause = " ".join(str(error).replace(name, str(folder)).split())[:200] or type(error).__name__
             raise PulseError(f"Can't load the model in {folder} ({cause}). Check its files.") from error
 

@@ -1,4 +1,4 @@
-"""Where a trainer with a GPU keeps its state. Only the model's BF16 weights have to be on the card."""
+"""Where a trainer with a GPU keeps its state. Only the model's BF16 weights have to be on the GPU."""
 
 from typing import Literal
 

@@ -13,7 +13,7 @@ FIRST_PATIENCE = 4  # in steps
 class BatchSizes:
     def __init__(self, rows: int, reader: LogprobReader) -> None:
         self.rows = rows
-        """The most that are sampled at once."""
+        """The most completions that are sampled at once."""
         self._reader = reader
         self._undoing: list[partial[None]] = []
         self._calm_steps, self._patience, self._just_grew = 0, FIRST_PATIENCE, False
@@ -21,18 +21,18 @@ class BatchSizes:
     def set_rows(self, rows: int) -> None:
         self.rows, self._undoing = rows, [undo for undo in self._undoing if undo.args[0] is not self]
 
-    def shrink_sampling(self, tried: int) -> None:
-        self._change(self, "rows", tried // 2)
+    def shrink_sampling(self, rows: int) -> None:
+        self._change(self, "rows", rows)
 
     def shrink_reading(self) -> None:
-        """First recompute activations, and then halve the micro-batch."""
+        """Turn on gradient checkpointing, or if it is on already, halve the micro-batch."""
         if self._reader.checkpointing:
             self._change(self._reader, "micro_batch_tokens", self._reader.micro_batch_tokens // 2)
         else:
             self._change(self._reader, "checkpointing", True)
 
     def stepped(self) -> None:
-        """After enough steps with no shortage, each further one undoes a change."""
+        """Count a finished step. After enough with no shortage, each further step undoes one shrinking."""
         self._calm_steps += 1
         self._just_grew = bool(self._undoing) and self._calm_steps > self._patience
         if self._just_grew:
@@ -46,7 +46,7 @@ class BatchSizes:
     def _change(self, owner: object, name: str, value: int) -> None:
         self._undoing.append(partial(setattr, owner, name, getattr(owner, name)))
         setattr(owner, name, value)
-        # Where the shortage is lasting, the tries that waste work become ever rarer.
+        # If growing back is what failed, the shortage is lasting, so wait twice as long before the next try.
         self._patience *= 2 if self._just_grew else 1
         self._calm_steps, self._just_grew = 0, False
         log.warning("memory ran out; going on with %s", self)

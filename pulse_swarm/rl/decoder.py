@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from pulse_swarm.models.devices import upload
-from pulse_swarm.models.loading import is_out_of_memory
-from pulse_swarm.rl.row_cache import SPARE_COLUMNS, PromptCache, Reading, RowCache
+from pulse_swarm.models.devices import is_out_of_memory, upload
+from pulse_swarm.rl.row_cache import SPARE_COLUMNS, Prefill, PromptCache, RowCache
 from pulse_swarm.rl.tree import PrefixTree, accepts, cache_name, logits_at, pack, short_context, tree_depth
 
 # A tree's mask and attention grow with the square of its size.
@@ -48,7 +47,7 @@ def make_decoder(model: PreTrainedModel) -> Decoder:
     """A decoder for any model and any length, to be called without gradients."""
     new = partial(_BatchDecoder if can_batch(model) else _RowDecoder, model)
     limit = short_context(model)
-    return new() if limit == math.inf else _TwoLanes(new, limit)
+    return new() if limit == math.inf else _LongRopeDecoder(new, limit)
 
 
 def can_batch(model: PreTrainedModel) -> bool:
@@ -75,7 +74,7 @@ _sizes: WeakKeyDictionary[PreTrainedModel, _RowSize | None] = WeakKeyDictionary(
 
 
 def _measured(model: PreTrainedModel) -> _RowSize | None:
-    """The bytes that the model caches, or None if they do not suit a RowCache."""
+    """The bytes that the model caches for each token and each row, or None if a RowCache can't hold them."""
     if model not in _sizes:
         try:
             _sizes[model] = _measure(model)
@@ -132,28 +131,28 @@ class _BatchDecoder:
         self._cache = RowCache(model)
         self._slots: list[int] = []
         """Each row's place in the cache, where the last rows fill the gaps that others leave."""
-        self._last_read: dict[tuple[int, ...], Reading] = {}
-        """A group's rows join one by one, as others end."""
+        self._last_prefill: dict[tuple[int, ...], Prefill] = {}
+        """The last prompt's cache, kept because the rows of its group may join one by one."""
 
     def add(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        keys, read = list(map(tuple, prompts)), dict(self._last_read)
+        keys, read = list(map(tuple, prompts)), dict(self._last_prefill)
         unread = list(set(keys) - read.keys())
         for group in pack(unread, _PREFILL_NODES, self._depth):
             tree, cache = PrefixTree([unread[i] for i in group]), PromptCache(self._model)
             ends = tree.run(self._model, [path[-1] for path in tree.paths], cache)
             for i, path, end in zip(group, tree.paths, ends, strict=True):
-                read[unread[i]] = Reading(cache, path, end)
+                read[unread[i]] = Prefill(cache, path, end)
         logits = torch.stack([read[key].logits for key in keys])
         self._cache.append([(read[key], len(list(copies))) for key, copies in groupby(keys)])
         self._slots += range(len(self._slots), len(self._slots) + len(keys))
-        self._last_read = {keys[-1]: read[keys[-1]]}
+        self._last_prefill = {keys[-1]: read[keys[-1]]}
         return logits
 
     def keep(self, rows: Sequence[int]) -> None:
         if list(rows) == list(range(len(self._slots))):
             return
         if not rows:
-            self._cache, self._slots, self._last_read = RowCache(self._model), [], {}
+            self._cache, self._slots, self._last_prefill = RowCache(self._model), [], {}
             return
         slots = [self._slots[row] for row in rows]
         gaps = sorted(set(range(len(slots))) - set(slots))
@@ -210,8 +209,8 @@ class _Sequence:
     tokens: list[int]
 
 
-class _TwoLanes:
-    """Keeps rows within `short_context` apart from longer ones, and reads a row again when it outgrows that."""
+class _LongRopeDecoder:
+    """One decoder for rows within `short_context`, and one for longer rows. A row that outgrows it is moved."""
 
     def __init__(self, new: Callable[[], Decoder], limit: float) -> None:
         self._limit = limit

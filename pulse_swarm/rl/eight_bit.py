@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models.devices import first_line, is_out_of_memory
 
 if TYPE_CHECKING:
     from pulse_kernels.adam import Levels
@@ -21,7 +22,7 @@ EPSILON = 1e-8
 
 @functools.cache
 def bitsandbytes() -> Any:
-    """The module. Import it no other way.
+    """Import and return the bitsandbytes module. Always import it through this function.
 
     On a CPU with AVX512-BF16 its import has `kernels` fetch unpinned native code from the hub and load it,
     for a 4-bit product that we never use. So that package is hidden meanwhile.
@@ -88,9 +89,10 @@ def check(device: torch.device) -> None:
         if not (weight + 1).abs().max() < 1e-3:
             raise ValueError("its step is wrong")
     except Exception as error:  # a native library can fail in any way at all
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+        if is_out_of_memory(error):
+            raise
         raise PulseError(
-            f"the 8-bit optimizer does not work on {device} ({cause}); "
+            f"the 8-bit optimizer does not work on {device} ({first_line(error)}); "
             "reinstall bitsandbytes, or train with --optimizer adamw"
         ) from None
 

@@ -1,11 +1,10 @@
 """GRPO steps on FP32 master weights, for any Hugging Face causal language model."""
 
 import ctypes
-import functools
 import logging
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -17,30 +16,31 @@ from transformers import PreTrainedModel
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.chat import ChatTokenizer
-from pulse_swarm.models.devices import free_gpu_memory, pick_device
-from pulse_swarm.models.loading import check_fit, compute_dtype, is_out_of_memory, load_model
+from pulse_swarm.models.devices import explain_out_of_memory, is_out_of_memory
+from pulse_swarm.models.loading import check_fit, compute_dtype, load_model
 from pulse_swarm.rl.arrangement import Arrangement
 from pulse_swarm.rl.batch_sizes import BatchSizes
-from pulse_swarm.rl.decoder import Decoder, TreeDecoder, can_batch, make_decoder, row_bytes
-from pulse_swarm.rl.learner import StepFailed, StepStats
+from pulse_swarm.rl.decoder import TreeDecoder, can_batch
 from pulse_swarm.rl.logprobs import LogprobReader
 from pulse_swarm.rl.loss import Objective, entropy, group_advantages, mean_kl
+from pulse_swarm.rl.metrics.learning import StepStats
 from pulse_swarm.rl.metrics.samples import ScoredGroup, score_groups
 from pulse_swarm.rl.offload import GradientsOnCard, GradientsOnHost
 from pulse_swarm.rl.optimizer import InnerOptimizer, OptimizerKind, default_optimizer
 from pulse_swarm.rl.precision import MasterWeights, master_weights
-from pulse_swarm.rl.rollouts import Group, Rollout, sample
+from pulse_swarm.rl.rollouts import Group, Rollout, sample, sample_in_batches
 from pulse_swarm.rl.tree import PrefixTree, tree_depth
 from pulse_swarm.tasks.task import Example, RewardFailed, Task
-
-__all__ = ["GrpoLearner", "GrpoSettings", "StepFailed", "StepStats", "pick_device"]
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-CPU_SAMPLING_BYTES = 1 << 30
-GPU_SAMPLING_SHARE = 0.9  # of what is free; the rest is for reading prompts
+_OUT_OF_MEMORY = "A step ran out of memory. Free some, or use a larger device."
+
+
+class StepFailed(PulseError):
+    """A step gave NaN or ran out of memory. Weights and optimizer are as they were before it."""
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,11 @@ class GrpoSettings:
 
 
 class GrpoLearner:
-    """`seed` picks this trainer's prompts and samples. One thread at a time may use it and its weights.
+    """Holds a model and its optimizer, and takes GRPO steps on a task. Use it from one thread at a time.
 
-    `base` is the BF16 weights that the KL is taken to; by default a copy of those in `folder`. A GPU has a
-    choice of `arrangement`, and "disk" keeps its mapped files in `scratch`.
+    `seed` picks the prompts and samples. `base` is the BF16 reference model of the KL penalty, by default a copy
+    of the weights in `folder`. On a GPU, `arrangement` says where the training state lives, and "disk" keeps it
+    in memory-mapped files in `scratch`.
     """
 
     def __init__(
@@ -100,26 +101,20 @@ class GrpoLearner:
         self._model = load_model(folder, device, compute_dtype(device))
         self.vocabulary: int = self._model.config.get_text_config().vocab_size
         scratch = scratch if arrangement == "disk" else None
-        try:
+        with explain_out_of_memory(f"{device} has too little memory to train this model. Use a larger one."):
             self._master = _arranged(self._model, arrangement, scratch)
             self.weights = self._master.weights
             kind = settings.optimizer or default_optimizer(device)
             self._optimizer = InnerOptimizer(
                 self.weights, kind, settings.betas, _embeddings(self._model), scratch
             )
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise PulseError(
-                f"{device} has too little memory to train this model. Use a larger one."
-            ) from None
         self._examples = task.examples(seed)
         self._generator = torch.Generator().manual_seed(seed % 2**63)
         self._objective = Objective(settings.clip_low, settings.clip_high, settings.kl_coefficient)
         self._base = None
         if settings.kl_coefficient:
             self._base = base or {name: w.to("cpu", torch.bfloat16) for name, w in self.weights.items()}
-        # A CPU process is killed rather than told that memory has run out, so it starts low.
+        # A process that runs out of host memory is killed and gets no error, so a CPU has small micro-batches.
         self._reader = LogprobReader(
             self._model, settings.temperature, 4096 if device.type == "cuda" else 512
         )
@@ -129,7 +124,7 @@ class GrpoLearner:
         _release_free_memory()
 
     def load(self, theta: Mapping[str, Tensor]) -> None:
-        """Set w = theta, in place. The optimizer's state stays."""
+        """Copy `theta` into the master weights. The optimizer's state stays."""
         check_fit(self.weights, theta)
         for name, weight in self.weights.items():
             weight.copy_(theta[name])
@@ -151,7 +146,7 @@ class GrpoLearner:
         self._optimizer.load(path)
 
     def logprobs_under(self, weights: Mapping[str, Tensor], rollouts: Sequence[Rollout]) -> Tensor:
-        """Of all the completions' tokens in turn, as a model with these BF16 weights gives them."""
+        """The log-probability of every completion token, in order, under other BF16 weights."""
         with self._master.replaced(weights):
             return self._shrinking(rollouts, lambda: self._reader.logprobs(rollouts))
 
@@ -162,19 +157,16 @@ class GrpoLearner:
         """
         examples = list(islice(self._examples, self._settings.prompts_per_step - len(groups)))
         try:
-            with self._master.rounded():
-                stats = self._compute_gradients(examples, groups)
-            norm = self._master.gradient_norm()
+            with explain_out_of_memory(_OUT_OF_MEMORY, StepFailed):
+                with self._master.rounded():
+                    stats = self._compute_gradients(examples, groups)
+                norm = self._master.gradient_norm()
             if not math.isfinite(norm):
                 raise FloatingPointError("its gradient is not finite")
         except FloatingPointError as error:
             raise StepFailed(
                 f"A step was skipped: {error}. If this repeats, lower the learning rate."
             ) from None
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise StepFailed("A step ran out of memory. Free some, or use a larger device.") from None
         clip = min(1, self._settings.max_grad_norm / (norm + 1e-6))
         warmup = min(1, (self._optimizer.steps + 1) / max(1, self._settings.warmup_steps))
         self._optimizer.step(self._lr * warmup, self._master.gradients(clip))
@@ -186,9 +178,9 @@ class GrpoLearner:
         prompts = [prompt for prompt in map(self.tokenizer.encode_example, examples) for _ in range(size)]
         if not groups and self._base is None and (stats := self._in_one_pass(examples, prompts)):
             return stats
-        rollouts = self._sample_in_batches(prompts) + [
-            rollout for group in groups for rollout in group.rollouts
-        ]
+        sizes = self._sizes
+        rollouts = sample_in_batches(self._model, prompts, *self._sampling, sizes.rows, sizes.shrink_sampling)
+        rollouts += [rollout for group in groups for rollout in group.rollouts]
         scored, advantages = self._score(examples + [group.example for group in groups], rollouts)
         base = None if self._base is None else self.logprobs_under(self._base, rollouts)
 
@@ -207,7 +199,7 @@ class GrpoLearner:
             return None
         try:
             self._master.clear_gradients()
-            rollouts, logprobs = self._sample(TreeDecoder(self._model), prompts, lambda _: len(prompts))
+            rollouts, logprobs = sample(TreeDecoder(self._model), prompts, *self._sampling)
             scored, advantages = self._score(examples, rollouts)
             return _stats(
                 scored, rollouts, self._objective.backward_on_policy(logprobs, rollouts, advantages)
@@ -217,29 +209,6 @@ class GrpoLearner:
                 raise
             self._sizes.shrink_reading()
             return None
-
-    @torch.no_grad()
-    def _sample_in_batches(self, prompts: Sequence[Sequence[int]]) -> list[Rollout]:
-        model, limit = self._model, self._task.max_new_tokens
-        on_gpu = model.device.type == "cuda"
-        room = int(GPU_SAMPLING_SHARE * free_gpu_memory(model.device)) if on_gpu else CPU_SAMPLING_BYTES
-
-        @functools.cache
-        def fitting(length: int) -> int:
-            return max(1, room // row_bytes(model, length + limit))
-
-        while prompts:
-            try:
-                return self._sample(
-                    make_decoder(model), prompts, lambda length: min(self._sizes.rows, fitting(length))
-                )[0]
-            except (RuntimeError, MemoryError) as error:
-                tried = min(self._sizes.rows, fitting(min(map(len, prompts))), len(prompts))
-                if not is_out_of_memory(error) or tried == 1:
-                    raise
-                # All start again: keeping those that have ended would favour short completions.
-                self._sizes.shrink_sampling(tried)
-        return []
 
     def _shrinking(self, rollouts: Sequence[Rollout], read: Callable[[], T]) -> T:
         """When memory runs out, try again with gradient checkpointing, and then with half the micro-batch."""
@@ -255,11 +224,14 @@ class GrpoLearner:
                     raise
                 self._sizes.shrink_reading()
 
-    def _sample(
-        self, decoder: Decoder, prompts: Sequence[Sequence[int]], slots: Callable[[int], int]
-    ) -> tuple[list[Rollout], Tensor]:
-        limit, ends = self._task.max_new_tokens, self.tokenizer.end_tokens
-        return sample(decoder, prompts, limit, ends, self._settings.temperature, self._generator, slots)
+    @property
+    def _sampling(self) -> tuple[int, Collection[int], float, torch.Generator]:
+        return (
+            self._task.max_new_tokens,
+            self.tokenizer.end_tokens,
+            self._settings.temperature,
+            self._generator,
+        )
 
     def _score(
         self, examples: Sequence[Example], rollouts: Sequence[Rollout]

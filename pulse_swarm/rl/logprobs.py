@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from pulse_swarm.models.loading import is_out_of_memory
+from pulse_swarm.models.devices import is_out_of_memory
 from pulse_swarm.rl.rollouts import Rollout
 from pulse_swarm.rl.tree import PrefixTree, pack, short_context, tree_depth
 
@@ -45,9 +45,9 @@ class LogprobReader:
             yield self._logits(part) if self._is_separable else part
 
     def chunks(self, rollouts: Sequence[Rollout]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Places and their log-probabilities. With gradients on, call backward on each chunk's loss.
+        """Yield tokens' places and their log-probabilities. With gradients on, call backward on each chunk's loss.
 
-        That reaches the output layer. The layers below get the sum once a micro-batch's chunks are done.
+        That call stops below the output layer. The layers under it run backward once for a whole micro-batch.
         """
         limit = short_context(self._model)
         rollouts = [piece for rollout in rollouts for piece in _split_at(limit, rollout)]

@@ -26,12 +26,12 @@ def group_advantages(rewards: Sequence[float], group_size: int) -> list[float]:
 
 
 def entropy(rollouts: Sequence[Rollout]) -> float:
-    """A sampled token's surprise is an unbiased estimate, and needs no pass over the vocabulary."""
+    """Estimate the entropy from the sampled tokens, which is unbiased and needs no pass over the vocabulary."""
     return 0.0 - fmean(logprob for rollout in rollouts for logprob in rollout.logprobs)
 
 
 def mean_kl(rollouts: Sequence[Rollout], base: Tensor) -> float:
-    """Of the policy that sampled the rollouts, given their tokens' log-probabilities under the base model."""
+    """The sampling policy's KL from the base model, given the tokens' log-probabilities under that model."""
     sampled = base.new_tensor([logprob for rollout in rollouts for logprob in rollout.logprobs])
     return _kl(sampled, base).mean().item()
 
@@ -50,7 +50,7 @@ class Objective:
     def losses(
         self, logprobs: Tensor, sampled: Tensor, advantages: Tensor, base: Tensor | None = None
     ) -> Tensor:
-        """For each token, from its log-probability now, when it was sampled, and under the base model."""
+        """Each token's loss, from its log-probability now, when it was sampled, and under the base model."""
         ratio = (logprobs - sampled).clamp(max=_MAX_EXPONENT).exp().clamp(max=MAX_RATIO)
         clipped = ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
         losses = -torch.minimum(ratio * advantages, clipped * advantages)

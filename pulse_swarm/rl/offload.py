@@ -1,7 +1,7 @@
 """Master weights on the host or on disk, behind a BF16 model on a GPU."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -11,22 +11,22 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from pulse_swarm.models.devices import upload
-from pulse_swarm.rl.precision import GradientPart, norm_of, zeros
+from pulse_swarm.rl.precision import GradientPart, MasterWeights, norm_of, zeros
 
 # In entries. It bounds every temporary, and is a multiple of the 8-bit optimizer's group.
 BLOCK = 1 << 22
 HOST = torch.device("cpu")
 
 
-class Offloaded:
-    """The host remembers what the card holds, so only the weights whose rounding has changed cross the bus."""
+class Offloaded(MasterWeights):
+    """The host keeps a copy of the GPU's BF16 weights, so that it uploads only the entries that changed."""
 
     def __init__(self, model: PreTrainedModel, folder: Path | None) -> None:
         self._parameters = dict(model.named_parameters())
         self.weights = zeros(self._parameters, torch.float32, HOST, folder)
         self._copies = zeros(self._parameters, torch.bfloat16, HOST)
         self._overwritten: set[str] = set()
-        """The copies that hold something else for now."""
+        """The names of the copies whose memory holds gradients for now."""
         for name, parameter in self._parameters.items():
             parameter.data = parameter.data.contiguous()
             self.weights[name].copy_(self._copies[name].copy_(parameter.detach()))
@@ -34,23 +34,11 @@ class Offloaded:
                 parameter.data.copy_(self._copies[name])
             parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, name))
 
-    @contextmanager
-    def rounded(self) -> Iterator[None]:
-        self._show(self.weights)
-        yield
-
-    @contextmanager
-    def replaced(self, others: Mapping[str, Tensor]) -> Iterator[None]:
-        try:
-            self._show(others)
-            yield
-        finally:
-            self._show(self.weights)
-
+    @abstractmethod
     def _take_gradient(self, name: str, parameter: Tensor) -> None:
-        raise NotImplementedError
+        """Add a parameter's new gradient to the step's sum. Autograd calls this as soon as there is one."""
 
-    def _show(self, weights: Mapping[str, Tensor]) -> None:
+    def _copy_to_model(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self._parameters.items():
             for source, copy, target in _blocks(weights[name], self._copies[name], parameter.detach()):
                 new = source.to(HOST, torch.bfloat16)
@@ -67,7 +55,7 @@ class Offloaded:
 
 
 class GradientsOnCard(Offloaded):
-    """They add up there in FP32, cross the bus once, and are gone while the next step samples."""
+    """Gradients add up on the GPU in FP32, go to the host once a step, and are freed before sampling."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model, None)
@@ -91,13 +79,13 @@ class GradientsOnCard(Offloaded):
             self._totals[name].add_(parameter.grad)
             parameter.grad = None
 
-    def _show(self, weights: Mapping[str, Tensor]) -> None:
+    def _copy_to_model(self, weights: Mapping[str, Tensor]) -> None:
         self._totals.clear()
-        super()._show(weights)
+        super()._copy_to_model(weights)
 
 
 class GradientsOnHost(Offloaded):
-    """They add up in BF16, in the memory of the host's copy of the card, which is not needed meanwhile."""
+    """Gradients add up on the host in BF16, reusing the memory of its copy of the GPU's weights."""
 
     def __init__(self, model: PreTrainedModel, folder: Path | None) -> None:
         super().__init__(model, folder)
@@ -142,9 +130,9 @@ class GradientsOnHost(Offloaded):
         self._summed.add(name)
         self._parameters[name].grad = None
 
-    def _show(self, weights: Mapping[str, Tensor]) -> None:
+    def _copy_to_model(self, weights: Mapping[str, Tensor]) -> None:
         self.clear_gradients()
-        super()._show(weights)
+        super()._copy_to_model(weights)
 
 
 def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

@@ -23,14 +23,14 @@ _LEAST_8_BIT = 4096  # entries in a tensor
 
 
 def default_optimizer(device: torch.device) -> OptimizerKind:
-    # A CPU's trainer is small, and FP32 is the faster there.
+    # A model that trains on a CPU is small, and FP32 state is faster there.
     return "adamw8bit" if device.type == "cuda" else "adamw"
 
 
 class InnerOptimizer:
     """AdamW with no weight decay. All state is allocated here, so that a step can't run out halfway.
 
-    It lies beside the weights, or in a mapped file in `folder`. The `embeddings` keep theirs in FP32: a rare
+    The state is on the weights' device, or memory-mapped in `folder`. That of `embeddings` is always FP32: a rare
     token's second moment would round to zero beside a common one's.
     """
 
@@ -68,7 +68,7 @@ class InnerOptimizer:
         self.steps += 1
 
     def save(self, file: BinaryIO) -> None:
-        from pulse_swarm.sync.checkpoint import write_safetensors  # see `zeros`
+        from pulse_swarm.sync.checkpoint import write_safetensors  # imported late, as in `zeros`
 
         metadata = {"format": _FORMAT, "version": _VERSION, "kind": self._kind, "steps": str(self.steps)}
         write_safetensors(file, self._moments, metadata)
@@ -137,7 +137,7 @@ class InnerOptimizer:
         names = file.keys()
         parts = {name: file.get_slice(name) for name in names}
         stored = {name: [*part.get_shape(), part.get_dtype()] for name, part in parts.items()}
-        # In the first release's files, embeddings are in 8 bits too.
+        # A file may also hold the embeddings' state in 8 bits, which `load` expands.
         if stored not in (
             {name: [*tensor.shape, _DTYPES[tensor.dtype]] for name, tensor in layout.items()}
             for layout in (self._moments, self._layout(()))

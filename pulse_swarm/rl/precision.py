@@ -1,10 +1,10 @@
 """FP32 master weights behind a model whose forward and backward passes see their BF16 rounding."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -20,40 +20,56 @@ _BLOCK = 1 << 16
 GradientPart = tuple[str, int, Tensor]
 
 
-class MasterWeights(Protocol):
+class MasterWeights(ABC):
+    """The FP32 weights that the optimizer updates, and their gradients."""
+
     weights: dict[str, Tensor]
-    """FP32, by canonical name. They may be changed in place between steps."""
+    """By parameter name. They may be changed in place between steps."""
 
-    def rounded(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def rounded(self) -> Iterator[None]:
         """Within the block, the model computes with bf16(weights), and `weights` must not be used."""
+        self._copy_to_model(self.weights)
+        yield
 
-    def replaced(self, others: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+    @contextmanager
+    def replaced(self, others: Mapping[str, Tensor]) -> Iterator[None]:
         """Within the block, the model computes with other BF16 weights. Gradients are overwritten."""
+        try:
+            self._copy_to_model(others)
+            yield
+        finally:
+            self._copy_to_model(self.weights)
 
+    def _copy_to_model(self, weights: Mapping[str, Tensor]) -> None:
+        """Needed where the model's parameters are a BF16 copy, and not the master weights themselves."""
+        raise NotImplementedError
+
+    @abstractmethod
     def clear_gradients(self) -> None:
-        """Call this before the backward passes, whose gradients then add up."""
+        """Call this before a step's backward passes, whose gradients then add up."""
 
+    @abstractmethod
     def gradient_norm(self) -> float:
-        """Call this after them."""
+        """The norm of the summed gradient. Call this after the backward passes."""
 
+    @abstractmethod
     def gradients(self, scale: float) -> Iterator[GradientPart]:
-        """Each part once, scaled. A part's weights may be updated as soon as it is given."""
+        """Yield the whole gradient in parts, times `scale`. A part's weights may be updated at once."""
 
 
 def master_weights(model: nn.Module, dtype: torch.dtype) -> MasterWeights:
-    """On the model's device. They start from the BF16 rounding of its parameters, which it holds in `dtype`."""
+    """Master weights on the device of a model in `dtype`, starting from its parameters' BF16 rounding."""
     return _RoundedInPlace(model) if dtype == torch.float32 else _Mirrored(model)
 
 
 def zeros(
     like: Mapping[str, Tensor], dtype: torch.dtype, device: torch.device, folder: Path | None = None
 ) -> dict[str, Tensor]:
-    """With a `folder`, they lie in a mapped file there."""
+    """Zeroed tensors of the same names and shapes. With a `folder`, they are memory-mapped from a file there."""
     if folder is None:
         return {name: torch.zeros(tensor.shape, dtype=dtype, device=device) for name, tensor in like.items()}
-    from pulse_swarm.loco import (
-        layout,
-    )  # scripts/check_gpu takes steps where the packages that it needs are missing
+    from pulse_swarm.loco import layout  # imported late: scripts/check_gpu runs without its dependencies
 
     return layout.zeros(like, dtype, device, folder)
 
@@ -63,7 +79,7 @@ def norm_of(tensors: Iterable[Tensor]) -> float:
     return float(torch.linalg.vector_norm(torch.stack(norms))) if norms else 0.0
 
 
-class _BesideModel:
+class _BesideModel(MasterWeights):
     """Gradients add up in the masters' `.grad`, in FP32, and the model never holds more than one tensor's."""
 
     def __init__(self, model: nn.Module, weights: dict[str, Tensor]) -> None:
@@ -86,7 +102,7 @@ class _BesideModel:
 
 
 class _RoundedInPlace(_BesideModel):
-    """The CPU's way: the FP32 parameters are the masters, and what rounding takes off them is set aside.
+    """For a CPU. The FP32 parameters are the master weights, and their low bits are set aside during a step.
 
     That costs 2 bytes a parameter, where a rounded copy would cost 4.
     """
@@ -110,7 +126,7 @@ class _RoundedInPlace(_BesideModel):
         done, start = [], 0
         try:
             for bits in self._blocks:
-                # Adding half a BF16 step and truncating leaves a remainder equal to the low half, signed.
+                # Adding half a BF16 spacing and truncating leaves a remainder equal to the low half, signed.
                 remainder = self._remainders[start : start + len(bits)]
                 remainder[:] = bits
                 start += len(bits)
@@ -142,26 +158,13 @@ class _RoundedInPlace(_BesideModel):
 
 
 class _Mirrored(_BesideModel):
-    """The GPU's way: a BF16 model, refreshed from separate masters."""
+    """For a GPU. The model is in BF16, and is refreshed from separate master weights before each step."""
 
     def __init__(self, model: nn.Module) -> None:
         named = model.named_parameters()
         super().__init__(model, {name: p.detach().bfloat16().float().contiguous() for name, p in named})
 
-    @contextmanager
-    def rounded(self) -> Iterator[None]:
-        self._show(self.weights)
-        yield
-
-    @contextmanager
-    def replaced(self, others: Mapping[str, Tensor]) -> Iterator[None]:
-        try:
-            self._show(others)
-            yield
-        finally:
-            self._show(self.weights)
-
-    def _show(self, weights: Mapping[str, Tensor]) -> None:
+    def _copy_to_model(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self._parameters.items():
             parameter.grad = self.weights[name].grad = None  # sampling can use the room
             # A copy rounds to BF16 with no temporary, but some models keep a few parameters in FP32.

@@ -1,5 +1,6 @@
 """Sampling completions to learn from."""
 
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -8,10 +9,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from pulse_swarm.models.devices import upload
-from pulse_swarm.rl.decoder import Decoder
+from pulse_swarm.models.devices import free_gpu_memory, is_out_of_memory, upload
+from pulse_swarm.rl.decoder import Decoder, make_decoder, row_bytes
 from pulse_swarm.tasks.task import Example
+
+CPU_SAMPLING_BYTES = 1 << 30
+GPU_SAMPLING_SHARE = 0.9  # of the free GPU memory; the rest is for the forward pass over new prompts
 
 
 @dataclass
@@ -29,7 +34,7 @@ class Group(NamedTuple):
 
 
 def draw(probabilities: Tensor, generator: torch.Generator, count: int = 1) -> Tensor:
-    """`count` indices for each row of weights, by inverse CDF: torch.multinomial draws a number per entry."""
+    """Draw `count` indices from each row by inverse CDF. torch.multinomial needs a random number per entry."""
     totals = probabilities.cumsum(-1, dtype=torch.float64)
     uniform = torch.rand(len(totals), count, generator=generator, dtype=torch.float64)
     return torch.searchsorted(totals, upload(1 - uniform, totals.device) * totals[:, -1:])
@@ -43,12 +48,13 @@ def sample(
     temperature: float,
     generator: torch.Generator,
     slots: Callable[[int], float] = lambda _: math.inf,
+    on_ended: Callable[[int], None] = lambda _: None,
 ) -> tuple[list[Rollout], Tensor]:
-    """One completion for each prompt. Raises FloatingPointError if the model gives NaN.
+    """Sample one completion for each prompt, greedily at temperature 0. NaN logits raise FloatingPointError.
 
-    `slots(length)` is how many rows fit beside a prompt of that length. As rows end, waiting prompts take
-    their places. Also returns the tokens' log-probabilities as a (rollout, position) tensor padded with
-    zeros, which carries gradients if the decoder does.
+    `slots(length)` is how many rows fit in the batch beside a prompt of that length. As rows end, waiting
+    prompts take their places, and `on_ended` is told how many ended. The second result is the tokens'
+    log-probabilities as a (rollout, position) tensor padded with zeros, with gradients if the decoder has them.
     """
     rollouts, waiting = [Rollout(prompt) for prompt in prompts], deque(range(len(prompts)))
     if slots(max(map(len, prompts))) < len(prompts):
@@ -82,10 +88,55 @@ def sample(
         rows = [
             row for row, own in enumerate(written) if own[-1] not in end_tokens and len(own) < max_new_tokens
         ]
+        on_ended(len(active) - len(rows))
         active, kinds = [active[row] for row in rows], [(numbers[row], written[row][-1]) for row in rows]
         decoder.keep(rows)
     table = pieces[0].new_zeros(len(prompts), max(len(rollout.tokens) for rollout in rollouts))
     return rollouts, table.index_put(tuple(upload(places, table.device).T), torch.cat(pieces))
+
+
+@torch.no_grad()
+def sample_in_batches(
+    model: PreTrainedModel,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    end_tokens: Collection[int],
+    temperature: float,
+    generator: torch.Generator,
+    max_rows: int,
+    on_shrunk: Callable[[int], None] = lambda _: None,
+    on_ended: Callable[[int], None] = lambda _: None,
+) -> list[Rollout]:
+    """`sample`, with as many rows at once as fit in memory, up to `max_rows`.
+
+    If memory runs out all the same, the batch is halved, and `on_shrunk` is told its new size.
+    """
+    on_gpu = model.device.type == "cuda"
+    room = int(GPU_SAMPLING_SHARE * free_gpu_memory(model.device)) if on_gpu else CPU_SAMPLING_BYTES
+    fitting = functools.cache(lambda length: max(1, room // row_bytes(model, length + max_new_tokens)))
+
+    def slots(length: int) -> int:
+        return min(max_rows, fitting(length))
+
+    while prompts:
+        try:
+            return sample(
+                make_decoder(model),
+                prompts,
+                max_new_tokens,
+                end_tokens,
+                temperature,
+                generator,
+                slots,
+                on_ended,
+            )[0]
+        except (RuntimeError, MemoryError) as error:
+            tried = min(slots(min(map(len, prompts))), len(prompts))
+            if not is_out_of_memory(error) or tried == 1:
+                raise
+            # All start again: keeping those that have ended would favour short completions.
+            on_shrunk(max_rows := tried // 2)
+    return []
 
 
 def _numbered(keys: Iterable[Hashable]) -> list[int]:
@@ -96,7 +147,10 @@ def _numbered(keys: Iterable[Hashable]) -> list[int]:
 def _next_tokens(
     row_kinds: Sequence[int], logits: Tensor, temperature: float, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    """Each rollout's next token and its log-probability. Those of a kind, alike so far, share a softmax."""
+    """Each rollout's next token and its log-probability. Rows with the same tokens so far share a softmax."""
+    if not temperature:
+        best, tokens = logits.max(-1)
+        return tokens, best - best  # 0, or NaN if the logits are not finite
     alike: dict[int, list[int]] = {}
     for row, kind in enumerate(row_kinds):
         alike.setdefault(kind, []).append(row)

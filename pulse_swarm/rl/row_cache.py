@@ -51,8 +51,8 @@ class PromptCache(DynamicCache):
         return self.parts[part]
 
 
-class Reading(NamedTuple):
-    """A prompt that the model has read: its tokens' places in `cache`, and the logits that follow."""
+class Prefill(NamedTuple):
+    """A prompt after its forward pass: its tokens' positions in `cache`, and the next token's logits."""
 
     cache: PromptCache
     places: Sequence[int]
@@ -71,12 +71,12 @@ class RowCache(PromptCache):
         # Each part has its own, so that all stay whole when memory runs out halfway through them.
         self._ends: dict[Part, int] = {}
 
-    def append(self, readings: Sequence[tuple[Reading, int]]) -> None:
+    def append(self, prefills: Sequence[tuple[Prefill, int]]) -> None:
         """Add so many rows of each prompt. After an error the rows are as they were."""
-        lengths = [len(reading.places) for reading, copies in readings for _ in range(copies)]
+        lengths = [len(prefill.places) for prefill, copies in prefills for _ in range(copies)]
         try:
-            self._append_keys(readings, len(lengths), max(self.width, *lengths))
-            self._append_states(readings)
+            self._append_keys(prefills, len(lengths), max(self.width, *lengths))
+            self._append_states(prefills)
             self.lengths += lengths
         finally:
             self._trim()
@@ -106,28 +106,28 @@ class RowCache(PromptCache):
         self._ends[part] = end + 1
         return held[:rows, :, end - self.width : end + 1]
 
-    def _append_keys(self, readings: Sequence[tuple[Reading, int]], count: int, width: int) -> None:
-        row, first = len(self.lengths), readings[0][0]
+    def _append_keys(self, prefills: Sequence[tuple[Prefill, int]], count: int, width: int) -> None:
+        row, first = len(self.lengths), prefills[0][0]
         for part, example in first.cache.parts.items():
             if part not in self.parts:
                 self.parts[part], self._ends[part] = example[:0, :, :0], 0
             if len(self.parts[part]) < row + count or self._ends[part] < width:
                 self._resize(part, row + count, width)
         widest = max(self._ends.values(), default=width)
-        for reading, copies in readings:
+        for prefill, copies in prefills:
             # Padding repeats the first token, which the mask hides. What lay there before might be NaN.
-            places = upload([0] * (widest - len(reading.places)) + list(reading.places), first.logits.device)
-            for part, source in reading.cache.parts.items():
+            places = upload([0] * (widest - len(prefill.places)) + list(prefill.places), first.logits.device)
+            for part, source in prefill.cache.parts.items():
                 end = self._ends[part]
                 self.parts[part][row : row + copies, :, :end] = source.index_select(2, places[-end:])
             row += copies
 
-    def _append_states(self, readings: Sequence[tuple[Reading, int]]) -> None:
+    def _append_states(self, prefills: Sequence[tuple[Prefill, int]]) -> None:
         if not self.lengths:
-            self.layers = copy.deepcopy(readings[0][0].cache.layers)
+            self.layers = copy.deepcopy(prefills[0][0].cache.layers)
         new = [
-            [held[key].expand(copies, *held[key].shape[1:]) for held, key in reading.cache.states()]
-            for reading, copies in readings
+            [held[key].expand(copies, *held[key].shape[1:]) for held, key in prefill.cache.states()]
+            for prefill, copies in prefills
         ]
         for (held, key), *states in zip(self.states(), *new, strict=True):
             held[key] = torch.cat([held[key][: len(self.lengths)], *states])

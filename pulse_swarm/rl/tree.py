@@ -118,7 +118,7 @@ def short_context(model: PreTrainedModel) -> float:
 
 
 def cache_name(model: PreTrainedModel) -> str:
-    """Older versions of transformers have other names for the argument."""
+    """The name of the model's cache argument, which differs between families and versions of transformers."""
     names = ("cache", "past_key_values", "cache_params")
     return next((name for name in names if accepts(model, name) or accepts(model.base_model, name)), "cache")
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from pulse_swarm.node.cores import CoreShare
 from pulse_swarm.node.process import compute
-from pulse_swarm.rl.grpo import GrpoLearner
-from pulse_swarm.rl.learner import StepFailed
+from pulse_swarm.rl.grpo import GrpoLearner, StepFailed
 from pulse_swarm.rl.rollouts import Group
 from pulse_swarm.telemetry.metrics import Metrics
 from pulse_swarm.trainer.interfaces import Step

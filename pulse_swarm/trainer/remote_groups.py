@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from pulse_swarm.concurrency import Notice
-from pulse_swarm.models.loading import is_out_of_memory
+from pulse_swarm.models.devices import is_out_of_memory
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.run_task import RunTask
 from pulse_swarm.node.swarm import Swarm

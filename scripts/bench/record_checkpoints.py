@@ -23,8 +23,9 @@ def checkpoint_path(folder: Path, lr: float, step: int) -> Path:
 
 def record(model: str, lr: float, steps: list[int], folder: Path, seed: int = 0) -> None:
     # The benchmark imports this module, and mostly needs no trainer.
+    from pulse_swarm.models.devices import pick_device
     from pulse_swarm.models.hub import download, resolve_revision
-    from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, pick_device
+    from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
     from pulse_swarm.tasks.task import SmallerNumber
 
     source = Path(model) if Path(model).is_dir() else download(model, resolve_revision(model))

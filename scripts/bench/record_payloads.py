@@ -31,8 +31,9 @@ def record(folder: Path) -> None:
     import torch
 
     from pulse_swarm import loco, sync
+    from pulse_swarm.models.devices import pick_device
     from pulse_swarm.models.hub import download, resolve_revision
-    from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, pick_device
+    from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
     from pulse_swarm.tasks.task import SmallerNumber
 
     folder.mkdir(parents=True, exist_ok=True)

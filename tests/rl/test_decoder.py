@@ -1,11 +1,12 @@
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from pulse_swarm.models.loading import load_model
 from pulse_swarm.rl import linear, row_cache
 from pulse_swarm.rl.decoder import can_batch, make_decoder
 from pulse_swarm.rl.logprobs import LogprobReader
-from pulse_swarm.rl.rollouts import draw, sample
+from pulse_swarm.rl.rollouts import Rollout, draw, sample
 from pulse_swarm.rl.tree import PrefixTree, pack
 from tests.rl.architectures import ARCHITECTURES, save_architecture
 
@@ -36,6 +37,30 @@ def test_rows_that_join_and_leave_get_the_logits_of_a_plain_forward_pass(kind, t
             tokens = [30 + step + 2 * i for i in range(len(rows))]
             rows = [[*row, token] for row, token in zip(rows, tokens, strict=True)]
             check(decoder.step(tokens), rows)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gemma4_text", "gpt_bigcode"])
+def test_one_kv_head_never_reaches_attention_as_a_broadcast_view(kind, monkeypatch):
+    """CUDA's attention is wrong for such keys at lengths of 1 modulo 32: pytorch issue 191937."""
+    shape = ARCHITECTURES.get(kind, ARCHITECTURES["llama"] | {"head_dim": 8}) | {"num_key_value_heads": 1}
+    sizes = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2} | shape | {"sliding_window": 512}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes)).eval()
+    attend, calls = torch.nn.functional.scaled_dot_product_attention, []
+
+    def spy(query, key, value, attn_mask=None, **options):
+        calls.append((query.shape[2], attn_mask is not None, key.stride(1) * value.stride(1)))
+        return attend(query, key, value, attn_mask=attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    prompts = [list(range(1, 34)), list(range(100, 132))]
+    with torch.no_grad():
+        decoder = make_decoder(model)
+        logits = decoder.add(prompts)
+        decoder.step([5, 6])
+    LogprobReader(model, 1.0, 512).logprobs([Rollout(prompt, [5]) for prompt in prompts])
+    assert (65, True) in {call[:2] for call in calls} and all(stride for *_, stride in calls)
+    model.set_attn_implementation("eager")
+    torch.testing.assert_close(logits, torch.stack([model(torch.tensor([p])).logits[0, -1] for p in prompts]))
 
 
 def test_rows_outlive_an_add_that_runs_out_of_memory(tmp_path, monkeypatch):

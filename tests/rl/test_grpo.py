@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models.devices import is_out_of_memory
 from pulse_swarm.rl import grpo, logprobs
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, StepFailed
 from pulse_swarm.rl.loss import Objective, group_advantages
@@ -57,6 +58,7 @@ def record_rollouts(monkeypatch):
         return result
 
     monkeypatch.setattr(grpo, "sample", recording)
+    monkeypatch.setattr("pulse_swarm.rl.rollouts.sample", recording)
     return rollouts
 
 
@@ -131,7 +133,7 @@ def test_long_completions_are_sampled_and_read_in_bounded_memory(tmp_path, monke
     task, sizes, saved = MixedTask(), [], {}
     task.max_new_tokens = 60
     trainer = trainer_for(save_architecture("llama", tmp_path), task, prompts_per_step=2, group_size=4)
-    monkeypatch.setattr(grpo, "CPU_SAMPLING_BYTES", 200_000)
+    monkeypatch.setattr("pulse_swarm.rl.rollouts.CPU_SAMPLING_BYTES", 200_000)
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 10 * trainer.vocabulary)
     trainer._model.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.shape))
     for checkpointing in (False, True):
@@ -295,6 +297,7 @@ def test_a_failed_step_changes_nothing_and_the_next_one_works(primed_model, faul
     [
         "DefaultCPUAllocator: can't allocate memory",
         "CUDA error: out of memory",
+        "CUDA driver error: out of memory",
         "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
     ],
 )
@@ -322,6 +325,22 @@ def test_batches_shrink_when_memory_runs_out(fits_one_pass, complaint, tmp_path,
     torch.testing.assert_close(
         {k: w.grad for k, w in trainer.weights.items()}, expected, atol=2e-5, rtol=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("error", "is_shortage"),
+    [
+        (RuntimeError("Triton Error [CUDA]: out of memory"), True),
+        (RuntimeError("cuMemCreate failed: CUDA_ERROR_OUT_OF_MEMORY"), True),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"), True),
+        (RuntimeError("std::bad_alloc"), True),
+        (OSError(12, "Cannot allocate memory"), True),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), False),
+        (ValueError("the reward's prompt says: out of memory"), False),
+    ],
+)
+def test_a_shortage_is_known_in_any_librarys_words(error, is_shortage):
+    assert is_out_of_memory(error) == is_shortage
 
 
 def test_batches_grow_back_and_ever_later_where_the_shortage_lasts(tmp_path, monkeypatch, caplog):

@@ -11,7 +11,7 @@ from torch import Tensor
 from pulse_peers.inference import sampler
 from pulse_peers.inference.choice import Choice
 from pulse_peers.inference.interface import Listener, Piece, Sampling, UnavailableError
-from pulse_swarm.models.loading import is_out_of_memory
+from pulse_swarm.models.devices import is_out_of_memory
 from pulse_swarm.node.held_weights import HeldVersion
 from pulse_swarm.rl.decoder import make_decoder
 from pulse_swarm.rl.logprobs import LogprobReader

@@ -1,4 +1,4 @@
-"""A step's figures, and their sum over a round."""
+"""The metrics of one step, and their means over a round."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -56,7 +56,7 @@ class Learning:
     def describe(self) -> str:
         """All but the total reward, for a line of a log."""
         named = [f"{name} {mean:.2f}" for name, mean in self.rewards.items()] if len(self.rewards) > 1 else []
-        figures = (
+        metrics = (
             ("signal in {:.0%} of groups", self.signal),
             ("length {:.1f}", self.length),
             ("{:.0%} cut off", self.cut_off),
@@ -64,7 +64,7 @@ class Learning:
             ("KL {:.3g}", self.kl),
             ("gradient norm {:.3g}", self.grad_norm),
         )
-        return ", ".join(named + [form.format(value) for form, value in figures if value is not None])
+        return ", ".join(named + [form.format(value) for form, value in metrics if value is not None])
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -13,10 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from pulse_swarm.node.footprint import PROMPT_TOKENS, Workload, card_bytes
 from pulse_swarm.rl import offload
 from pulse_swarm.rl.decoder import row_bytes
-from pulse_swarm.rl.grpo import GPU_SAMPLING_SHARE
 from pulse_swarm.rl.logprobs import LogprobReader
 from pulse_swarm.rl.loss import Objective
-from pulse_swarm.rl.rollouts import Rollout
+from pulse_swarm.rl.rollouts import GPU_SAMPLING_SHARE, Rollout
 from tests.gpu.simulated import tensor
 from tests.gpu.simulated.card import card
 

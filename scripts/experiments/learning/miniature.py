@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, embedding, gelu, linear
 
-from pulse_swarm.rl.learner import StepStats
 from pulse_swarm.rl.loss import group_advantages
+from pulse_swarm.rl.metrics.learning import StepStats
 from pulse_swarm.tasks.task import Example, SmallerNumber
 from scripts.experiments.learning.parts import HELD_OUT_TOPIC
 

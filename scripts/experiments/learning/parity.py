@@ -12,7 +12,8 @@ import zstandard
 from pulse_swarm import loco, sync
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco.payload import Payload
-from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, pick_device
+from pulse_swarm.models.devices import pick_device
+from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.tasks.task import load_task
 from scripts.experiments.learning.parts import SMOL, Examiner, Rows, model_folder, visible
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from pulse_swarm import sync
-from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, pick_device
+from pulse_swarm.models.devices import pick_device
+from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.tasks.task import Example, SmallerNumber
 from scripts.experiments.learning.parts import SMOL, Rows, model_folder, visible
 

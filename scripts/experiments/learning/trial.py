@@ -10,7 +10,8 @@ from typing import Any, Literal
 import torch
 
 from pulse_swarm import loco, sync
-from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings, pick_device
+from pulse_swarm.models.devices import pick_device
+from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.tasks.task import Task
 from scripts.experiments.learning.miniature import Miniature, MiniatureLearner
 from scripts.experiments.learning.parts import Examiner, Rows, visible
