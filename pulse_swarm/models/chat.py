@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
@@ -12,7 +13,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models.files import CONFIG, read_json, template_options
+from pulse_swarm.models.files import CONFIG, context_length, read_json, template_options
 from pulse_swarm.models.loading import safe_view
 from pulse_swarm.models.thoughts import marks_in
 from pulse_swarm.tasks.task import Completion, Example, Message
@@ -37,10 +38,15 @@ class ChatTokenizer:
             for name in (CONFIG, "generation_config.json"):
                 listed = read_json(view / name).get("eos_token_id") if (view / name).is_file() else None
                 ends += listed if isinstance(listed, list) else [listed]
+            config = read_json(view / CONFIG)
             # The first call clears any stored truncation and padding. Later ones only read, on any thread.
             self.encode("")
             self._template: str = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else ""
         self.end_tokens = frozenset(token for token in ends if isinstance(token, int))
+        self.special_tokens: list[str] = [
+            token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special
+        ]
+        self.context = context_length(config) or sys.maxsize
         self._task_template = _TODAY.sub(lambda now: repr(_TASK_DATE.strftime(now[2])), self._template)
         self._marks = marks_in(self._template)
         self._arguments = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
@@ -85,6 +91,17 @@ class ChatTokenizer:
         if not example.chat:
             return self.encode(example.messages[0]["content"] + example.prefill)
         return self._encode_chat(example.conversation(), bool(example.prefill), self._task_template, {})
+
+    def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] = ()) -> str:
+        """The text that asks for the assistant's next turn in a task. `tools` are JSON schemas."""
+        if not self._template:
+            return self.written(self._encode_chat(list(map(dict, messages)), False, "", {}))
+        variables = self._variables({}) | ({"tools": list(tools)} if tools else {})
+        return self._render(list(map(dict, messages)), self._task_template, variables)
+
+    def written(self, tokens: Sequence[int]) -> str:
+        """The text, with its special tokens."""
+        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def completion(self, example: Example, tokens: Sequence[int]) -> Completion:
         """What the model wrote for an example, with any thought set apart from what rewards read."""

@@ -156,3 +156,11 @@ def _without_unsafe_keys(value: Any) -> Any:
         if not _UNSAFE_KEY.fullmatch(key)
         and (key != "tokenizer_class" or _TOKENIZER_CLASS.fullmatch(str(item)))
     }
+
+
+def context_length(config: dict[str, Any]) -> int | None:
+    """How many tokens a model with this config.json reads in all, if it says."""
+    if isinstance(config.get("text_config"), dict):
+        config = config | config["text_config"]
+    context = config.get("max_position_embeddings") or config.get("n_positions")
+    return context if isinstance(context, int) else None

@@ -1,6 +1,7 @@
 """Scoring a model on a task, with no training state."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -10,10 +11,11 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.devices import explain_out_of_memory
 from pulse_swarm.models.loading import compute_dtype, load_model
+from pulse_swarm.rl.episodes import completion_of, play
 from pulse_swarm.rl.loss import entropy
 from pulse_swarm.rl.metrics.learning import StepStats
 from pulse_swarm.rl.metrics.samples import score_groups
-from pulse_swarm.rl.rollouts import sample_in_batches
+from pulse_swarm.rl.rollouts import Rollout, sample_in_batches
 from pulse_swarm.tasks.task import Example, Task
 
 
@@ -42,20 +44,20 @@ class Evaluator:
         ended: Callable[[int], None],
     ) -> StepStats:
         """Sample and score `size` completions of each example. `ended` is told how many end at each token."""
-        prompts = [prompt for prompt in map(self._tokenizer.encode_example, examples) for _ in range(size)]
-        limits = self._task.max_new_tokens, self._tokenizer.end_tokens
-        generator = torch.Generator().manual_seed(seed)
+        sampling = self._tokenizer.end_tokens, temperature, torch.Generator().manual_seed(seed)
+        turns = count()
+
+        def generate(prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> list[Rollout]:
+            told = (lambda _: None) if next(turns) else ended  # an episode counts once
+            return sample_in_batches(self._model, prompts, limits, *sampling, len(prompts), on_ended=told)
+
         too_small = f"{self._model.device} has too little memory for one completion; use a larger one"
         try:
             with explain_out_of_memory(too_small):
-                rollouts = sample_in_batches(
-                    self._model, prompts, *limits, temperature, generator, len(prompts), on_ended=ended
-                )
+                rollouts = play(self._task, self._tokenizer, examples, size, generate)
         except FloatingPointError as error:
             raise PulseError(f"{error}; if training led here, lower the learning rate") from None
-        completions = [
-            self._tokenizer.completion(examples[i // size], r.tokens) for i, r in enumerate(rollouts)
-        ]
+        completions = [completion_of(self._tokenizer, examples[i // size], r) for i, r in enumerate(rollouts)]
         groups = score_groups(self._task, examples, completions, self._tokenizer.end_tokens)
         reward = sum(one.reward for group in groups for one in group.samples) / len(rollouts)
         return StepStats(reward, 0.0, groups, entropy(rollouts))

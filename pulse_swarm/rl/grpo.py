@@ -21,6 +21,7 @@ from pulse_swarm.models.loading import check_fit, compute_dtype, load_model
 from pulse_swarm.rl.arrangement import Arrangement
 from pulse_swarm.rl.batch_sizes import BatchSizes
 from pulse_swarm.rl.decoder import TreeDecoder, can_batch
+from pulse_swarm.rl.episodes import completion_of, play
 from pulse_swarm.rl.logprobs import LogprobReader
 from pulse_swarm.rl.loss import Objective, entropy, group_advantages, mean_kl
 from pulse_swarm.rl.metrics.learning import StepStats
@@ -37,10 +38,15 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _OUT_OF_MEMORY = "A step ran out of memory. Free some, or use a larger device."
+_TRIES_TO_SCORE = 4  # of the same completions, which may themselves be what a reward fails on
 
 
 class StepFailed(PulseError):
     """A step gave NaN or ran out of memory. Weights and optimizer are as they were before it."""
+
+
+class RewardsMissing(StepFailed):
+    """A reward or an environment failed, perhaps because a service is down. A later step may succeed."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +115,8 @@ class GrpoLearner:
                 self.weights, kind, settings.betas, _embeddings(self._model), scratch
             )
         self._examples = task.examples(seed)
+        self._unscored: list[Group] = []
+        self._failures_to_score = 0
         self._generator = torch.Generator().manual_seed(seed % 2**63)
         self._objective = Objective(settings.clip_low, settings.clip_high, settings.kl_coefficient)
         self._base = None
@@ -136,7 +144,7 @@ class GrpoLearner:
 
     def set_task(self, task: Task, prompts_per_step: int, group_size: int, seed: int) -> None:
         self._settings = replace(self._settings, prompts_per_step=prompts_per_step, group_size=group_size)
-        self._task, self._examples = task, task.examples(seed)
+        self._task, self._examples, self._unscored = task, task.examples(seed), []
         self._sizes.set_rows(prompts_per_step * group_size)
 
     def save_optimizer(self, file: BinaryIO) -> None:
@@ -153,8 +161,10 @@ class GrpoLearner:
     def step(self, groups: Sequence[Group] = ()) -> StepStats:
         """Sample, score and take one AdamW step, or raise StepFailed and change nothing.
 
-        `groups` were sampled elsewhere, and take the place of as many of the step's prompts.
+        `groups` were sampled elsewhere, and take the place of as many of the step's prompts. After
+        RewardsMissing, the next call uses the completions that could not be scored.
         """
+        groups, self._unscored = [*self._unscored, *groups][: self._settings.prompts_per_step], []
         examples = list(islice(self._examples, self._settings.prompts_per_step - len(groups)))
         try:
             with explain_out_of_memory(_OUT_OF_MEMORY, StepFailed):
@@ -167,6 +177,8 @@ class GrpoLearner:
             raise StepFailed(
                 f"A step was skipped: {error}. If this repeats, lower the learning rate."
             ) from None
+        except RewardFailed as error:
+            raise RewardsMissing(str(error)) from None
         clip = min(1, self._settings.max_grad_norm / (norm + 1e-6))
         warmup = min(1, (self._optimizer.steps + 1) / max(1, self._settings.warmup_steps))
         self._optimizer.step(self._lr * warmup, self._master.gradients(clip))
@@ -175,11 +187,9 @@ class GrpoLearner:
 
     def _compute_gradients(self, examples: list[Example], groups: Sequence[Group]) -> StepStats:
         size = self._settings.group_size
-        prompts = [prompt for prompt in map(self.tokenizer.encode_example, examples) for _ in range(size)]
-        if not groups and self._base is None and (stats := self._in_one_pass(examples, prompts)):
+        if not groups and self._base is None and (stats := self._in_one_pass(examples)):
             return stats
-        sizes = self._sizes
-        rollouts = sample_in_batches(self._model, prompts, *self._sampling, sizes.rows, sizes.shrink_sampling)
+        rollouts = play(self._task, self.tokenizer, examples, size, self._sample_turns)
         rollouts += [rollout for group in groups for rollout in group.rollouts]
         scored, advantages = self._score(examples + [group.example for group in groups], rollouts)
         base = None if self._base is None else self.logprobs_under(self._base, rollouts)
@@ -190,8 +200,18 @@ class GrpoLearner:
 
         return _stats(scored, rollouts, self._shrinking(rollouts, backward), base)
 
-    def _in_one_pass(self, examples: Sequence[Example], prompts: Sequence[Sequence[int]]) -> StepStats | None:
+    def _sample_turns(self, prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> list[Rollout]:
+        sizes = self._sizes
+        return sample_in_batches(
+            self._model, prompts, limits, *self._sampling, sizes.rows, sizes.shrink_sampling
+        )
+
+    def _in_one_pass(self, examples: Sequence[Example]) -> StepStats | None:
         """When a whole step fits one micro-batch, sampling is also the loss's forward pass."""
+        if self._task.uses_tools:
+            return None
+        size = self._settings.group_size
+        prompts = [prompt for prompt in map(self.tokenizer.encode_example, examples) for _ in range(size)]
         later_tokens, reader = self._task.max_new_tokens - 1, self._reader
         tree_size = len(PrefixTree(prompts)) + len(prompts) * later_tokens
         longest = max(map(len, prompts)) + later_tokens
@@ -199,7 +219,7 @@ class GrpoLearner:
             return None
         try:
             self._master.clear_gradients()
-            rollouts, logprobs = sample(TreeDecoder(self._model), prompts, *self._sampling)
+            rollouts, logprobs = sample(TreeDecoder(self._model), prompts, later_tokens + 1, *self._sampling)
             scored, advantages = self._score(examples, rollouts)
             return _stats(
                 scored, rollouts, self._objective.backward_on_policy(logprobs, rollouts, advantages)
@@ -225,26 +245,25 @@ class GrpoLearner:
                 self._sizes.shrink_reading()
 
     @property
-    def _sampling(self) -> tuple[int, Collection[int], float, torch.Generator]:
-        return (
-            self._task.max_new_tokens,
-            self.tokenizer.end_tokens,
-            self._settings.temperature,
-            self._generator,
-        )
+    def _sampling(self) -> tuple[Collection[int], float, torch.Generator]:
+        return self.tokenizer.end_tokens, self._settings.temperature, self._generator
 
     def _score(
         self, examples: Sequence[Example], rollouts: Sequence[Rollout]
     ) -> tuple[list[ScoredGroup], list[float]]:
         """The groups with their rewards, and each rollout's advantage."""
         size = self._settings.group_size
-        completions = [
-            self.tokenizer.completion(examples[i // size], r.tokens) for i, r in enumerate(rollouts)
-        ]
+        completions = [completion_of(self.tokenizer, examples[i // size], r) for i, r in enumerate(rollouts)]
         try:
             scored = score_groups(self._task, examples, completions, self.tokenizer.end_tokens)
-        except RewardFailed as error:
-            raise StepFailed(f"A step was skipped: {error}.") from None
+        except RewardFailed:
+            self._failures_to_score += 1
+            if self._failures_to_score % _TRIES_TO_SCORE:
+                self._unscored = [
+                    Group(e, rollouts[i * size : (i + 1) * size]) for i, e in enumerate(examples)
+                ]
+            raise
+        self._failures_to_score = 0
         rewards = [sample.reward for group in scored for sample in group.samples]
         if not all(map(math.isfinite, rewards)):
             raise StepFailed("A reward is not finite, so the step was skipped. Check the task's reward.")

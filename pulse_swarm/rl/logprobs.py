@@ -1,5 +1,6 @@
 """The log-probabilities of given completions, and their gradients, in bounded memory."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
@@ -50,19 +51,19 @@ class LogprobReader:
         That call stops below the output layer. The layers under it run backward once for a whole micro-batch.
         """
         limit = short_context(self._model)
-        rollouts = [piece for rollout in rollouts for piece in _split_at(limit, rollout)]
-        sequences = [[*rollout.prompt, *rollout.tokens[:-1]] for rollout in rollouts]
-        starts = list(accumulate((len(rollout.tokens) for rollout in rollouts), initial=0))
+        pieces = [piece for rollout in rollouts for piece in _split_at(limit, rollout)]
+        sequences = [whole[: positions[-1]] for whole, positions in pieces]
+        starts = list(accumulate((len(positions) for _, positions in pieces), initial=0))
         for group in pack(sequences, self.micro_batch_tokens, tree_depth(self._model)):
             tree, row_of_node = PrefixTree([sequences[i] for i in group]), dict[int, int]()
             entries = [
                 (
                     starts[i] + offset,
-                    row_of_node.setdefault(node, len(row_of_node)),
-                    rollouts[i].tokens[offset],
+                    row_of_node.setdefault(path[position - 1], len(row_of_node)),
+                    pieces[i][0][position],
                 )
                 for i, path in zip(group, tree.paths, strict=True)
-                for offset, node in enumerate(path[len(rollouts[i].prompt) - 1 :])
+                for offset, position in enumerate(pieces[i][1])
             ]
             yield from self._micro_batch(
                 tree, list(row_of_node), torch.tensor(entries, device=self._model.device)
@@ -121,13 +122,11 @@ class LogprobReader:
             yield
 
 
-def _split_at(limit: float, rollout: Rollout) -> list[Rollout]:
-    """The tokens whose prefixes are at most `limit` long, and those that follow."""
-    prompt, tokens = rollout.prompt, rollout.tokens
-    if not len(prompt) <= limit < len(prompt) + len(tokens) - 1:
-        return [rollout]
-    count = int(limit) - len(prompt) + 1
-    return [Rollout(prompt, tokens[:count]), Rollout([*prompt, *tokens[:count]], tokens[count:])]
+def _split_at(limit: float, rollout: Rollout) -> list[tuple[list[int], list[int]]]:
+    """Its sequence, with the positions of the sampled tokens that follow at most `limit` others, then of the rest."""
+    whole, positions = rollout.sequence(), rollout.positions()
+    count = bisect_right(positions, limit)
+    return [(whole, part) for part in (positions[:count], positions[count:]) if part]
 
 
 @contextmanager

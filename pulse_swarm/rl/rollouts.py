@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel
 
 from pulse_swarm.models.devices import free_gpu_memory, is_out_of_memory, upload
 from pulse_swarm.rl.decoder import Decoder, make_decoder, row_bytes
-from pulse_swarm.tasks.task import Example
+from pulse_swarm.tasks.task import Completion, Example
 
 CPU_SAMPLING_BYTES = 1 << 30
 GPU_SAMPLING_SHARE = 0.9  # of the free GPU memory; the rest is for the forward pass over new prompts
@@ -23,9 +24,28 @@ GPU_SAMPLING_SHARE = 0.9  # of the free GPU memory; the rest is for the forward 
 class Rollout:
     prompt: Sequence[int]
     tokens: list[int] = field(default_factory=list)
-    """The completion, with its end token if it reached one."""
+    """What the model sampled, with the end token of each turn that reached one."""
     logprobs: list[float] = field(default_factory=list)
     """Of each token, under the policy that sampled it, at the sampling temperature."""
+    given: dict[int, list[int]] = field(default_factory=dict)
+    """Tools' results, by the index in `tokens` that they stand before. The model reads them, and learns none."""
+    completion: Completion | None = None
+    """Of an episode, whose tokens alone do not say what happened."""
+    session: object = None
+    """Holding it keeps the episode's environment from being used again."""
+
+    def sequence(self) -> list[int]:
+        """All that the model has read and written, in order."""
+        sequence, start = list(self.prompt), 0
+        for index, given in self.given.items():
+            sequence += self.tokens[start:index] + given
+            start = index
+        return sequence + self.tokens[start:]
+
+    def positions(self) -> list[int]:
+        """The index in `sequence()` of each of `tokens`."""
+        steps = (1 + len(self.given.get(index, ())) for index in range(len(self.tokens)))
+        return list(accumulate(steps, initial=len(self.prompt) - 1))[1:]
 
 
 class Group(NamedTuple):
@@ -43,7 +63,7 @@ def draw(probabilities: Tensor, generator: torch.Generator, count: int = 1) -> T
 def sample(
     decoder: Decoder,
     prompts: Sequence[Sequence[int]],
-    max_new_tokens: int,
+    max_new_tokens: int | Sequence[int],
     end_tokens: Collection[int],
     temperature: float,
     generator: torch.Generator,
@@ -56,6 +76,7 @@ def sample(
     prompts take their places, and `on_ended` is told how many ended. The second result is the tokens'
     log-probabilities as a (rollout, position) tensor padded with zeros, with gradients if the decoder has them.
     """
+    limits = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
     rollouts, waiting = [Rollout(prompt) for prompt in prompts], deque(range(len(prompts)))
     if slots(max(map(len, prompts))) < len(prompts):
         # Rows are as wide as the widest. So the long prompts go first, and the batch grows when they are done.
@@ -86,7 +107,9 @@ def sample(
             rollouts[i].logprobs.append(logprob)
         written = [rollouts[i].tokens for i in active]
         rows = [
-            row for row, own in enumerate(written) if own[-1] not in end_tokens and len(own) < max_new_tokens
+            row
+            for row, own in enumerate(written)
+            if own[-1] not in end_tokens and len(own) < limits[active[row]]
         ]
         on_ended(len(active) - len(rows))
         active, kinds = [active[row] for row in rows], [(numbers[row], written[row][-1]) for row in rows]
@@ -99,7 +122,7 @@ def sample(
 def sample_in_batches(
     model: PreTrainedModel,
     prompts: Sequence[Sequence[int]],
-    max_new_tokens: int,
+    max_new_tokens: int | Sequence[int],
     end_tokens: Collection[int],
     temperature: float,
     generator: torch.Generator,
@@ -113,7 +136,8 @@ def sample_in_batches(
     """
     on_gpu = model.device.type == "cuda"
     room = int(GPU_SAMPLING_SHARE * free_gpu_memory(model.device)) if on_gpu else CPU_SAMPLING_BYTES
-    fitting = functools.cache(lambda length: max(1, room // row_bytes(model, length + max_new_tokens)))
+    most = max_new_tokens if isinstance(max_new_tokens, int) else max(max_new_tokens, default=0)
+    fitting = functools.cache(lambda length: max(1, room // row_bytes(model, length + most)))
 
     def slots(length: int) -> int:
         return min(max_rows, fitting(length))

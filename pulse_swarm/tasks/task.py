@@ -5,9 +5,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from pulse_swarm.errors import PulseError
+
+if TYPE_CHECKING:
+    from pulse_swarm.tasks.tools.toolbox import Toolbox
 
 Message = dict[str, str]
 
@@ -22,6 +25,8 @@ class Example:
     """The rest of its row, for rewards."""
     chat: bool = True
     """If not, the model sees the one message's text with no chat template."""
+    source: str = ""
+    """In a mix, the name of the source that it comes from."""
 
     def conversation(self) -> list[Message]:
         """The messages, with the prefill as a last, unfinished assistant message."""
@@ -29,11 +34,29 @@ class Example:
         return [*self.messages, *started]
 
 
+class Episode(NamedTuple):
+    """The turns that followed a prompt which offered tools."""
+
+    messages: Sequence[Mapping[str, Any]]
+    """The model's turns, with their `tool_calls`, and the tools' results."""
+    transcript: str = ""
+    """The same, as one text for people to read."""
+    observation: str = ""
+    """What the environment's `reset` added to the prompt."""
+    unfinished: bool = False
+    """Whether the turns or the tokens ran out before the model's last call was answered."""
+    environment: object = None
+    reward: float | None = None
+    """From the environment's `get_reward`."""
+
+
 class Completion(NamedTuple):
     text: str
+    """Of an episode, the last turn only."""
     tokens: Sequence[int] = ()
     thought: str = ""
     """What a reasoning model wrote before `text`, marks included. Rewards do not read it."""
+    episode: Episode | None = None
 
 
 class Scores(NamedTuple):
@@ -52,6 +75,16 @@ class Task(Protocol):
 
     name: str
     max_new_tokens: int
+    toolbox: "Toolbox | None" = None
+
+    @property
+    def sources(self) -> Mapping[str, "Task"]:
+        """The task behind each value of `Example.source`."""
+        return {"": self}
+
+    @property
+    def uses_tools(self) -> bool:
+        return any(source.toolbox for source in self.sources.values())
 
     def examples(self, seed: int) -> Iterator[Example]:
         """An endless stream of training examples, none of them held out."""

@@ -36,12 +36,17 @@ class Learning:
     """From the base model, in nats a token."""
     grad_norm: float | None = None
     """Before clipping."""
+    tool_calls: float | None = None
+    """In an episode."""
+    sources: Mapping[str, float] = field(default_factory=dict)
+    """In a mix, the reward on each source that was drawn."""
 
     @classmethod
     def of(cls, steps: Sequence[StepStats]) -> "Learning":
         groups = [group for step in steps for group in step.groups]
         samples = [sample for group in groups for sample in group.samples]
         names = dict.fromkeys(name for sample in samples for name in sample.rewards)
+        sources = sorted({group.example.source for group in groups} - {""})
         return cls(
             reward=_mean(step.reward for step in steps),
             rewards={name: fmean(s.rewards[name] for s in samples if name in s.rewards) for name in names},
@@ -51,6 +56,11 @@ class Learning:
             entropy=_mean(step.entropy for step in steps),
             kl=_mean(step.kl for step in steps),
             grad_norm=_mean(step.grad_norm for step in steps),
+            tool_calls=_mean(sample.tool_calls for sample in samples),
+            sources={
+                name: fmean(s.reward for g in groups if g.example.source == name for s in g.samples)
+                for name in sources
+            },
         )
 
     def describe(self) -> str:
@@ -59,6 +69,7 @@ class Learning:
         metrics = (
             ("signal in {:.0%} of groups", self.signal),
             ("length {:.1f}", self.length),
+            ("{:.2f} tool calls", self.tool_calls),
             ("{:.0%} cut off", self.cut_off),
             ("entropy {:.3g}", self.entropy),
             ("KL {:.3g}", self.kl),

@@ -15,11 +15,19 @@ class ScoredCompletion:
     length: int
     """In tokens, with the end token."""
     cut_off: bool
-    """Whether it reached `max_new_tokens` before an end token."""
+    """Whether it reached `max_new_tokens` before an end token, or an episode ended on an unanswered call."""
     reward: float
     """The weighted sum that training follows."""
     rewards: Mapping[str, float]
     """Each reward by name, before its weight."""
+    messages: Sequence[Mapping[str, Any]] | None = None
+    """An episode's turns and its tools' results, of which `text` is then a transcript."""
+    observation: str = ""
+    """What an environment added to the prompt."""
+
+    @property
+    def tool_calls(self) -> int | None:
+        return None if self.messages is None else sum(len(m.get("tool_calls", ())) for m in self.messages)
 
 
 @dataclass(frozen=True)
@@ -40,16 +48,23 @@ def score_groups(
     size = len(completions) // len(examples)
     totals, by_name = task.scores([example for example in examples for _ in range(size)], completions)
     samples = [
-        ScoredCompletion(
-            completion.thought + completion.text,
-            len(completion.tokens),
-            bool(completion.tokens) and completion.tokens[-1] not in end_tokens,
-            total,
-            {name: values[i] for name, values in by_name.items()},
-        )
+        _scored(completion, end_tokens, total, {name: values[i] for name, values in by_name.items()})
         for i, (completion, total) in enumerate(zip(completions, totals, strict=True))
     ]
     return [ScoredGroup(example, samples[i * size : (i + 1) * size]) for i, example in enumerate(examples)]
+
+
+def _scored(
+    completion: Completion, end_tokens: Collection[int], total: float, rewards: Mapping[str, float]
+) -> ScoredCompletion:
+    length, episode = len(completion.tokens), completion.episode
+    cut_off = bool(length) and completion.tokens[-1] not in end_tokens
+    if episode is None:
+        return ScoredCompletion(completion.thought + completion.text, length, cut_off, total, rewards)
+    cut_off = cut_off or episode.unfinished
+    return ScoredCompletion(
+        episode.transcript, length, cut_off, total, rewards, episode.messages, episode.observation
+    )
 
 
 def append_samples(path: Path, groups: Iterable[ScoredGroup], **labels: Any) -> None:
@@ -67,6 +82,9 @@ def append_samples(path: Path, groups: Iterable[ScoredGroup], **labels: Any) -> 
             "rewards": dict(sample.rewards),
             "length": sample.length,
             "cut_off": sample.cut_off,
+            **({"source": group.example.source} if group.example.source else {}),
+            **({"messages": sample.messages} if sample.messages else {}),
+            **({"observation": sample.observation} if sample.observation else {}),
         }
         for index, group in enumerate(groups)
         for sample in group.samples
