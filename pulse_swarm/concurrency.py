@@ -2,11 +2,41 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+async def retry(
+    attempt: Callable[[], Awaitable[T]],
+    *errors: type[Exception],
+    until: Callable[[T], object] = lambda _: True,
+    seconds: float = 1.0,
+    longest: float = 0.0,
+    attempts: int | None = None,
+    on_error: Callable[[Exception], object] = lambda _: None,
+) -> T:
+    """Call `attempt` until it raises none of `errors` and gives a result that `until` accepts.
+
+    The pause between calls starts at `seconds`, and doubles up to `longest`. `on_error` sees each error that
+    will be tried again. The last of a limited number of `attempts` is final, whatever its outcome.
+    """
+    for number in count(1):
+        if number == attempts:
+            break
+        try:
+            if until(result := await attempt()):
+                return result
+        except errors as error:
+            on_error(error)
+        await asyncio.sleep(seconds)
+        seconds = max(seconds, min(longest, 2 * seconds))
+    return await attempt()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The bootstrap: entry point, gossip hub and chunk store. By default it also votes and verifies."""
+"""The bootstrap, through which others join. It passes on payloads, and by default also votes and verifies."""
 
 import logging
 from contextlib import nullcontext, suppress
@@ -57,8 +57,8 @@ async def bootstrap(folder: Path, join: JoinCode | None, options: Options, metri
     home = Home(folder)
     given, options = options, bootstrap_flags.recall(home, options)
     code = _starting_code(home, join, options)
-    from pulse_swarm.net.averager import SparseAverager
     from pulse_swarm.net.rollouts import pass_requests_on
+    from pulse_swarm.node.averager import SparseAverager
 
     async with PeerConfig(code, folder, options, metrics).join("bootstrap") as swarm:
         chain, mesh, me = swarm.chain, swarm.mesh, swarm.identity.id
@@ -80,11 +80,8 @@ async def bootstrap(folder: Path, join: JoinCode | None, options: Options, metri
         unnamed = Notice("the organiser has named this bootstrap")
         written, round = None, chain.round
         while True:
-            unnamed.set(None if mesh.is_hub(me) else UNNAMED.format(peer_name(me)))
-            others = [
-                address for peer in mesh.hubs() if mesh.is_bootstrap(peer) for address in mesh.addresses(peer)
-            ]
-            addresses = [address.of(me) for address in mesh.own_addresses()] + sorted(others, key=str)
+            unnamed.set(None if mesh.is_server(me) else UNNAMED.format(peer_name(me)))
+            addresses = [address.of(me) for address in mesh.own_addresses()] + mesh.entry_addresses()
             text = JoinCode(code.run, tuple(addresses), code.invite).encode()
             if text != written and addresses:
                 with suppress(OSError) if written else nullcontext():  # a full disk must not stop a voter
@@ -99,5 +96,5 @@ async def bootstrap(folder: Path, join: JoinCode | None, options: Options, metri
                     "commit", round=commit.round, sent_bytes=traffic.sent, received_bytes=traffic.received
                 )
             round = chain.round
-            swarm.update(state="ready", round=round)
+            swarm.presence.update(state="ready", round=round)
             await swarm.changed.wait(1)

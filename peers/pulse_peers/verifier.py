@@ -3,15 +3,14 @@
 import logging
 
 from pulse_swarm.models.devices import pick_device
-from pulse_swarm.net.averager import SparseAverager
 from pulse_swarm.node import memory
+from pulse_swarm.node.averager import SparseAverager
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.run_task import refuse_publishing
 from pulse_swarm.protocol.identity import peer_name
-from pulse_swarm.trainer.building import build_outer_state
+from pulse_swarm.trainer.building import build_verifier
 from pulse_swarm.trainer.lifecycle import finish
-from pulse_swarm.verifier.verifier import verify_round
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +29,10 @@ async def verify(config: PeerConfig, device_name: str | None) -> None:
         averager = SparseAverager(swarm)
         averager.overhear_offers()
         base = await fetch_base_model(swarm)
-        state = await build_outer_state(swarm, averager, base, device, place, config.metrics)
+        verifier = await build_verifier(swarm, averager, base, device, place, config.metrics)
+        state = verifier.state
         while True:
-            await verify_round(swarm, averager, state, averager.announce)
+            await verifier.attest_newest(rebuild=me in chain.verifiers)  # an auditor trusts its own result
             averager.announce("ready", state.round, state.replica.digest)
             if me not in chain.verifiers and state.round:
                 await swarm.changed.until(lambda: chain.seal or chain.round > state.round)

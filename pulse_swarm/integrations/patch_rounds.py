@@ -1,6 +1,5 @@
 """A publisher's rounds: each offers one patch from the sealed version to the newest weights."""
 
-import asyncio
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +9,14 @@ import torch
 from torch import Tensor
 
 from pulse_swarm import sync
-from pulse_swarm.concurrency import Notice
+from pulse_swarm.concurrency import Notice, retry
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.averager import SparseAverager
+from pulse_swarm.net.interfaces import PayloadAccess
+from pulse_swarm.node.averager import SparseAverager
 from pulse_swarm.node.base_model import BaseModel
 from pulse_swarm.node.follower import RETRY_SECONDS, Follower
 from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.presence import Offer
 from pulse_swarm.protocol.records import Snapshot, Version
@@ -51,7 +50,9 @@ class _Sealed:
 class Publishing:
     """`stage` is for the training loop's thread, and the rest for the peer's."""
 
-    def __init__(self, swarm: Swarm, base: BaseModel, metrics: Metrics, notify: Callable[[], None]) -> None:
+    def __init__(
+        self, swarm: PayloadAccess, base: BaseModel, metrics: Metrics, notify: Callable[[], None]
+    ) -> None:
         self._swarm, self._chain, self._notify = swarm, swarm.chain, notify
         self._sealed = _Sealed(base.weights(), swarm.run.spec.model.digest)
         self._follower = Follower(swarm, base, self._sealed, metrics)
@@ -81,9 +82,7 @@ class Publishing:
         chain, sealed = self._chain, self._sealed
         while not chain.ended:
             await self._freeze_if_due()
-            if not await self._follower.reach(chain.sealed_round):
-                await asyncio.sleep(RETRY_SECONDS)
-                continue
+            await self._follower.reach_newest()
             await self._swarm.changed.until(
                 lambda: self._has_news or chain.sealed_round > sealed.round or chain.ended
             )
@@ -92,12 +91,11 @@ class Publishing:
 
     async def _publish(self, averager: SparseAverager) -> None:
         chain, swarm = self._chain, self._swarm
-        try:
-            made = await compute(self._make_patch)
-        except OSError as error:
-            self._disk.set(f"a patch cannot be stored ({error.strerror}); trying again")
-            await asyncio.sleep(RETRY_SECONDS)
-            return
+
+        def full(error: Exception) -> None:
+            self._disk.set(f"a patch cannot be stored ({error}); trying again")
+
+        made = await retry(lambda: compute(self._make_patch), OSError, seconds=RETRY_SECONDS, on_error=full)
         self._disk.set(None)
         if made is None or chain.ended:
             return
@@ -130,7 +128,7 @@ class Publishing:
     async def _freeze_if_due(self) -> None:
         """There is no outer state, so the anchor is the whole snapshot."""
         freeze, sealed, store = self._chain.freeze, self._sealed, self._swarm.store
-        offered = self._swarm.heartbeats.presence.snapshot
+        offered = self._swarm.presence.current.snapshot
         if not freeze or freeze.version.round != sealed.round or (offered and offered.round == sealed.round):
             return
         try:
@@ -139,4 +137,4 @@ class Publishing:
             log.warning("cannot store the anchor of round %d: %s", sealed.round, error)
         else:
             snapshot = Snapshot(round=sealed.round, digest=sealed.digest, state=anchor, anchor=anchor)
-            self._swarm.update(snapshot=snapshot)
+            self._swarm.presence.update(snapshot=snapshot)

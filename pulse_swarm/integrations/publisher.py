@@ -13,7 +13,7 @@ from pulse_swarm.integrations.background import Background, PathLike, before_exi
 from pulse_swarm.integrations.binding import CurrentWeights, like, shapes_of
 from pulse_swarm.integrations.patch_rounds import Publishing
 from pulse_swarm.integrations.ranks import Ranks
-from pulse_swarm.net.averager import SparseAverager
+from pulse_swarm.node.averager import SparseAverager
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.process import compute
 
@@ -58,7 +58,7 @@ class Publisher:
 
     async def _run(self) -> None:
         async with self._config.join("trainer") as swarm:
-            if swarm.run.spec.settings.exchange != "publish":
+            if swarm.run.spec.exchange.has_outer_step:
                 raise PulseError("this run averages its trainers' steps; found one with --exchange publish")
             await swarm.require_sync()
             if swarm.chain.ended:

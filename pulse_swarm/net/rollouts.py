@@ -4,9 +4,9 @@ import asyncio
 import random
 from contextlib import suppress
 
+from pulse_swarm.net.interfaces import Messaging
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
 from pulse_swarm.net.transport.rpc import PeerFailure, Refused
-from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.requests import Refusal, Welcome
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, SignedRollouts
@@ -16,7 +16,7 @@ BASE_SECONDS, SECONDS_PER_TOKEN = 60.0, 1.0
 PING_SECONDS, SILENT_SECONDS = 2.0, 5.0  # a link over UDP takes 30 s to show by itself that it has died
 
 
-def sources(swarm: Swarm) -> list[bytes]:
+def sources(swarm: Messaging) -> list[bytes]:
     """Rollouts steer training, so only a peer that could have joined as a trainer may supply them."""
     return [
         signed.signer
@@ -32,7 +32,7 @@ def largest_group(chain: Chain) -> tuple[int, int]:
     return max(spec.settings.group_size for spec in specs), tokens
 
 
-async def _call(swarm: Swarm, peer: bytes, request: GetRollouts) -> SignedRollouts:
+async def _call(swarm: Messaging, peer: bytes, request: GetRollouts) -> SignedRollouts:
     size, tokens = largest_group(swarm.chain)
     # msgpack takes up to 5 bytes for a token and 9 for its log-probability.
     limit = MAX_REPLY_BYTES + 14 * tokens * size
@@ -41,7 +41,7 @@ async def _call(swarm: Swarm, peer: bytes, request: GetRollouts) -> SignedRollou
     )
 
 
-async def _watch(swarm: Swarm, peer: bytes) -> None:
+async def _watch(swarm: Messaging, peer: bytes) -> None:
     """Returns when the peer stops answering."""
     with suppress(PeerFailure):
         while True:
@@ -50,7 +50,7 @@ async def _watch(swarm: Swarm, peer: bytes) -> None:
                 await swarm.client.call(peer, swarm.client.hello, Welcome, SILENT_SECONDS)
 
 
-async def _directly(swarm: Swarm, request: GetRollouts) -> SignedRollouts | None:
+async def _directly(swarm: Messaging, request: GetRollouts) -> SignedRollouts | None:
     """None if the link has died."""
     calling = asyncio.create_task(_call(swarm, request.source, request))
     watching = asyncio.create_task(_watch(swarm, request.source))
@@ -71,7 +71,7 @@ async def _directly(swarm: Swarm, request: GetRollouts) -> SignedRollouts | None
         raise
 
 
-async def ask(swarm: Swarm, request: GetRollouts) -> Rollouts:
+async def ask(swarm: Messaging, request: GetRollouts) -> Rollouts:
     """The source's own answer to this very request. Every failure is a PeerFailure."""
     mesh = swarm.mesh
     signed = await _directly(swarm, request) if request.source in mesh.connected else None
@@ -89,7 +89,7 @@ async def ask(swarm: Swarm, request: GetRollouts) -> Rollouts:
     return signed.body
 
 
-def pass_requests_on(swarm: Swarm) -> None:
+def pass_requests_on(swarm: Messaging) -> None:
     """For a bootstrap, to which every peer has a connection."""
 
     async def answer(_: bytes, request: GetRollouts) -> SignedRollouts | Refusal:
@@ -106,4 +106,4 @@ def pass_requests_on(swarm: Swarm) -> None:
             busy = isinstance(error, Refused) and error.code == "busy"
             return Refusal(code="busy" if busy else "missing", text=str(error)[:400])
 
-    swarm.server.route(GetRollouts, answer, need="trainer")
+    swarm.router.route(GetRollouts, answer, need="trainer")

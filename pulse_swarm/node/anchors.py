@@ -1,4 +1,7 @@
-"""An anchor: a sealed version's weights, for a peer that has none of the patches before it."""
+"""Storing a whole version of the weights as one payload, for peers that have none of the patches before it.
+
+Such a payload is called an anchor when it is part of a snapshot. Kept versions and rollbacks use one too.
+"""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -6,8 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pulse_swarm import sync
+from pulse_swarm.net.interfaces import PayloadAccess
+from pulse_swarm.node.base_model import BaseModel
+from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import Ref, RunSpec
-from pulse_swarm.storage.catch_up import CatchUpPlan
+from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at
 from pulse_swarm.storage.home import Home
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.sync.checkpoint import apply_to_checkpoint, map_patch, write_safetensors
@@ -17,8 +23,8 @@ from pulse_swarm.sync.tensors import TensorSource
 
 
 def store_anchor(store: Store, spec: RunSpec, base: Callable[[], sync.Weights], weights: sync.Weights) -> Ref:
-    """Every peer writes the same bytes: in a dithered run a patch from the base model, else a safetensors file."""
-    if spec.is_dithered:
+    """Every peer writes the same bytes, so the result has the same payload id everywhere."""
+    if spec.exchange.anchor_is_patch:
         patch = sync.diff(base(), weights, base_digest=spec.model.digest)
         return store.add(lambda file: file.write(patch.data))[0]
     return store.add(lambda file: write_safetensors(file, weights))[0]
@@ -43,14 +49,20 @@ def built(store: Store, home: Home, base: Callable[[], sync.Weights], plan: Catc
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def store_as_patch(
-    store: Store, home: Home, base: Callable[[], sync.Weights], plan: CatchUpPlan, digest: bytes
-) -> Ref:
-    """The plan's result as one patch from the base model. Raises PatchError unless that has `digest`."""
-    if not all(map(store.verify, plan.payloads)):
-        raise sync.PatchError("a payload that leads to it is damaged or gone")
-    with built(store, home, base, plan) as path, FileSource(path) as weights:
-        ref, _ = store.add(lambda file: write_patch(file, TensorSource(base()), weights, None))
-    if sync.inspect(map_patch(store.path(ref))).result != digest:
-        raise sync.PatchError("its patches do not lead to its sealed digest")
-    return ref
+async def store_version(swarm: PayloadAccess, base: BaseModel, plan: CatchUpPlan, round: int) -> Ref:
+    """Store a sealed round as one patch from the base model, using a plan whose payloads are on disk.
+
+    Raises PatchError if they are damaged, or do not lead to the round's digest.
+    """
+    store, digest = swarm.store, digest_at(swarm.history, round)
+
+    def write() -> Ref:
+        if not all(map(store.verify, plan.payloads)):
+            raise sync.PatchError("a payload that leads to it is damaged or gone")
+        with built(store, swarm.home, base.weights, plan) as path, FileSource(path) as weights:
+            ref, _ = store.add(lambda file: write_patch(file, TensorSource(base.weights()), weights, None))
+        if sync.inspect(map_patch(store.path(ref))).result != digest:
+            raise sync.PatchError("its patches do not lead to its sealed digest")
+        return ref
+
+    return await compute(write)

@@ -20,7 +20,7 @@ from pulse_swarm.sync import Weights, digest
 from pulse_swarm.sync.checkpoint import read_checkpoint
 
 if TYPE_CHECKING:
-    from pulse_swarm.node.swarm import Swarm
+    from pulse_swarm.net.interfaces import PayloadAccess
 
 log = logging.getLogger(__name__)
 
@@ -78,18 +78,18 @@ def _link(folder: Path, targets: dict[str, Path]) -> None:
             (folder / name).symlink_to(target)
 
 
-async def fetch_base_model(swarm: "Swarm") -> BaseModel:
+async def fetch_base_model(swarm: "PayloadAccess") -> BaseModel:
     """What the run trains."""
     return await _fetch(swarm, swarm.run.spec.model, "model")
 
 
-async def fetch_whole_model(swarm: "Swarm") -> BaseModel:
+async def fetch_whole_model(swarm: "PayloadAccess") -> BaseModel:
     """The same, or if the run trains an adapter, the model that it adapts."""
     adapted = swarm.run.spec.adapts
     return await (_fetch(swarm, adapted, "model/adapted") if adapted else fetch_base_model(swarm))
 
 
-async def _fetch(swarm: "Swarm", model: Model, place: str) -> BaseModel:
+async def _fetch(swarm: "PayloadAccess", model: Model, place: str) -> BaseModel:
     log.info("in run %s; getting %r", swarm.run.id.hex()[:12], model.name)
     await swarm.transfer.fetch_all([(file.payload, swarm.chain.voters) for file in model.files], "the model")
     return await compute(open_base_model, model, swarm.home, swarm.store, place)

@@ -5,7 +5,6 @@ import secrets
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -14,7 +13,6 @@ import platformdirs
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
-from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Role
@@ -75,29 +73,15 @@ class PeerConfig:
     async def join(self, role: Role | None) -> AsyncIterator["Swarm"]:
         with ExitStack() as stack:
             stack.enter_context(self.metrics.opened())
-            from pulse_swarm.node.joining import (
-                join,
-            )  # Hivemind takes seconds to import; bad input fails first
+            # Hivemind takes seconds to import, and bad input should fail before that.
+            from pulse_swarm.node.duties import start_duties
+            from pulse_swarm.node.joining import join
 
             home = self.home or Path(stack.enter_context(TemporaryDirectory(prefix="pulse-swarm-")))
             async with join(self.code, Home(home), role, self.options) as swarm:
-                self.metrics.attach(swarm)
                 if role:
-                    from pulse_swarm.retention.archive import VersionArchive
-
-                    VersionArchive(swarm).start()
-                if role not in (None, "verifier") and swarm.run.spec.is_dithered:
-                    swarm.spawn(_verify_once_named(swarm, self.metrics))
+                    start_duties(swarm, self.metrics)
                 yield swarm
-
-
-async def _verify_once_named(swarm: "Swarm", metrics: Metrics) -> None:
-    """A dithered run may name a peer of any role as a verifier, at its start or later."""
-    await swarm.changed.until(lambda: swarm.identity.id in swarm.chain.verifiers)
-    await compute(import_module, "pulse_swarm.verifier.verifier")
-    from pulse_swarm.verifier.verifier import verify_beside
-
-    await verify_beside(swarm, metrics)
 
 
 def peer_config(join: str, home: Path | None, name: str, options: Options, metrics: Metrics) -> PeerConfig:

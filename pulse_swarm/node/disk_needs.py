@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from pulse_swarm.protocol.exchanges import DITHERED, GATED, ExchangeRules
+
 # Two snapshots of 10 while one replaces the other, a log of up to 16 between them, and 2 of older patches.
 # While snapshots fail, the log grows past that.
 DISK_BYTES_PER_PARAMETER = 38
 VERIFIER_BYTES_PER_PARAMETER = 14  # mapped files: the outer state, two BF16 versions and a round's sum
-PARKED_BYTES_PER_PARAMETER = 22  # the outer state, the sealed weights, the error buffer and AdamW
-DITHERED_PARKED_BYTES_PER_PARAMETER = 14  # the sealed weights, the master weights and AdamW
 
 
 @dataclass(frozen=True)
@@ -18,27 +18,23 @@ class DiskNeeds:
 
 NEEDS = {
     # The model (2), the log and snapshots, and what a clean stop saves.
-    "trainer": DiskNeeds(14, 2 + DISK_BYTES_PER_PARAMETER + PARKED_BYTES_PER_PARAMETER),
+    "trainer": DiskNeeds(14, 2 + DISK_BYTES_PER_PARAMETER + GATED.saved_bytes_per_parameter),
     # The model, two anchors, two more while one is built, and the patches between them.
     "inference": DiskNeeds(6, 20),
     "bootstrap": DiskNeeds(DISK_BYTES_PER_PARAMETER, DISK_BYTES_PER_PARAMETER),
 }
 # The model, two anchors, the patches on both sides of the newer one, and what a clean stop saves.
-DITHERED_TRAINER = DiskNeeds(6, 10 + DITHERED_PARKED_BYTES_PER_PARAMETER)
+DITHERED_TRAINER = DiskNeeds(6, 10 + DITHERED.saved_bytes_per_parameter)
 # The model, the log and the snapshots that it makes.
 VERIFIER = DiskNeeds(14, 2 + DISK_BYTES_PER_PARAMETER)
 
 
-def disk_needs(role: str, dithered: bool, verifying: bool = False) -> DiskNeeds:
+def disk_needs(role: str, exchange: ExchangeRules, verifying: bool = False) -> DiskNeeds:
     """Without mapped files. `verifying` is for a peer of another role that the run names as a verifier."""
     if role == "verifier":
         return VERIFIER
-    own = DITHERED_TRAINER if dithered and role == "trainer" else NEEDS[role]
+    own = DITHERED_TRAINER if role == "trainer" and not exchange.trainers_step else NEEDS[role]
     if not verifying or role == "bootstrap":  # which holds all that a verifier stores
         return own
-    parked = DITHERED_PARKED_BYTES_PER_PARAMETER if role == "trainer" else 0
+    parked = exchange.saved_bytes_per_parameter if role == "trainer" else 0
     return DiskNeeds(max(own.least_disk, VERIFIER.least_disk), VERIFIER.disk + parked)
-
-
-def parked_bytes(dithered: bool) -> int:
-    return DITHERED_PARKED_BYTES_PER_PARAMETER if dithered else PARKED_BYTES_PER_PARAMETER

@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from pulse_swarm.concurrency import Notice
+from pulse_swarm.concurrency import Notice, retry
 from pulse_swarm.errors import PulseError
+from pulse_swarm.net.interfaces import PayloadAccess
 from pulse_swarm.node.anchors import built, store_anchor
 from pulse_swarm.node.base_model import BaseModel
 from pulse_swarm.node.held_weights import Holder
 from pulse_swarm.node.lag import Lag
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.swarm import Swarm
+from pulse_swarm.protocol.presence import State
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at, local_plan, plans, require_plans
 from pulse_swarm.sync import PatchError
@@ -22,30 +23,38 @@ from pulse_swarm.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 2.0
+RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 16.0
 
 
 class Follower:
-    def __init__(self, swarm: Swarm, base: BaseModel, holder: Holder, metrics: Metrics) -> None:
+    """Fetches the patches of each sealed round and applies them to `holder`. If its weights turn out to be
+    damaged, or the patches have been pruned, it replaces them whole."""
+
+    def __init__(self, swarm: PayloadAccess, base: BaseModel, holder: Holder, metrics: Metrics) -> None:
         self._swarm, self._base, self._holder, self._metrics = swarm, base, holder, metrics
         self._history, self._store = swarm.history, swarm.store
         self._suspect = False  # a patch has failed on the holder's weights
-        self._trail: set[Ref] = set()  # rebuilds the holder's version with no network
+        self._local_path: set[Ref] = set()  # rebuilds the holder's version with no network
         self._trouble = Notice("following again")
         self._lag = Lag()
         self._under_way: list[Ref] = []
-        swarm.archive.wishes.append(lambda: self._trail)
-        swarm.archive.pins.append(lambda: self._under_way)
+        swarm.store.preferred.append(lambda: self._local_path)
+        swarm.store.pins.append(lambda: self._under_way)
 
     async def run(self) -> None:
-        chain, pause = self._swarm.chain, RETRY_SECONDS
+        chain = self._swarm.chain
         while True:
             await self._swarm.changed.until(lambda: chain.sealed_round > self._holder.round)
-            if await self.reach(chain.sealed_round):
-                pause = RETRY_SECONDS
-            else:
-                await asyncio.sleep(pause)
-                pause = min(60, 2 * pause) if self._suspect else pause
+            await self.reach_newest()
+
+    async def reach_newest(self) -> None:
+        """Keep trying until the holder has reached what was then the newest sealed round."""
+        await retry(
+            lambda: self.reach(self._swarm.chain.sealed_round),
+            until=bool,
+            seconds=RETRY_SECONDS,
+            longest=LONGEST_RETRY_SECONDS,
+        )
 
     async def reach(self, round: int) -> bool:
         """Whether the holder is at the round now. If not, it is as it was, and the log says why."""
@@ -57,15 +66,17 @@ class Follower:
                 self._lag.note(self._swarm.chain.sealed_round - round)
             self._suspect = False
             self._metrics.write("applied", round=round, digest=holder.digest.hex())
-            await self._keep_trail()
+            await self._keep_local_path()
         except (PulseError, OSError) as error:
             self._suspect |= isinstance(error, PatchError)
             self._trouble.set(f"staying at round {holder.round} for now: {error}")
         else:
             self._trouble.set(None)
         self._under_way = []
-        self._swarm.update(state="ready", round=holder.round, digest=holder.digest)
-        return holder.round == round
+        reached = holder.round == round
+        state: State = "ready" if reached else "catching up"
+        self._swarm.presence.update(state=state, round=holder.round, digest=holder.digest)
+        return reached
 
     async def fetch_next(self, prepare: Callable[[Sequence[Path], bytes], None]) -> None:
         """Wait for a newer version than the holder's, and get what leads to it. `reach` reports any failure.
@@ -83,7 +94,7 @@ class Follower:
         """The plan whose payloads are now at hand, and whether it starts from the holder's weights."""
         onward = [] if self._suspect else plans(self._history, self._store, self._holder.round, round)
         choices = onward or require_plans(self._history, self._store, round)
-        self._trail.update(ref for plan in choices for ref in plan.payloads)
+        self._local_path.update(ref for plan in choices for ref in plan.payloads)
         self._under_way = choices[0].payloads
         plan = await self._swarm.fetch_plan(choices, round)
         self._under_way = plan.payloads
@@ -107,7 +118,7 @@ class Follower:
         """As one file, so that the holder never goes back to an older version on the way."""
         return built(self._store, self._swarm.home, self._base.weights, plan)
 
-    async def _keep_trail(self) -> None:
+    async def _keep_local_path(self) -> None:
         """Build each new anchor from the patches at hand rather than download it, and let those go."""
         snapshot = self._swarm.chain.snapshot
         due = snapshot and not (
@@ -118,13 +129,13 @@ class Follower:
             with suppress(OSError):  # the anchor only spares a download
                 await compute(self._store_anchor, plan)
         plan = local_plan(self._history, self._store, self._holder.round)
-        self._trail = set(plan.payloads if plan else ())
+        self._local_path = set(plan.payloads if plan else ())
 
     def _store_anchor(self, plan: CatchUpPlan) -> None:
         if all(map(self._store.verify, plan.payloads)):
             with self._built(plan) as weights:
                 spec = self._swarm.run.spec
-                if spec.is_dithered:
+                if spec.exchange.anchor_is_patch:
                     store_anchor(self._store, spec, self._base.weights, read_checkpoint(weights))
                 else:
                     self._store.take(weights)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 from pulse_swarm.models.driver import CONTEXT_BYTES, SPARE_BYTES
 from pulse_swarm.node.disk_needs import VERIFIER_BYTES_PER_PARAMETER
+from pulse_swarm.protocol.exchanges import ExchangeRules
 from pulse_swarm.rl.arrangement import Arrangement
 
 Place = Literal["device", "host", "disk"]
@@ -34,7 +35,7 @@ class MemoryNeeds(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     parameters: int
-    dithered: bool
+    exchange: ExchangeRules
     embeddings: int
     """The parameters in tables of embeddings, whose optimizer state is always FP32."""
     largest: int
@@ -45,11 +46,11 @@ class Workload:
     new_tokens: int = 1024
 
     @classmethod
-    def guess(cls, parameters: int, dithered: bool) -> Self:
+    def guess(cls, parameters: int, exchange: ExchangeRules) -> Self:
         """For a model shaped like Qwen's of that size, with their vocabulary."""
         width = 1536 * math.sqrt(parameters / 1.54e9)
         table = int(min(152_000 * width, 0.3 * parameters))
-        return cls(parameters, dithered, table, table, int(32 * width))
+        return cls(parameters, exchange, table, table, int(32 * width))
 
     def measured(self, shapes: Mapping[str, Sequence[int]], tied: Collection[str] = ()) -> Self:
         """With what the tensors' names and shapes tell."""
@@ -96,7 +97,7 @@ class Workload:
         )
 
     def _outer(self, place: Place) -> tuple[float, float, float]:
-        if self.dithered:
+        if not self.exchange.trainers_step:
             return (0, CODING / 2, BF16) if place == "disk" else (0, CODING / 2 + BF16, 0)
         return outer_sizes(REPLICA + ERROR_BUFFER)[place]
 

@@ -8,19 +8,21 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
+from pulse_swarm.concurrency import retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.interfaces import for_udp
-from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure, Refused
+from pulse_swarm.net.transport.rpc import Client, PeerFailure, ProtocolMismatch, Refused
 from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.forks import ForkRecord
 from pulse_swarm.protocol.invites import Grant
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Role
-from pulse_swarm.protocol.requests import Hello, Welcome
+from pulse_swarm.protocol.requests import PROTOCOL_NUMBER, Hello, Welcome
 from pulse_swarm.protocol.spec import Run
 from pulse_swarm.protocol.wire import Count, Message
 from pulse_swarm.storage.history import History
@@ -91,24 +93,20 @@ async def _first_contact(code: JoinCode, daemon: Daemon, client: Client) -> Run:
 
     async def greet(address: Address) -> Run:
         assert address.peer
-        while True:
-            try:
-                await daemon.connect(address.peer, [address])
-                welcome = await client.call(
-                    address.peer, client.hello.model_copy(update={"spec": True}), Welcome
-                )
-                if welcome.spec:
-                    return Run.open(welcome.spec, code.run)
-            except Outdated:
-                raise
-            except PeerFailure as error:
-                if isinstance(error, Refused) and error.code == "denied":
-                    raise PulseError(f"{error}; ask the organiser for a new join code") from None
-                if isinstance(error, Refused) and error.code == "malformed":
-                    raise
-            await asyncio.sleep(1)
+        try:
+            await daemon.connect(address.peer, [address])
+            welcome = await client.call(address.peer, client.hello.model_copy(update={"spec": True}), Welcome)
+        except ProtocolMismatch as error:
+            raise PulseError(f"the bootstrap refuses us: {error}") from None
+        except Refused as error:
+            if error.code == "denied":
+                raise PulseError(f"{error}; ask the organiser for a new join code") from None
+            raise
+        if welcome.spec is None:
+            raise PeerFailure("it sent no run spec")
+        return Run.open(welcome.spec, code.run)
 
-    tasks = [asyncio.create_task(greet(address)) for address in code.addresses]
+    tasks = [asyncio.create_task(retry(partial(greet, address), PeerFailure)) for address in code.addresses]
     refusal = None
     try:
         with suppress(TimeoutError):
@@ -140,12 +138,13 @@ async def join(
         daemon = await _start_daemon(stack, home, code, role, options)
         need: Grant | None = "trainer" if role == "trainer" else "inference" if role else None
         shown = code.invite.pass_for(code.run, peer) if code.invite else None
-        client = Client(daemon.open_stream, Hello(run=code.run, shown=shown, need=need))
+        client = Client(
+            daemon.open_stream, Hello(protocol=PROTOCOL_NUMBER, run=code.run, shown=shown, need=need)
+        )
         stack.callback(client.close)
         if run is None:
             run = await _first_contact(code, daemon, client)
             home.save("spec", run.signed)
-        client.codec = run.spec.codec
         if (fork := home.load(FORK, ForkRecord)) and fork.given_up:
             home.set_log_aside()
             home.remove(FORK)

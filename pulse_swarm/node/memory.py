@@ -119,7 +119,7 @@ def place_trainer(
     """The fastest arrangement and place that fit, of those that the volunteer has left open."""
     if room.gpu is None and arrangement not in (None, "device"):
         raise PulseError("--arrangement moves state off a GPU, and this peer runs on the CPU; drop the flag")
-    if outer_state == "device" and (room.gpu is None or work.dithered):
+    if outer_state == "device" and (room.gpu is None or not work.exchange.trainers_step):
         outer_state = "host"
     for choice, place in _preferences(work, room, optimizer, arrangement, outer_state):
         needs = work.needs(choice, optimizer, place)
@@ -148,7 +148,7 @@ def _preferences(
         return
     choices = [arrangement] if arrangement else list(ARRANGEMENTS)
     # Sampling takes most of a step, so whatever would stay on the card meanwhile yields to the caches.
-    with_card: list[Place] = places if outer_state or work.dithered else ["device", *places]
+    with_card: list[Place] = places if outer_state or not work.exchange.trainers_step else ["device", *places]
     for choice, place in product(choices, with_card):
         crowds = choice == "device" or place == "device"
         if choice != "disk" and not (crowds and work.sampling_bytes(choice, optimizer, place) > room.gpu):

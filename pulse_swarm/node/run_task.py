@@ -1,10 +1,9 @@
 """Getting the run's task, with its file from other peers and its rewards from this machine."""
 
-import asyncio
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from pulse_swarm.concurrency import Notice
+from pulse_swarm.concurrency import Notice, retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec
@@ -13,13 +12,13 @@ from pulse_swarm.tasks.rewards.scoring import load_scorers
 from pulse_swarm.tasks.task import Task, load_task
 
 if TYPE_CHECKING:
-    from pulse_swarm.node.swarm import Swarm
+    from pulse_swarm.net.interfaces import PayloadAccess
 
 SYNC_SECONDS, RETRY_SECONDS = 5.0, 2.0
 
 
 def refuse_publishing(spec: RunSpec, command: str) -> None:
-    if spec.settings.exchange == "publish":
+    if not spec.exchange.has_outer_step:
         raise PulseError(
             f"one trainer publishes this run's versions from its own loop, so there is nothing to {command}; "
             "join with `serve` or `follow`"
@@ -34,15 +33,14 @@ def refuse_external(spec: RunSpec, remedy: str) -> None:
 class RunTask:
     """The task of one round, and the spec as the owner has amended it for that round."""
 
-    def __init__(self, swarm: "Swarm", spec: RunSpec, task: Task) -> None:
+    def __init__(self, swarm: "PayloadAccess", spec: RunSpec, task: Task) -> None:
         self._swarm, self.spec, self.task = swarm, spec, task
         self._lacking = Notice("the new task has arrived")
 
     @classmethod
-    async def fetch(cls, swarm: "Swarm") -> Self:
-        """That of the open round."""
-        if swarm.run.spec.codec > 1:  # a newcomer should need no task that the run has left behind
-            await swarm.sync(SYNC_SECONDS)
+    async def fetch(cls, swarm: "PayloadAccess") -> Self:
+        """The task of the round that is open now."""
+        await swarm.sync(SYNC_SECONDS)  # a newcomer should need no task that the run has left behind
         spec = swarm.chain.spec_at(swarm.chain.round + 1)
         return cls(swarm, spec, await compute(open_task, spec, await fetch_task_file(swarm, spec)))
 
@@ -57,19 +55,21 @@ class RunTask:
         swarm.transfer.want("tasks", dict.fromkeys(later, frozenset(chain.voters)), background=True)
         if (spec := chain.spec_at(round)) == self.spec:
             return False
-        while (spec.task, spec.settings.task) != (self.spec.task, self.spec.settings.task):
-            try:
-                self.task = await compute(open_task, spec, await fetch_task_file(swarm, spec))
-                break
-            except (Unavailable, OSError) as error:
+        if (spec.task, spec.settings.task) != (self.spec.task, self.spec.settings.task):
+
+            async def load() -> Task:
+                return await compute(open_task, spec, await fetch_task_file(swarm, spec))
+
+            def lacking(error: Exception) -> None:
                 self._lacking.set(f"waiting for the task of round {round}: {error}")
-                await asyncio.sleep(RETRY_SECONDS)
+
+            self.task = await retry(load, Unavailable, OSError, seconds=RETRY_SECONDS, on_error=lacking)
         self._lacking.set(None)
         self.spec = spec
         return True
 
 
-async def fetch_task_file(swarm: "Swarm", spec: RunSpec) -> Path | None:
+async def fetch_task_file(swarm: "PayloadAccess", spec: RunSpec) -> Path | None:
     """None for a built-in task."""
     if (task := spec.task) is None:
         return None

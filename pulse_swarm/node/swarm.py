@@ -10,6 +10,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.net.discovery.dht import Dht
 from pulse_swarm.net.discovery.heartbeat import Heartbeats
 from pulse_swarm.net.discovery.mesh import Mesh
+from pulse_swarm.net.discovery.presence import OwnPresence
 from pulse_swarm.net.discovery.reach import Reach
 from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.log.forks import Forks
@@ -22,28 +23,28 @@ from pulse_swarm.net.transfer.download import Unavailable
 from pulse_swarm.net.transfer.transfer import Transfer
 from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.interfaces import for_udp
+from pulse_swarm.net.transport.router import Router
 from pulse_swarm.net.transport.rpc import PROTOCOL, Client
-from pulse_swarm.net.transport.server import Server
-from pulse_swarm.protocol.bootstraps import SwapBootstraps
 from pulse_swarm.protocol.forks import TellFork
 from pulse_swarm.protocol.joincode import JoinCode
-from pulse_swarm.protocol.presence import Presence, Role
+from pulse_swarm.protocol.presence import Role
 from pulse_swarm.protocol.records import Certificate, Seal
-from pulse_swarm.protocol.requests import DialBack, GetChunk, GetFigures, GetLog, GetRoster, Have, Heartbeat
+from pulse_swarm.protocol.requests import DialBack, GetChunk, GetLog, GetRoster, Have, Heartbeat
 from pulse_swarm.protocol.spec import Ref
-from pulse_swarm.protocol.super_seeding import Deal
 from pulse_swarm.retention.pruning import Pruner
 from pulse_swarm.storage.catch_up import CatchUpPlan
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home
 from pulse_swarm.storage.payloads import Store
-from pulse_swarm.telemetry.rounds import RoundMetricsBook
 
 SYNC_SECONDS = 15.0
 
 
 class Swarm:
-    """Made by `joining.join`. A peer with no role only looks: it announces and serves nothing."""
+    """Made by `joining.join`. A peer with no role only looks: it announces and serves nothing.
+
+    Most code is given only a part of it; see `pulse_swarm.net.interfaces`.
+    """
 
     def __init__(
         self,
@@ -62,7 +63,7 @@ class Swarm:
         self.changed = Signal()  # the log has grown, or a voter has answered
         self.store = Store(home.payloads, options.max_disk)
         self.roster = Members(self.chain)
-        self.server = Server(self.chain, client.traffic)
+        self.router = Router(self.chain, client.traffic)
         bootstrap = role == "bootstrap"
         self.mesh = Mesh(daemon, home, code, self.chain, self.roster, self.identity.id, sparing=not bootstrap)
         self.transfer = Transfer(self.store, client, self.mesh, bootstrap, options.max_upload)
@@ -71,10 +72,10 @@ class Swarm:
             self.identity, home, history, self.store, client, self.transfer, self.replication
         )
         self.forks = Forks(home, history, client, self.voting)
-        presence = Presence(sequence=0, role=role or "inference")
+        self.presence = OwnPresence(role or "inference")
         self.heartbeats = Heartbeats(
             self.identity,
-            presence,
+            self.presence,
             self.chain,
             client,
             self.mesh,
@@ -83,10 +84,8 @@ class Swarm:
             self.voting,
             self.changed,
         )
-        self.update = self.heartbeats.update
-        self.archive = Pruner(history, self.store, self.transfer, self._hindmost)
-        self.archive.pins += [self._announced, self.voting.wanted, self.voting.wanted_later]
-        self._figures = RoundMetricsBook(home.path / "figures.sqlite", history, self._is_hub)
+        self.pruner = Pruner(history, self.store, self.transfer, self._hindmost)
+        self.store.pins += [self._announced, self.voting.wanted, self.voting.wanted_later]
         self._reach = Reach(daemon, client, self.mesh, bool(options.announce))
         self.linker = Linker(daemon, client, self.mesh, self.roster, self._is_hidden)
         self._introduces = options.direct_links and not code.is_loopback
@@ -109,49 +108,45 @@ class Swarm:
         self.spawn(self.mesh.run())
         if self.role is None:
             return
-        server = self.server
-        server.route(Heartbeat, self.heartbeats.answer)
-        server.route(GetRoster, self.heartbeats.answer_roster)
-        server.route(GetLog, self.replication.answer_log)
-        server.route(Certificate, self.replication.answer_record)
-        server.route(Seal, self.replication.answer_record)
-        server.route(GetFigures, self._figures.answer)
-        server.route(DialBack, self._reach.answer)
-        server.route(SwapBootstraps, self.mesh.named.answer)
-        server.route(TellFork, self.forks.answer)
+        router = self.router
+        router.route(Heartbeat, self.heartbeats.answer)
+        router.route(GetRoster, self.heartbeats.answer_roster)
+        router.route(GetLog, self.replication.answer_log)
+        router.route(Certificate, self.replication.answer_record)
+        router.route(Seal, self.replication.answer_record)
+        router.route(DialBack, self._reach.answer)
+        router.route(TellFork, self.forks.answer)
         self.replication.is_of_a_fork = self.forks.examine
-        self.voting.route(server)
+        self.voting.route(router)
         if self.role == "bootstrap":
-            server.route(Deal, self.transfer.answer_deal, need="inference")
             udp = for_udp(self.daemon.listen) if self._introduces else []
-            for reflector in Introducer(server, self.client, self.mesh, self.roster, udp).reflectors.values():
+            for reflector in Introducer(router, self.client, self.mesh, self.roster, udp).reflectors.values():
                 self.spawn(reflector.run())
         else:
-            self.linker.route(server)
+            self.linker.route(router)
             self.spawn(self.linker.run())
-        self.roster.listeners.append(self._figures.hear)
         self.changed.listeners.append(self.voting.wake)
         self.transfer.stored.listeners.append(self.voting.wake)
         await self.serve()
         self.spawn(self.replication.run())
         self.spawn(self.voting.run())
         self.spawn(self.forks.run())
-        self.spawn(self.mesh.named.run(self.client, self.mesh))
         self.spawn(self.heartbeats.run())
-        self.spawn(self._figures.run())
-        self.spawn(self._reach.run(lambda reachable: self.update(reachable=reachable)))
+        self.spawn(self._reach.run(lambda reachable: self.presence.update(reachable=reachable)))
         self.spawn(self.heartbeats.discover(Dht(self.daemon, self.identity.id, self.run.id, self.roster)))
         self.spawn(
-            self.archive.run(
-                self._is_archivist, lambda: self.voting.is_disabled, lambda round: self.update(archived=round)
+            self.pruner.run(
+                self._is_archivist,
+                lambda: self.voting.is_disabled,
+                lambda round: self.presence.update(archived=round),
             )
         )
 
     async def serve(self) -> None:
         """Start to answer. A peer with no role may call this, to hand out payloads and nothing else."""
-        self.server.route(Have, self.transfer.answer_have, need="inference")
-        self.server.route(GetChunk, self.transfer.answer_chunk, need="inference")
-        await self.daemon.handle(PROTOCOL, self.server.serve)
+        self.router.route(Have, self.transfer.answer_have, need="inference")
+        self.router.route(GetChunk, self.transfer.answer_chunk, need="inference")
+        await self.daemon.handle(PROTOCOL, self.router.serve)
 
     async def stop(self) -> None:
         """Runs to its end even if cancelled, or the supervisor would outlive the daemon and start another."""
@@ -162,7 +157,7 @@ class Swarm:
             await stopping
 
     async def _stop(self) -> None:
-        if self.role and self.heartbeats.presence.state != "leaving":
+        if self.role and self.presence.current.state != "leaving":
             await self.heartbeats.leave()
         for task in self._tasks:
             task.cancel()
@@ -170,22 +165,33 @@ class Swarm:
         await self.replication.close()
         await self.transfer.close()
 
-    def _is_hub(self) -> bool:
-        return self.role == "bootstrap" or self.voting.is_voter
+    @property
+    def is_server(self) -> bool:
+        """Whether this peer keeps the run's telemetry and old versions: as a bootstrap, as a voter, or as a
+        former voter whose successors have yet to copy them."""
+        outgoing = self.identity.id in self.chain.former_voters and not self.is_handed_over()
+        return self.role == "bootstrap" or self.voting.is_voter or outgoing
+
+    def is_handed_over(self) -> bool:
+        """Whether most of the voters hold all that the former voters had, so that those can be switched off."""
+        since = self.chain.voters_since
+        presences = filter(None, map(self.roster.get, self.chain.voters))
+        done = [p for p in presences if p.inherited >= since and (p.archived or 0) >= since]
+        return len(done) >= self.chain.majority
 
     def _hindmost(self) -> int:
         rounds = (signed.body.round for signed in self.roster.present() if signed.signer != self.identity.id)
         return min(rounds, default=self.chain.round)
 
     def _is_hidden(self) -> bool:
-        return self.heartbeats.presence.reachable is False and not self.voting.is_voter
+        return self.presence.current.reachable is False and not self.voting.is_voter
 
     def _is_archivist(self) -> bool:
         candidate = any(self.identity.id in head.candidates for head in self.heartbeats.heads().values())
-        return self._is_hub() or candidate
+        return self.is_server or candidate
 
     def _announced(self) -> Iterable[Ref]:
-        presence = self.heartbeats.presence
+        presence = self.presence.current
         if presence.offer:
             yield presence.offer.payload
         if presence.version:
@@ -194,7 +200,7 @@ class Swarm:
             yield from (presence.snapshot.state, presence.snapshot.anchor)
 
     async def sync(self, seconds: float) -> bool:
-        """Bring the log and the roster up to date from the hubs that answer. False if none does."""
+        """Bring the log and the roster up to date from the servers that answer. False if none does."""
         asked: set[bytes] = set()
         answered = False
 
@@ -205,7 +211,7 @@ class Swarm:
                 await self.heartbeats.ask_roster(peer)
 
         def fresh() -> set[bytes]:
-            return self.mesh.connected.intersection(self.mesh.hubs()) - asked
+            return self.mesh.connected.intersection(self.mesh.servers()) - asked
 
         while await self.mesh.changed.until(fresh, seconds):
             peers = fresh()
@@ -219,8 +225,7 @@ class Swarm:
 
     async def require_sync(self) -> None:
         if not await self.sync(SYNC_SECONDS):
-            among = self.client.mismatches.among
-            if mismatch := among(self.chain.voters) or among(self.mesh.hubs(), "bootstrap"):
+            if mismatch := self.client.mismatch(self.mesh.servers()):
                 raise PulseError(f"cannot read the run's log from {mismatch}")
             raise PulseError("no bootstrap or voter of this run answers; check that one is running")
 

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from pulse_swarm.protocol.chain import SNAPSHOT_BYTES_PER_PARAMETER, Chain
+from pulse_swarm.protocol.exchanges import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.records import Snapshot, Version
 from pulse_swarm.protocol.round_deadline import Heard
 
 T = TypeVar("T")
-
-PATCH_BYTES_PER_PARAMETER = 2.02  # of one that stores every block raw
 
 
 def _agreed(claims: Mapping[bytes, T], attesters: frozenset[bytes]) -> T | None:
@@ -21,7 +20,7 @@ def _agreed(claims: Mapping[bytes, T], attesters: frozenset[bytes]) -> T | None:
 
 
 class Attestations:
-    """Keeps each attester's first word, so that it still counts after the attester has left."""
+    """Remembers the first result that each attester announces, which still counts after the attester has left."""
 
     def __init__(self, chain: Chain, heard: Mapping[bytes, Heard]) -> None:
         self._chain, self._heard = chain, heard
@@ -67,7 +66,7 @@ class Attestations:
                 claim
                 and (claim.round, claim.digest) == (frozen.round, frozen.digest)
                 and claim.state.size <= spec.max_size(SNAPSHOT_BYTES_PER_PARAMETER)
-                and claim.anchor.size <= spec.max_size(PATCH_BYTES_PER_PARAMETER if spec.is_dithered else 2)
+                and claim.anchor.size <= spec.max_size(spec.exchange.anchor_bytes_per_parameter)
             ):
                 self._snapshots.setdefault(peer, claim)
         return _agreed(self._snapshots, freeze.attesters)

@@ -23,20 +23,19 @@ from pulse_swarm.protocol.spec import Ref, Run, RunSpec
 from pulse_swarm.protocol.wire import BadMessage, Message
 
 SNAPSHOT_BYTES_PER_PARAMETER = 8
-# In a dithered run every joiner needs the patches since the anchor, so they count this many times towards the
-# next snapshot. They then add up to no more than the BF16 weights.
-DITHERED_PATCH_WEIGHT = 4
 
 
 @dataclass(frozen=True)
 class Freeze:
-    """A sealed version of which trainers owe a snapshot."""
+    """A sealed version whose attesters have been asked to store a snapshot of their outer state."""
 
     version: Version
     attesters: frozenset[bytes]
 
 
 class Chain:
+    """Follows the log one commit at a time, and checks that each certificate and seal is genuine."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self.round = 0
@@ -45,7 +44,9 @@ class Chain:
         self.contributors: frozenset[bytes] = frozenset()
         self.voters = run.spec.voters
         self.verifiers = run.spec.verifiers
-        self.handing_over = False  # the voters are new, and have yet to commit a round
+        self.voters_since = 0  # the round whose commit named the present voters
+        self.former_voters: tuple[bytes, ...] = ()
+        self.bootstraps: tuple[bytes, ...] | None = None  # None until the owner names any
         self.attesters: frozenset[bytes] = frozenset()  # whose word seals the newest round
         self.base: Version | None = None  # the newest sealed version before this round; None is the model
         self.seal: Seal | None = None  # of this round
@@ -67,6 +68,15 @@ class Chain:
         return len(self.voters) // 2 + 1
 
     @property
+    def handing_over(self) -> bool:
+        """Whether the voters are new, and have yet to commit a round."""
+        return 0 < self.voters_since == self.round
+
+    @property
+    def snapshot_round(self) -> int:
+        return self.snapshot.round if self.snapshot else 0
+
+    @property
     def ended(self) -> bool:
         return 0 < self.last_round <= self.round
 
@@ -80,11 +90,11 @@ class Chain:
 
     @property
     def awaits_seal(self) -> bool:
-        """A dithered contribution is cut against the round before, so none can be made until that is sealed."""
-        return self.run.spec.is_dithered and self.sealed_round < self.round
+        """Whether trainers cannot contribute yet, because they need the newest round's sealed weights."""
+        return self.run.spec.exchange.needs_verifiers and self.sealed_round < self.round
 
     def is_owed(self, snapshot: Snapshot | None) -> bool:
-        """A snapshot of the frozen round is, until a commit names it or a later freeze replaces that one."""
+        """Whether the voters still want this snapshot: no commit has named it, and no later one was asked for."""
         return bool(snapshot and self.freeze and snapshot.round == self.freeze.version.round)
 
     def lr(self, round: int) -> float:
@@ -118,8 +128,6 @@ class Chain:
         if commit.round != self.round + 1 or commit.parent != self.head:
             raise BadMessage(f"commit {commit.round} does not follow round {self.round} of this history")
         self._check_majority(self.vote(certificate.ballot, commit), certificate.signatures)
-        if not self.run.allows(certificate):
-            raise BadMessage(f"commit {commit.round} has fields that this run's codec lacks")
         if commit.amendment and not self.is_next(commit.amendment):
             raise BadMessage("the amendment is out of order, revokes too much or is not the owner's")
         if commit.amendment and commit.amendment.body.rollback and commit.entries:
@@ -129,8 +137,6 @@ class Chain:
         if seal.version.round != self.round:
             raise BadMessage(f"the seal is for round {seal.version.round}, not {self.round}")
         self._check_majority(self.sealing(seal.version), seal.signatures)
-        if not self.run.allows(seal):
-            raise BadMessage("the seal has fields that this run's codec lacks")
 
     def _check_majority(self, message: Message, signatures: Signatures) -> None:
         if not self.has_majority(message, signatures):
@@ -153,7 +159,6 @@ class Chain:
             body.number == self.amendments + 1
             and revoked.isdisjoint(body.voters or self.voters)
             and not (verifiers and revoked.issuperset(verifiers))
-            and self.run.allows(amendment)
             and amendment.signer == self.run.spec.owner
             and amendment.holds(self.run.id)
         )
@@ -171,13 +176,11 @@ class Chain:
                 # Each freeze gets twice as long as one that failed, so a snapshot lands however slow it is.
                 self._patience *= 2
                 self.freeze, self._logged = Freeze(commit.sealed, self.attesters), 0
-            weight = DITHERED_PATCH_WEIGHT if self.run.spec.is_dithered else 1
-            self._logged += weight * commit.sealed.patch.size
+            self._logged += self.run.spec.exchange.patch_weight * commit.sealed.patch.size
         self._logged += sum(entry.payload.size for entry in commit.entries)
         self.round, self.head, self.seal = commit.round, commit.hash(), None
         self.contributed |= bool(commit.entries)
         self.contributors = frozenset(entry.peer for entry in commit.entries)
-        self.handing_over = False
         for admission in commit.admissions:
             self.members[admission.peer] = admission.ticket.grant
             self.uses[admission.ticket.key] += 1
@@ -191,7 +194,9 @@ class Chain:
         self.amendments = amendment.number
         if amendment.voters:
             self.members |= dict.fromkeys(self.voters, "trainer")  # outgoing voters stay in the run
-            self.voters, self.handing_over = amendment.voters, True
+            self.former_voters, self.voters, self.voters_since = self.voters, amendment.voters, self.round
+        if amendment.bootstraps is not None:
+            self.bootstraps = amendment.bootstraps
         if amendment.verifiers:
             self.verifiers = amendment.verifiers
         if amendment.lr is not None:

@@ -6,7 +6,7 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.paxos import BALLOT_STRIDE
 from pulse_swarm.protocol.records import Certificate, Commit, SignedAmendment
-from pulse_swarm.protocol.wire import Count, Extension, Message
+from pulse_swarm.protocol.wire import Count, Message
 
 FORKED = "the run has two histories"
 
@@ -31,7 +31,7 @@ class ForkRecord(Message):
         return None
 
 
-class TellFork(Extension):
+class TellFork(Message):
     certificate: Certificate
 
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.presence import SignedPresence
 from pulse_swarm.protocol.requests import MAX_ROSTER
-from pulse_swarm.protocol.wire import Count, Extension, Message, PeerId
+from pulse_swarm.protocol.wire import Count, Message, PeerId
 
 WANTED_LINKS = 6
 MAX_LINKS = 12  # a peer that has this many is introduced to no more
@@ -58,7 +58,7 @@ class Lan(Message):
         return ipaddress.ip_network((self.endpoint.host, self.prefix), strict=False)
 
 
-class FindReflector(Extension):
+class FindReflector(Message):
     family: Family
 
 
@@ -69,7 +69,7 @@ class FoundReflector(Message):
     second_port: Port | None  # for `ComparePorts`
 
 
-class Locate(Extension):
+class Locate(Message):
     """Where does my connection to the reflector come from?"""
 
     family: Family
@@ -79,7 +79,7 @@ class Located(Message):
     endpoint: Endpoint
 
 
-class ComparePorts(Extension):
+class ComparePorts(Message):
     """I am now dialling the second port. Does that come from the same port of mine?"""
 
 
@@ -96,13 +96,13 @@ class LinkState(Message):
     bootstrap_bytes: Count = 0
 
 
-class ReportLinks(Extension):
+class ReportLinks(Message):
     state: LinkState
     seeking: bool = False  # it would be introduced to others
     lans: Annotated[tuple[Lan, ...], Field(max_length=MAX_LANS)] = ()
 
 
-class Meet(Extension):
+class Meet(Message):
     """Dial this peer now. It has been told to dial you."""
 
     presence: SignedPresence
@@ -114,7 +114,7 @@ class Advice(Message):
     lost: bool = False  # the bootstrap does not know where the peer is
 
 
-class GetLinks(Extension):
+class GetLinks(Message):
     pass
 
 

@@ -1,7 +1,7 @@
 """A peer's signed account of itself, which it repeats to the voters and posts in the DHT."""
 
 import unicodedata
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -9,19 +9,11 @@ from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Grant, Pass
 from pulse_swarm.protocol.records import Snapshot, Version
 from pulse_swarm.protocol.spec import Ref
-from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Text
+from pulse_swarm.protocol.wire import Count, Hash, Message, Text
 
 Role = Literal["bootstrap", "trainer", "verifier", "inference"]
 State = Literal["starting", "catching up", "ready", "leaving"]
-Share = Annotated[float, Field(ge=0, le=1)]
-Phase = Literal["steps", "coding", "waiting", "fetching", "applying"]
-PHASES: tuple[Phase, ...] = get_args(Phase)
 MAX_NAME = 32
-MAX_MILLISECONDS = 2**32 - 1
-Milliseconds = Annotated[
-    tuple[Annotated[int, Field(ge=0, le=MAX_MILLISECONDS)], ...],
-    Field(min_length=len(PHASES), max_length=len(PHASES)),
-]
 
 _JOINERS = "\u200c\u200d"  # Persian spelling and joined emoji need them
 
@@ -42,27 +34,6 @@ class Offer(Message):
 SignedOffer = Signed[Offer]
 
 
-class LeftOut(Message):
-    round: Count
-    peer: PeerId
-    reason: Text
-
-
-class Score(Message):
-    round: Count
-    digest: Hash
-    accuracy: Share
-
-
-class Work(Message):
-    """A trainer's last round. If it took steps, the presence's reward is theirs. Sizes are in the log."""
-
-    round: Count
-    steps: Count
-    sent: Share | None = None  # of all entries, if it made a contribution
-    milliseconds: Milliseconds  # in each of PHASES
-
-
 class Presence(Message):
     sequence: Count  # compared only with the same peer's earlier ones
     role: Role
@@ -72,15 +43,12 @@ class Presence(Message):
     round: Count = 0
     digest: Hash | None = None
     archived: Count | None = None  # it holds every retained payload up to this round
+    inherited: Count = 0  # the change of voters, by its round, whose credit and kept versions it has copied
     offer: Offer | None = None
     version: Version | None = None
     snapshot: Snapshot | None = None
-    reward: float | None = None
-    score: Score | None = None
-    left_out: Annotated[tuple[LeftOut, ...], Field(max_length=8)] = ()
     name: Annotated[str, Field(max_length=MAX_NAME)] = ""
-    work: Work | None = None
-    reachable: bool | None = None  # whether a hub could dial it; None until one has tried
+    reachable: bool | None = None  # whether a server could dial it; None until one has tried
     rollouts: bool = False  # whether it generates rollouts for trainers
 
     @property

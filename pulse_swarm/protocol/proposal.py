@@ -28,7 +28,7 @@ class Proposal:
         self._chain, self._holds, self._started = chain, holds, now
         self._heard: dict[bytes, Heard] = {}
         self._attestations = Attestations(chain, self._heard)
-        self.closing = RoundDeadline(chain, self._heard, holds, now)
+        self.deadline = RoundDeadline(chain, self._heard, holds, now)
         self.version: Version | None = None
         self.snapshot: Snapshot | None = None
         self.amendment: SignedAmendment | None = None
@@ -65,17 +65,17 @@ class Proposal:
 
     def observe(self, now: float) -> None:
         for peer in [peer for peer, heard in self._heard.items() if now - heard.at > FORGET_SECONDS]:
-            if peer not in self._chain.contributors and not self.closing.has_offered(peer):
+            if peer not in self._chain.contributors and not self.deadline.has_offered(peer):
                 del self._heard[peer]
         if self.amendment and self.amendment.body.number <= self._chain.amendments:
             self.amendment = None
-        self.closing.observe(now)
+        self.deadline.observe(now)
         self.version = self._attestations.version()
         self.snapshot = self._attestations.snapshot()
 
     def wanted(self) -> Iterator[tuple[Ref, frozenset[bytes]]]:
         """The open round's payloads, each with the peers that should have it."""
-        for peer, ref in self.closing.offers():
+        for peer, ref in self.deadline.offers():
             yield ref, frozenset([peer])
         if self.version:
             yield self.version.patch, self._chain.attesters
@@ -107,30 +107,32 @@ class Proposal:
         chain = self._chain
         if not chain.awaits_seal or not (voters_split or self._attestations.disagree):
             return False
-        return now > self.closing.opened + LIVE_SECONDS * (1 << min(chain.round - chain.sealed_round - 1, 16))
+        return now > self.deadline.opened + LIVE_SECONDS * (
+            1 << min(chain.round - chain.sealed_round - 1, 16)
+        )
 
     def is_ready(self, now: float, owes_seal: bool) -> bool:
         """An amendment, or a version that only a commit can still seal, does not wait for absent trainers."""
-        if self.closing.is_ready(now):
+        if self.deadline.is_ready(now):
             return True
         amendment = self._ripe_amendment(now)
         if amendment and amendment.body.rollback:  # it discards the round's work, so it waits for none
             return True
         if not owes_seal and not amendment:
             return False
-        settled = now > self.closing.opened + self._chain.run.spec.settings.slack_seconds
-        return settled and self.closing.is_idle(now, amendment.body.revoke if amendment else None)
+        settled = now > self.deadline.opened + self._chain.run.spec.settings.slack_seconds
+        return settled and self.deadline.is_idle(now, amendment.body.revoke if amendment else None)
 
     def commit(self, sealed: Version | None, snapshot: Snapshot | None, now: float) -> Commit:
         chain = self._chain
         amendment = self._ripe_amendment(now)
-        entries = [] if amendment and amendment.body.rollback else self.closing.entries()
+        entries = [] if amendment and amendment.body.rollback else self.deadline.entries()
         admissions = self._admissions({entry.peer for entry in entries})
         admitted = {admission.peer for admission in admissions if admission.ticket.grant == "trainer"}
         counted = [
             entry for entry in entries if entry.peer in admitted or chain.is_member(entry.peer, "trainer")
         ]
-        commit = Commit(
+        return Commit(
             round=chain.round + 1,
             parent=chain.head,
             # The earliest count. Those cut off offer first in the next round, so no one is always cut off.
@@ -140,7 +142,6 @@ class Proposal:
             admissions=tuple(admissions),
             amendment=amendment,
         )
-        return commit.for_codec(chain.run.spec.codec)
 
     def _admissions(self, contributors: set[bytes]) -> list[Admission]:
         chain = self._chain

@@ -7,10 +7,11 @@ from pydantic import Field
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Ticket
 from pulse_swarm.protocol.spec import Rate, Ref, TaskSpec, Voters
-from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Signature, Since, Text
+from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Signature, Text
 
 MAX_ENTRIES = 1024
 MAX_ADMISSIONS = 256
+MAX_BOOTSTRAPS = 8
 
 
 class Entry(Message):
@@ -69,8 +70,9 @@ class Amendment(Message):
     rounds: Count | None = None
     revoke: PeerId | None = None  # a peer's key, or a ticket's
     verifiers: Annotated[tuple[PeerId, ...], Field(min_length=1, max_length=16)] | None = None
-    rollback: Annotated[Rollback | None, Since(2)] = None
-    task_change: Annotated[TaskChange | None, Since(2)] = None
+    rollback: Rollback | None = None
+    task_change: TaskChange | None = None
+    bootstraps: Annotated[tuple[PeerId, ...], Field(max_length=MAX_BOOTSTRAPS)] | None = None
 
     def payloads(self) -> list[Ref]:
         task = self.task_change.task if self.task_change else None

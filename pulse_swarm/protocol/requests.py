@@ -2,18 +2,21 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from pulse_swarm.protocol.invites import Grant, Pass
-from pulse_swarm.protocol.presence import Milliseconds, Share, SignedPresence
+from pulse_swarm.protocol.presence import SignedPresence
 from pulse_swarm.protocol.records import Certificate, Seal, SignedAmendment
 from pulse_swarm.protocol.spec import Ref, SignedSpec
 from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Text
 
+# Running peers work together only if this number is the same. Raise it, together with the package's version,
+# whenever a message between peers or the meaning of one changes.
+PROTOCOL_NUMBER = 2
+
 MAX_PAGE = 256
 MAX_ROSTER = 2048
-MAX_FIGURES = 2048
-MAX_REWARD = 1e9  # either way; sums of such figures stay finite
+MAX_ASSIGNED = 64
 
 
 class Done(Message):
@@ -21,15 +24,23 @@ class Done(Message):
 
 
 class Refusal(Message):
-    code: Literal["stranger", "denied", "busy", "missing", "malformed", "twin"]
+    code: Literal["stranger", "denied", "busy", "missing", "malformed", "duplicate", "protocol"]
     text: Text = ""
 
 
 class Hello(Message):
+    """The first request to any peer. It names the run, and shows the invite that admits the sender.
+
+    Unknown fields are ignored, so that a peer of any release can be told that its protocol differs.
+    """
+
+    model_config = ConfigDict(extra="ignore")
+
+    protocol: Count = 1
     run: Hash
     shown: Pass | None
     need: Grant | None
-    spec: bool = False
+    spec: bool = False  # asks for the run spec
 
 
 class Welcome(Message):
@@ -69,26 +80,6 @@ class Roster(Message):
     peers: Annotated[tuple[SignedPresence, ...], Field(max_length=MAX_ROSTER)]
 
 
-class RoundFigures(Message):
-    """The medians of what trainers and inference peers have claimed about a round."""
-
-    round: Count
-    trainers: Count = 0
-    reward: Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD)] | None = None
-    sent: Share | None = None
-    milliseconds: Milliseconds | None = None
-    accuracy: Share | None = None
-
-
-class GetFigures(Message):
-    after: Annotated[int, Field(ge=-1, lt=2**62)]  # round 0 has the base model's accuracy
-
-
-class FiguresPage(Message):
-    rounds: Annotated[tuple[RoundFigures, ...], Field(max_length=MAX_FIGURES)]
-    more: bool
-
-
 class DialBack(Message):
     """Try this TCP port at the IP address that I come from."""
 
@@ -111,11 +102,14 @@ class Have(Message):
     wanted: bytes  # a little-endian bitmap
     hashes: bool = False
     insist: bool = False  # no one else offers them
+    # Super-seeding: asks a bootstrap to assign us this many chunks that it has assigned to no one else.
+    assign: Annotated[int, Field(ge=0, le=MAX_ASSIGNED)] = 0
 
 
 class Holding(Message):
     chunks: bytes = b""
     hashes: bytes | None = None
+    assigned: bytes = b""  # a bitmap; fewer than were asked for means that the rest are assigned already
 
 
 class GetChunk(Message):

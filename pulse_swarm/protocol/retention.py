@@ -1,4 +1,8 @@
-"""Which old versions a run's hubs keep. This lies beside the log, so that older peers need not read it."""
+"""The rules for which old versions the servers keep, and the messages in which they say what they have.
+
+The owner's rules travel in these messages and not in the log. An amendment waits for the next commit and uses
+up a round, whereas a pin has to act before its round is pruned, and also on a run that has ended.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, get_args
@@ -8,9 +12,9 @@ from pydantic import Field
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Pass
-from pulse_swarm.protocol.presence import Score
+from pulse_swarm.protocol.reports import Score
 from pulse_swarm.protocol.spec import Ref, RunSpec
-from pulse_swarm.protocol.wire import Count, Extension, Hash, Message, PeerId
+from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId
 
 BUDGET_BYTES_PER_PARAMETER = 8  # three versions at the very least, and dozens while few weights have changed
 CLOSEST = 4  # rounds between the newest versions of the series
@@ -49,12 +53,12 @@ class KeptVersion(Message):
     patch: Ref | None  # from the base model; None while the log's own payloads still lead to the round
 
 
-class SwapKept(Extension):
+class SwapKept(Message):
     rules: SignedKeeping | None = None
 
 
 class Kept(Message):
-    """A hub's answer, and the record in its home."""
+    """A server's answer, and the record in its home."""
 
     signed: SignedKeeping | None = None
     scores: Annotated[tuple[BestScore, ...], Field(max_length=MAX_SCORES)] = ()  # the best comes first
@@ -69,7 +73,7 @@ class Kept(Message):
         return self.scores[0].score if self.scores else None
 
     def with_rules(self, signed: SignedKeeping | None, chain: Chain) -> "Kept":
-        """Unchanged, unless they are newer and the owner's."""
+        """With these rules in place of the present ones, if they are newer and the owner has signed them."""
         newer = signed and signed.body.number > self.rules.number
         if signed and newer and signed.signer == chain.run.spec.owner and signed.holds(chain.run.id):
             return self.model_copy(update={"signed": signed})
@@ -92,40 +96,45 @@ class Kept(Message):
                 leading.setdefault((best.peer, task(best)), best)
         return self.model_copy(update={"scores": tuple(leading.values())[:MAX_SCORES]})
 
-    def reason(self, round: int, edge: int) -> Reason | None:
-        """The weightiest reason to keep a round, when those from `edge` on can be rebuilt anyway."""
+    def reason(self, round: int, snapshot_round: int) -> Reason | None:
+        """The most important reason to keep a round, or None. Rounds since the snapshot are not thinned."""
         rules, scored = self.rules, [best.score.round for best in self.scores]
         holds = (
             round in rules.pinned,
             round in scored[:1],
             round in scored,
             rules.every and round % rules.every == 0,
-            round < edge and round % spacing(edge - round) == 0,
+            round < snapshot_round and round % spacing(snapshot_round - round) == 0,
         )
         return next((reason for reason, held in zip(_ORDER, holds, strict=True) if held), None)
 
 
 def spacing(age: int) -> int:
-    """The series has two versions for each doubling of age. Spacings are powers of two, so it only ever thins."""
+    """How many rounds lie between the kept versions of this age, in the series that thins as rounds get older.
+
+    The spacing is a power of two, so a round that has dropped out of the series is never wanted again.
+    """
     return max(CLOSEST, 1 << max(0, age.bit_length() - 2))
 
 
 def is_promised(reason: Reason) -> bool:
+    """Whether a version kept for this reason stays even when the budget or the disk runs out."""
     return reason in ("pinned", "best")
 
 
-def by_worth(versions: Iterable[KeptVersion], every: int) -> list[KeptVersion]:
-    """Among equals the roundest numbers come first, so that what a budget leaves is spread over the run."""
+def by_priority(versions: Iterable[KeptVersion], every: int) -> list[KeptVersion]:
+    """Most important first. Within one reason, rounds that are divisible by a higher power of two come first,
+    so that the versions which fit a budget are spread evenly over the run."""
 
-    def worth(version: KeptVersion) -> tuple[int, int, int]:
+    def priority(version: KeptVersion) -> tuple[int, int, int]:
         number = version.round // every if version.reason == "every" else version.round
         return -_ORDER.index(version.reason), number & -number, version.round
 
-    return sorted(versions, key=worth, reverse=True)
+    return sorted(versions, key=priority, reverse=True)
 
 
 def within(versions: Sequence[KeptVersion], budget: int) -> list[KeptVersion]:
-    """The first that fit. The best and the pinned stay even if they don't."""
+    """As many versions from the front as fit the budget. The best and the pinned stay even if they do not."""
     kept = []
     for version in versions[:MAX_KEPT]:
         budget -= version.patch.size if version.patch else 0

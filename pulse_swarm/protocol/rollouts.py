@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from pulse_swarm.protocol.identity import Signed
-from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Since
+from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId
 
 MAX_PROMPT_TOKENS = 32768
 
@@ -18,9 +18,8 @@ class GetRollouts(Message):
     source: PeerId  # a bootstrap that is not the source passes the request on
     prompt: Annotated[tuple[Token, ...], Field(min_length=1, max_length=MAX_PROMPT_TOKENS)]
     nonce: Count
-    # 0 is what the run was founded with.
-    size: Annotated[Count, Since(2)] = 0
-    tokens: Annotated[Count, Since(2)] = 0
+    size: Annotated[int, Field(ge=1)]  # samples in the group
+    tokens: Annotated[int, Field(ge=1)]  # at most, in each sample
 
 
 class Sample(Message):

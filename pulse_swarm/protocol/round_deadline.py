@@ -9,7 +9,7 @@ from pulse_swarm.protocol.presence import Offer, Presence
 from pulse_swarm.protocol.records import Entry
 from pulse_swarm.protocol.spec import Ref
 
-CHECK_IN_SECONDS = 2.0  # for a trainer; other peers take twice as long
+HEARTBEAT_SECONDS = 2.0  # for a trainer; other peers take twice as long
 LIVE_SECONDS = 10.0
 SLOWEST_UPLINK = 125_000  # bytes a second that an upload is waited for at
 SLOWEST_PROGRESS = 40_000  # and at which one that keeps arriving is; a far, lossy link moves about 100,000
@@ -154,7 +154,8 @@ class RoundDeadline:
     def is_idle(self, now: float, leaving: bytes | None) -> bool:
         """Whether no commit with contributions is on its way, or none but from a peer that is being revoked."""
         awaited = self._awaited - {leaving}
-        if self._settings.exchange == "publish":  # a publisher may rest for any time, and loses no work
+        if not self._chain.run.spec.exchange.has_outer_step:
+            # A publisher may rest for any time, and loses no work by missing a round.
             awaited &= self._arrivals.keys()
         if not awaited or not self._has_quorum(len(self._awaited.union(self._arrivals))):
             return True

@@ -1,11 +1,12 @@
 """The run spec: what the owner signs once. Its hash is the run id."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from blake3 import blake3
 from pydantic import AfterValidator, Field, ValidationError, model_validator
 
+from pulse_swarm.protocol.exchanges import EXCHANGES, ExchangeName, ExchangeRules
 from pulse_swarm.protocol.identity import Identity, is_signed
 from pulse_swarm.protocol.wire import (
     BadMessage,
@@ -15,15 +16,14 @@ from pulse_swarm.protocol.wire import (
     NewerFormat,
     PeerId,
     Signature,
-    Since,
     Text,
     pack,
-    unknown_places,
     unpack,
 )
 
-# The newest codec. A run's own selects its payload formats, its arithmetic and the fields that peers may send.
-CODEC = 2
+# The version of the stored formats. New runs and homes are marked with it, so that a release which does not
+# know a version refuses them and leaves them as they are. Every release reads all earlier versions.
+CODEC = 3
 EXTERNAL = "external"  # the task of a run whose trainers bring their own loop
 MAX_TASK_BYTES = 1 << 29
 Rate = Annotated[float, Field(gt=0, le=1)]
@@ -65,7 +65,7 @@ class Model(Message):
     digest: Hash
     parameters: Count
     tensors: Count
-    chat_template_kwargs: Annotated[TemplateOptions, Since(2)] = ()
+    chat_template_kwargs: TemplateOptions = ()
 
     @property
     def is_bare(self) -> bool:
@@ -119,10 +119,7 @@ class Settings(Message):
     clip_low: float = Field(0.2, gt=0, lt=1, description="The loss clips a probability ratio at 1 - this.")
     clip_high: float = Field(0.28, gt=0, le=1, description="The loss clips it at 1 + this.")
     kl_coefficient: float = Field(0.0, ge=0, le=10, description="Weight of the KL to the base model.")
-    exchange: Annotated[
-        Literal["pulse", "pulse-fp32", "dense", "publish", "dither"],
-        Since(2, when=lambda name: name == "dither"),
-    ] = Field(
+    exchange: ExchangeName = Field(
         "pulse",
         description="dither, or with the outer step on every trainer: pulse, pulse-fp32 (the paper's) or dense "
         "(DiLoCo). publish sends one trainer's patches.",
@@ -144,6 +141,10 @@ class Settings(Message):
     max_round_seconds: float = Field(3600.0, gt=0, le=604800, description="No deadline falls later.")
     open: bool = Field(False, description="Admit anyone, with no invite. Needs verifiers.")
 
+    @property
+    def exchange_rules(self) -> ExchangeRules:
+        return EXCHANGES[self.exchange]
+
 
 class RunSpec(Message):
     codec: Count
@@ -154,7 +155,7 @@ class RunSpec(Message):
     verifiers: Annotated[tuple[PeerId, ...], Field(max_length=16)]
     max_contribution: Count
     task: TaskSpec | None = None  # None where `settings.task` names a built-in one
-    adapts: Annotated[Model | None, Since(2)] = None  # where `model` is a LoRA adapter: its frozen base
+    adapts: Model | None = None  # where `model` is a LoRA adapter: its frozen base
 
     @property
     def whole_model(self) -> Model:
@@ -167,12 +168,12 @@ class RunSpec(Message):
         return [file.payload for file in files] + ([self.task.examples] if self.task else [])
 
     @property
-    def is_dithered(self) -> bool:
-        return self.settings.exchange == "dither"
+    def exchange(self) -> ExchangeRules:
+        return self.settings.exchange_rules
 
     @model_validator(mode="after")
     def _has_the_verifiers_it_needs(self) -> Self:
-        if self.is_dithered and not self.verifiers:
+        if self.exchange.needs_verifiers and not self.verifiers:
             raise ValueError("a dithered run needs verifiers, since no one else takes the outer step")
         if self.settings.open and not self.verifiers:
             raise ValueError("an open run needs verifiers, or strangers could outvote its trainers")
@@ -182,20 +183,21 @@ class RunSpec(Message):
         """A bound on a payload that covers the whole model, headers included."""
         return self.model.max_size(bytes_per_parameter)
 
-    def with_codec_needed(self) -> Self:
-        """With the codec raised as far as the spec's own keys require, and no further."""
-        return self.model_copy(update={"codec": max(self.codec, self.needs())})
+
+def topic(run: bytes, name: str) -> str:
+    """A gossip topic. Peers announce theirs to anyone who connects, so it must not give the run id away."""
+    return f"pulse-swarm/{blake3(run, derive_key_context='pulse-swarm topic').hexdigest()}/{name}"
 
 
 class SignedSpec(Message):
-    """The spec as bytes: every key of codec 1, and those later keys that are not at their default."""
+    """The spec as the bytes that the owner signed. They are kept as they are, since the run id is their hash."""
 
     body: Annotated[bytes, Field(max_length=1 << 18)]
     signature: Signature
 
     @classmethod
     def by(cls, owner: Identity, spec: RunSpec) -> Self:
-        body = pack(spec.spelled_out())
+        body = pack(spec.model_dump())
         return cls(body=body, signature=owner.sign(blake3(body).digest(), Founding()))
 
 
@@ -209,10 +211,6 @@ class Run:
     spec: RunSpec
     signed: SignedSpec
 
-    def allows(self, message: Message) -> bool:
-        """Whether every peer that can join the run can read the message."""
-        return self.spec.codec == CODEC or message.needs() <= self.spec.codec
-
     @classmethod
     def open(cls, signed: SignedSpec, expected: bytes | None = None) -> Self:
         run_id = blake3(signed.body).digest()
@@ -225,13 +223,7 @@ class Run:
         try:
             spec = RunSpec.model_validate(fields)
         except ValidationError as error:
-            if unknown_places(error):
-                raise NewerFormat("this run") from error
             raise BadMessage(f"the run spec is malformed: {error.errors()[0]['msg']}") from error
-        if spec.needs() > spec.codec:
-            raise BadMessage(
-                f"the run spec is malformed: it has keys of codec {spec.needs()}, not {spec.codec}"
-            )
         if not is_signed(spec.owner, run_id, Founding(), signed.signature):
             raise BadMessage("the run spec is not signed by its owner")
         return cls(run_id, spec, signed)

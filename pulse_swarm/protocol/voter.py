@@ -59,7 +59,7 @@ class Voter:
         self._identity, self._chain, self._holds, self._random = identity, chain, holds, random
         self._votes = votes or Votes()
         self._recovery = VoteRecovery(chain) if votes is None else None
-        self.agenda = Proposal(chain, holds, now)
+        self.proposal = Proposal(chain, holds, now)
         self._life = random.getrandbits(61)
         self._beats: dict[bytes, tuple[Beat, float]] = {}
         self._next_beat = now
@@ -101,22 +101,22 @@ class Voter:
     def due(self, now: float) -> float:
         """When trainers should stop stepping in the open round."""
         self._begin(now)
-        return self.agenda.closing.due()
+        return self.proposal.deadline.due()
 
     @property
     def _version(self) -> Version | None:
         """The newest round's version. Another voter's word for it counts, as the attesters may be gone."""
         if self._chain.seal:
             return self._chain.seal.version
-        return self._tally.agreed or self.agenda.version or self._tally.reported
+        return self._tally.agreed or self.proposal.version or self._tally.reported
 
     def wanted(self) -> dict[Ref, frozenset[bytes]]:
         """Payloads to fetch now and keep for the open round, each with peers that should have it."""
         wanted: dict[Ref, frozenset[bytes]] = {}
-        for ref, peers in self.agenda.wanted():
+        for ref, peers in self.proposal.wanted():
             # Two peers offer one payload if one has copied the other's offer, and only its maker has it.
             wanted[ref] = wanted.get(ref, peers) | peers
-        # Our signature may be part of a seal, so its patch stays even if a restart has emptied the agenda.
+        # Our signature may be part of a seal, so its patch stays even if a restart has emptied the proposal.
         for version in (self._votes.sealed, self._version):
             if version and version.round == self._chain.round:
                 wanted.setdefault(version.patch, frozenset(self._chain.voters))
@@ -136,7 +136,7 @@ class Voter:
         self._begin(now)
         if self._identity.id not in self._chain.voters:
             return self._output
-        self.agenda.observe(now)
+        self.proposal.observe(now)
         if self._recovery and self._recovery.is_over():
             self._recovery = None
             self._output.votes = self._votes
@@ -154,10 +154,10 @@ class Voter:
         self._output = Output()
         chain = self._chain
         if self._round != chain.round + 1:
-            self.agenda.closing.next_round(chain.contributors if self._round == chain.round else None, now)
+            self.proposal.deadline.next_round(chain.contributors if self._round == chain.round else None, now)
             self._round = chain.round + 1
             self._reset()
-            self.agenda.observe(now)
+            self.proposal.observe(now)
         if self._votes.round < self._round:
             self._votes = Votes(round=self._round)
 
@@ -193,7 +193,7 @@ class Voter:
 
     def _beat(self, now: float) -> None:
         self._next_beat = now + BEAT_SECONDS
-        held = self.agenda.held_snapshot()
+        held = self.proposal.held_snapshot()
         for peer in self._chain.voters:
             if peer != self._identity.id:
                 echo = self._beats[peer][0].life if peer in self._beats else None
@@ -231,7 +231,7 @@ class Voter:
 
     def _can_accept(self, request: Accept) -> bool:
         """The first certificate of new voters also shows that most of them hold all the history."""
-        if self._chain.handing_over and not self.agenda.has_archived(self._identity.id, self._chain.round):
+        if self._chain.handing_over and not self.proposal.has_archived(self._identity.id, self._chain.round):
             return False
         return all(map(self._holds, request.commit.payloads()))
 
@@ -269,8 +269,8 @@ class Voter:
         votes, version = self._votes, self._version
         # A promise ends the signing of seals, so once one is given only a commit can seal the round.
         owes_seal = bool(votes.promised and version and not self._chain.seal and self._holds(version.patch))
-        owes_seal |= self.agenda.is_deadlocked(now, self._tally.is_split)
-        if not votes.accepted and not self.agenda.is_ready(now, owes_seal):
+        owes_seal |= self.proposal.is_deadlocked(now, self._tally.is_split)
+        if not votes.accepted and not self.proposal.is_ready(now, owes_seal):
             self._ready_at = None
             return
         if self._ready_at is None:
@@ -278,7 +278,7 @@ class Voter:
         live = self.live_voters(now)
         start = self._ready_at + PATIENCE_SECONDS * live.index(self._identity.id)
         if version and not votes.promised and not self._chain.seal and not self._holds(version.patch):
-            start += self.agenda.closing.upload_seconds(version.patch)
+            start += self.proposal.deadline.upload_seconds(version.patch)
         if len(live) >= self._chain.majority and now >= max(start, self._quiet_until):
             attempt = max(self._highest, votes.promised) // BALLOT_STRIDE + 1
             self._ballot = Ballot(attempt * BALLOT_STRIDE + self._chain.voters.index(self._identity.id), now)
@@ -302,7 +302,7 @@ class Voter:
         if isinstance(reply, Promise) and not ballot.request:
             ballot.promises[sender] = reply
             if len(ballot.promises) >= chain.majority:
-                commit = ballot.inherited() or self.agenda.commit(
+                commit = ballot.inherited() or self.proposal.commit(
                     self._sealed(ballot), self._spread_snapshot(now), now
                 )
                 ballot.request = Accept(round=self._round, ballot=ballot.number, commit=commit)
@@ -327,7 +327,7 @@ class Voter:
 
     def _spread_snapshot(self, now: float) -> Snapshot | None:
         """A snapshot enters a commit only when a majority has it already, so that no round waits for one."""
-        held = self.agenda.held_snapshot()
+        held = self.proposal.held_snapshot()
         if held is None:
             return None
         name = held.hash()

@@ -1,4 +1,4 @@
-"""What a hub keeps behind the newest snapshot for peers that are still on their way there."""
+"""What a server keeps behind the newest snapshot for peers that are still on their way there."""
 
 from collections.abc import Callable
 

@@ -1,7 +1,13 @@
-"""What a peer's store keeps: voters and bootstraps fetch all that rebuilds the run, and everyone prunes."""
+"""Pruning a peer's payload store.
+
+Every peer deletes the payloads that nothing needs any more. What is needed is the newest snapshot and all
+contributions and patches since, which together rebuild the run (`essential`), and whatever the peer's own
+parts have pinned. Servers also fetch any of the essential payloads that they lack. Versions from before the
+snapshot survive only as the patches that `archive` makes of them.
+"""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from pulse_swarm.net.transfer.transfer import Transfer
 from pulse_swarm.protocol.spec import Ref
@@ -16,15 +22,13 @@ PERIOD_SECONDS = 2.0
 
 
 class Pruner:
-    """`hindmost` gives the round of the peer that is furthest behind."""
+    """`hindmost` gives the round of the peer that is furthest behind, for which servers keep a backlog."""
 
     def __init__(
         self, history: History, store: Store, transfer: Transfer, hindmost: Callable[[], int]
     ) -> None:
         self._history, self._store, self._transfer = history, store, transfer
         self._backlog, self._hindmost = Backlog(history), hindmost
-        self.pins: list[Callable[[], Iterable[Ref]]] = []  # each names payloads that its owner still needs
-        self.wishes: list[Callable[[], Iterable[Ref]]] = []  # and these what it would keep, given room
         self._archivist, self._disabled = True, True  # until `run` knows better
 
     async def run(
@@ -33,7 +37,10 @@ class Pruner:
         is_disabled: Callable[[], bool],
         report: Callable[[int | None], None],
     ) -> None:
-        """A disabled voter has lost track of what it vouched for, so it neither prunes nor claims the history."""
+        """`is_archivist` says whether this peer has to hold all essential payloads, and `report` is told up to
+        which round it does. A voter that has lost its votes (`is_disabled`) no longer knows which payloads it
+        promised to store, so it prunes nothing and reports no round.
+        """
         chain = self._history.chain
         while True:
             needed, archivist = essential(self._history), is_archivist()
@@ -45,7 +52,7 @@ class Pruner:
             self._prune(list(needed), chain.run.spec.max_size(0.25))
             unread = [ref for ref in needed if archivist and self._store.cached_hashes(ref) is None]
             whole = needed[unread[0]] - 1 if unread else chain.round
-            floor = chain.snapshot.round if chain.snapshot else 0
+            floor = chain.snapshot_round
             report(whole if archivist and not is_disabled() and whole >= floor else None)
             if len(unread) > len(missing):
                 # What was on disk at start-up is read once, while other peers can still replace it.
@@ -61,14 +68,14 @@ class Pruner:
                 await asyncio.sleep(PERIOD_SECONDS / (10 if chain.handing_over else 1))
 
     def make_room(self, size: int) -> None:
-        """Drop what this peer can do without, if `size` more bytes would not fit and that makes them."""
+        """If `size` more bytes do not fit, prune harder, but only if that would free enough room for them."""
         staying = {*self._pinned(), *self._history.chain.files}
         droppable = self._store.used - sum(ref.size for ref in staying if self._store.holds(ref))
         if self._store.shortage(size) and not self._store.shortage(size - droppable):
             self._prune(list(essential(self._history)), size)
 
     def _pinned(self) -> list[Ref]:
-        return [*self._transfer.busy_with, *(ref for pin in self.pins for ref in pin())]
+        return [*self._transfer.busy_with, *(ref for pin in self._store.pins for ref in pin())]
 
     def _for_others(self) -> list[Ref]:
         """Without these, a peer on a slow link would see each snapshot go before it had fetched it."""
@@ -76,11 +83,15 @@ class Pruner:
         return backlog + self._backlog.snapshots(self._transfer.is_in_demand)
 
     def _prune(self, needed: list[Ref], room: int) -> None:
-        """Under pressure the spares go, and then whatever a peer could fetch again from the voters."""
+        """Sweep with ever shorter lists of what to keep, until `room` more bytes fit.
+
+        The first sweep keeps all that is useful. Then goes the backlog for slow peers, then the spare payloads
+        behind the snapshot, and last, on a peer that is no server, all that it could fetch again.
+        """
         if self._archivist and self._disabled:
             return
         pinned = self._pinned()
-        kept = [*pinned, *needed, *(ref for wish in self.wishes for ref in wish())]
+        kept = [*pinned, *needed, *(ref for named in self._store.preferred for ref in named())]
         spares = kept + spare(self._history)
         tiers = [(spares + self._for_others(), IDLE_SECONDS), (spares, IDLE_SECONDS), (kept, PERIOD_SECONDS)]
         if not self._archivist:

@@ -42,7 +42,7 @@ def _since_snapshot(history: History) -> _Read:
 def essential(history: History) -> dict[Ref, int]:
     """What rebuilds the run, oldest first with its round: its files, the newest snapshot, and all since."""
     chain = history.chain
-    floor = chain.snapshot.round if chain.snapshot else 0
+    floor = chain.snapshot_round
     rounds = dict.fromkeys(chain.files, 0)
     if chain.snapshot:
         rounds |= {chain.snapshot.anchor: floor, chain.snapshot.state: floor}
@@ -112,7 +112,9 @@ def plans(history: History, store: Store, start: int, target: int) -> list[Catch
             found.append(CatchUpPlan(round, None, tuple(reversed(path))))
         if anchor and (anchor.anchor in retained or store.holds(anchor.anchor)):
             found.append(
-                CatchUpPlan(round, anchor, tuple(reversed(path)), history.chain.run.spec.is_dithered)
+                CatchUpPlan(
+                    round, anchor, tuple(reversed(path)), history.chain.run.spec.exchange.anchor_is_patch
+                )
             )
         if kept := history.kept.get(round):
             found.append(CatchUpPlan(round, kept, tuple(reversed(path)), coded=True))
@@ -129,13 +131,10 @@ def local_plan(history: History, store: Store, target: int) -> CatchUpPlan | Non
 
 
 def digest_at(history: History, round: int) -> bytes:
-    if round == 0:
-        return history.chain.run.spec.model.digest
-    version = history.version(round)
-    if version is None:
+    if (digest := history.digest(round)) is None:
         newest = history.chain.sealed_round
         raise PulseError(f"round {round} has no sealed version; the newest is round {newest}")
-    return version.digest
+    return digest
 
 
 def require_plans(history: History, store: Store, target: int) -> list[CatchUpPlan]:
@@ -143,7 +142,7 @@ def require_plans(history: History, store: Store, target: int) -> list[CatchUpPl
     digest_at(history, target)
     found = plans(history, store, 0, target)
     if not found:
-        oldest = history.chain.snapshot.round if history.chain.snapshot else 0
+        oldest = history.chain.snapshot_round
         nearest = sorted(sorted(history.kept, key=lambda round: abs(round - target))[:4])
         others = f", or a kept one, such as {', '.join(map(str, nearest))}" if nearest else ""
         raise PulseError(f"round {target} has been pruned; choose a round from {oldest} on{others}")

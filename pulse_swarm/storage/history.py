@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pulse_swarm.disk import write_atomically
-from pulse_swarm.protocol.attesting import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.later import is_from_later_release
+from pulse_swarm.protocol.exchanges import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.records import Certificate, Commit, Seal, Snapshot, Version
 from pulse_swarm.protocol.retention import KeptVersion
 from pulse_swarm.protocol.spec import Run
-from pulse_swarm.protocol.wire import BadMessage, M, NewerFormat, UnknownField, decode
+from pulse_swarm.protocol.wire import BadMessage, decode
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ class History:
     def __init__(self, path: Path, run: Run) -> None:
         self.chain = Chain(run)
         self.snapshots: list[Snapshot] = []
-        self.kept: dict[int, Snapshot] = {}  # old rounds that a hub has, with an anchor that is a patch
+        self.kept: dict[int, Snapshot] = {}  # old rounds that a server has, with an anchor that is a patch
         self._skipped = 0  # rounds of which a reader that began at a bookmark has no certificates
         self._skipped_versions: dict[int, Version] = {}
         self._doubt = path.with_suffix(".doubt")
@@ -56,9 +55,6 @@ class History:
         try:
             self._db = sqlite3.connect(path, isolation_level=None)
             self._load()
-        except NewerFormat:
-            self.close()
-            raise
         except (sqlite3.DatabaseError, BadMessage, TypeError) as error:
             if not _is_damage(error):
                 raise OSError(f"cannot open {path}: {_cause(path, error)}") from error
@@ -70,18 +66,10 @@ class History:
             self.chain.check(certificate)
             self._extend(certificate.commit)
         for (data,) in self._db.execute("SELECT data FROM seal").fetchall():
-            seal = self._decode(data, Seal)
+            seal = decode(data, Seal)
             if seal.version.round == self.chain.round:
                 self.chain.check_seal(seal)
                 self.chain.seal = seal
-
-    def _decode(self, data: bytes, kind: type[M]) -> M:
-        try:
-            return decode(data, kind)
-        except UnknownField as error:
-            if is_from_later_release(self.chain, data, error):
-                raise NewerFormat(f"the log {self._path}") from None
-            raise
 
     def _salvage(self, path: Path) -> None:
         """Move the certificates that checked into a new file; the rest come from other peers."""
@@ -118,7 +106,7 @@ class History:
         self._skipped_versions = {version.round: version for version in versions}
 
     def genuine(self, versions: Iterable[KeptVersion]) -> dict[int, Snapshot]:
-        """Those that have a patch, and that this log has sealed. A patch is checked when it is applied."""
+        """The kept versions that have a patch and match this log's seals. A patch is checked when it is applied."""
         largest, found = self.chain.run.spec.max_size(PATCH_BYTES_PER_PARAMETER), {}
         for kept in versions:
             if kept.patch and kept.patch.size <= largest:
@@ -171,7 +159,7 @@ class History:
             yield row[1]
 
     def certificates(self, after: int) -> Iterator[Certificate]:
-        return (self._decode(data, Certificate) for data in self.encoded(after))
+        return (decode(data, Certificate) for data in self.encoded(after))
 
     def commits(self, after: int) -> Iterator[Commit]:
         return (certificate.commit for certificate in self.certificates(after))
@@ -189,6 +177,11 @@ class History:
         if round < self.chain.round:
             return self.commit(round + 1).sealed
         return self.chain.seal.version if self.chain.seal and round == self.chain.round else None
+
+    def digest(self, round: int) -> bytes | None:
+        """The digest of the round's weights, if it is sealed. Round 0 is the base model."""
+        sealed = self.version(round) if round else self.chain.run.spec.model
+        return sealed.digest if sealed else None
 
     def versions_back(self, round: int) -> Iterator[Version]:
         """The sealed version of a round, then the one that its patch starts from, and so on."""

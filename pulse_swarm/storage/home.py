@@ -67,11 +67,6 @@ class Home:
         number = self._format.read_bytes().strip() if self._format.is_file() else b""
         return int(number) if number.isdigit() else 0
 
-    def require(self, codec: int) -> None:
-        """Shut out the releases before `codec`. Call it before writing anything that they would misread."""
-        if self._codec() < codec:
-            write_atomically(self._format, f"{codec}\n".encode())
-
     def _refuse_foreign(self) -> None:
         taken = [name for name in OWN_NAMES if _holds_something(self.path / name)]
         # A home that was restored without its marker is known by a record's hash.
@@ -99,9 +94,8 @@ class Home:
             if known:
                 for leftover in self.path.glob(f".*.????????{TEMPORARY_SUFFIX}"):
                     leftover.unlink()
-            else:
-                run = self.run()
-                self.require(run.spec.codec if run else 1)
+            if self._codec() < CODEC:  # from here on, an earlier release might misread the home and spoil it
+                write_atomically(self._format, f"{CODEC}\n".encode())
             if not self.key.exists():
                 # Votes come first, so that a key with no votes beside it always means they were lost.
                 self.save("votes", Votes())
@@ -125,14 +119,13 @@ class Home:
         return read_key(self.key)
 
     def save(self, name: str, message: Message) -> None:
-        self.require(Run.open(message).spec.codec if isinstance(message, SignedSpec) else message.needs())
         data = message.encode()
         write_atomically(self.path / name, data + blake3(data).digest(), PRIVATE)
 
-    def load(self, name: str, kind: type[M]) -> M | None:
+    def load(self, name: str, *kinds: type[M]) -> M | None:
         """The record, or None if it is absent or damaged."""
         data = self._read(name)
-        return decode(data, kind) if data else None
+        return decode(data, *kinds) if data else None
 
     def _read(self, name: str) -> bytes | None:
         try:
@@ -142,6 +135,7 @@ class Home:
         return data[:-32] if blake3(data[:-32]).digest() == data[-32:] else None
 
     def run(self, expected: bytes | None = None) -> Run | None:
+        self.exists()  # which refuses the home of a newer release
         signed = self.load("spec", SignedSpec)
         run = Run.open(signed) if signed else None
         if run and expected not in (None, run.id):

@@ -3,8 +3,7 @@
 from collections.abc import Collection, Sequence
 from statistics import fmean, median_high, stdev
 
-from pulse_swarm.protocol.reports import Agreement, Mark, Verdict
-from pulse_swarm.protocol.wire import Message
+from pulse_swarm.protocol.reports import Judged, Mark, Verdict
 
 WINDOW = 20  # contributions
 # Honest agreement runs from 0.1 down to nothing as a task gets solved, and noise has none. So a contribution
@@ -21,13 +20,8 @@ ADVICE: dict[Mark, str] = {
 }
 
 
-class Judged(Message):
-    verdict: Verdict
-    usual: Agreement = 0.0  # the median agreement in its round
-
-
 def judged(verdicts: Collection[Verdict]) -> list[Judged]:
-    """Each of one round's verdicts, beside the rest."""
+    """One round's verdicts, each with the round's median agreement to compare it with."""
     usual = median_high([each.agreement for each in verdicts if each.agreement is not None] or [0.0])
     return [Judged(verdict=verdict, usual=usual) for verdict in verdicts]
 

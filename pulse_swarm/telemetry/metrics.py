@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.node.listening import Listener
 from pulse_swarm.protocol.identity import peer_name, short_name
-from pulse_swarm.protocol.presence import MAX_MILLISECONDS, MAX_NAME, PHASES, Phase, Score, Work
-from pulse_swarm.protocol.reports import Standing
+from pulse_swarm.protocol.presence import MAX_NAME
+from pulse_swarm.protocol.reports import PHASES, Phase, Score, Standing
 from pulse_swarm.rl.metrics.advice import QUIET_ROUNDS, no_signal
 from pulse_swarm.rl.metrics.learning import Learning, StepStats
 from pulse_swarm.rl.metrics.samples import append_samples
 from pulse_swarm.telemetry.marks import ADVICE
-from pulse_swarm.telemetry.reports import learning_report, verdict_report
+from pulse_swarm.telemetry.reports import trainer_report, verdict_report
 from pulse_swarm.telemetry.trackers import Track, Trackers, flattened
 
 if TYPE_CHECKING:
     from pulse_swarm.loco import StepReport
-    from pulse_swarm.node.swarm import Swarm
+    from pulse_swarm.net.interfaces import Messaging
     from pulse_swarm.telemetry.prometheus import Exporter
-    from pulse_swarm.telemetry.service import Reports
+    from pulse_swarm.telemetry.service import TelemetryService
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +34,18 @@ _UNTRACKED = ("round", "stepped_at")
 
 
 class Metrics:
-    """A peer's code calls `write`, `start_round`, `phase`, `stepped` and `screened`. Its PeerConfig calls the rest."""
+    """The one way in to telemetry. A peer's code calls `write`, `start_round`, `phase`, `stepped` and `screened`.
+
+    None of them waits for the network. The other methods are for whatever starts the peer.
+    """
 
     def __init__(self, name: str = "", path: Path | None = None, prometheus: Listener | None = None) -> None:
         self._name, self._path, self._prometheus = name, path, prometheus
         self.samples: Path | None = None
         self.trackers = Trackers()
         self._stack = ExitStack()
-        self._swarm: Swarm | None = None
-        self._reports: Reports | None = None
+        self._swarm: Messaging | None = None
+        self._service: TelemetryService | None = None
         self._exporter: Exporter | None = None
         self._track: Track | None = None
         self._seconds = dict.fromkeys(PHASES, 0.0)
@@ -75,14 +78,9 @@ class Metrics:
                 self._exporter = self._stack.enter_context(Exporter(self._prometheus))
             yield
 
-    def attach(self, swarm: "Swarm") -> None:
-        from pulse_swarm.telemetry.service import Reports
-
-        self._swarm = swarm
-        swarm.update(name=self._name)
-        if swarm.role:
-            self._reports = Reports(swarm, self._hear_standing)
-            self._reports.start()
+    def attach(self, swarm: "Messaging", service: "TelemetryService") -> None:
+        self._swarm, self._service = swarm, service
+        swarm.presence.update(name=self._name)
         if self._exporter:
             self._exporter.watch(swarm)
         opened = self.trackers.opened(swarm.run.id, short_name(swarm.identity.id))
@@ -106,39 +104,42 @@ class Metrics:
 
     def screened(self, round: int, report: "StepReport") -> None:
         """Take the verdicts on a commit's contributions. For the event loop's thread."""
-        assert self._swarm and self._reports
-        self._reports.tell_verdicts(verdict_report(round, report))
+        assert self._swarm and self._service
+        self._service.send(verdict_report(round, report))
         if (scale := report.clipped.get(self._swarm.identity.id)) is not None:
             log.warning("round %d clipped our contribution to %.2g of its size", round, scale)
 
-    def write(self, event: str, **figures: Any) -> None:
-        assert self._swarm
+    def write(self, event: str, **values: Any) -> None:
+        """Record an event. docs/reference/formats.md lists the events and their keys."""
+        assert self._swarm and self._service
         if event == "trained":
-            figures = self._end_round(figures)
-        self._tell_run(self._swarm, event, figures)
+            values = self._end_round(values)
+        elif event == "evaluated":
+            digest = bytes.fromhex(values["digest"])
+            self._service.send(Score(round=values["round"], digest=digest, accuracy=values["accuracy"]))
         if self._exporter:
-            self._exporter.record(event, figures)
+            self._exporter.record(event, values)
         if self._path:
             peer = peer_name(self._swarm.identity.id)
-            line = json.dumps({"version": 1, "event": event, "time": time.time(), "peer": peer, **figures})
+            line = json.dumps({"version": 1, "event": event, "time": time.time(), "peer": peer, **values})
             with suppress(OSError), self._path.open("a") as file:
                 file.write(line + "\n")
 
-    def _end_round(self, figures: dict[str, Any]) -> dict[str, Any]:
-        """Report the steps since the last round, and add their figures to the trainer's."""
-        assert self._reports and self._track
-        round, steps, self._steps = figures["round"], self._steps, []
+    def _end_round(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Report the steps since the last round, and add their values to the trainer's."""
+        assert self._service and self._track
+        round, steps, self._steps = values["round"], self._steps, []
         learning = Learning.of(steps)
-        figures = asdict(learning) | figures | {"phase_seconds": dict(self._seconds)}
+        values = asdict(learning) | values | {"phase_seconds": dict(self._seconds)}
         groups = steps[-1].groups if steps else ()
-        self._reports.tell_learning(learning_report(round, figures["steps"], learning, groups))
-        self._track(round, flattened({key: value for key, value in figures.items() if key not in _UNTRACKED}))
+        self._service.send(trainer_report(values, groups))
+        self._track(round, flattened({key: value for key, value in values.items() if key not in _UNTRACKED}))
         if groups:
             log.info("round %d: %s", round, learning.describe())
             self._recent.append(learning)
             self._no_signal.set(no_signal(self._recent))
             self._write_samples(round, steps)
-        return figures
+        return values
 
     def _write_samples(self, round: int, steps: list[StepStats]) -> None:
         if self.samples:
@@ -150,20 +151,8 @@ class Metrics:
             else:
                 self._samples_lost.set(None)
 
-    def _hear_standing(self, standing: Standing) -> None:
+    def hear_standing(self, standing: Standing) -> None:
         faults = [f"our recent contributions {ADVICE[mark]}" for mark in standing.marks]
         self._marked.set(
             f"the organiser sees a mark on this trainer: {'. Also, '.join(faults)}" if faults else None
         )
-
-    def _tell_run(self, swarm: "Swarm", event: str, figures: dict[str, Any]) -> None:
-        if event == "trained":
-            spent = tuple(min(MAX_MILLISECONDS, round(1000 * self._seconds[phase])) for phase in PHASES)
-            sent = figures["sent"] if figures["contribution_bytes"] else None
-            work = Work(round=figures["round"], steps=figures["steps"], sent=sent, milliseconds=spent)
-            swarm.update(work=work)
-            if figures["reward"] is not None:
-                swarm.update(reward=figures["reward"])
-        elif event == "evaluated":
-            digest = bytes.fromhex(figures["digest"])
-            swarm.update(score=Score(round=figures["round"], digest=digest, accuracy=figures["accuracy"]))

@@ -1,4 +1,4 @@
-"""A peer's figures in Prometheus's format. The names are kept for good; docs/guides/monitoring.md lists them."""
+"""A peer's metrics in Prometheus's format. The names are kept for good; docs/guides/monitoring.md lists them."""
 
 import logging
 from collections.abc import Callable
@@ -12,13 +12,13 @@ from pulse_swarm.node.listening import Listener, url_of
 from pulse_swarm.protocol.identity import peer_name
 
 if TYPE_CHECKING:
+    from pulse_swarm.net.interfaces import Messaging
     from pulse_swarm.net.transport.rpc import Traffic
-    from pulse_swarm.node.swarm import Swarm
 
 log = logging.getLogger(__name__)
 
 PREFIX = "pulse_swarm"
-# For each event, the figure that a metric takes, the metric's name and its help.
+# For each event, the key that a metric takes, the metric's name and its help.
 _GAUGES = {
     "trained": [
         ("reward", "reward", "Mean reward in this trainer's last round."),
@@ -57,7 +57,7 @@ class _TrafficCollector(Collector):
 
 
 class Exporter:
-    """A metric appears with its first figure, so that an absent one is never read as zero."""
+    """A metric appears with its first value, so that an absent one is never read as zero."""
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
@@ -87,40 +87,40 @@ class Exporter:
         self._server.shutdown()
         self._server.server_close()
 
-    def watch(self, swarm: "Swarm") -> None:
+    def watch(self, swarm: "Messaging") -> None:
         """A scrape runs on another thread, so it reads single values and walks nothing that can change."""
-        chain, heartbeats = swarm.chain, swarm.heartbeats
+        chain, presence = swarm.chain, swarm.presence
         Info(f"{PREFIX}_peer", "Who this peer is.", registry=self._registry).info(
             {
                 "run": swarm.run.id.hex(),
                 "peer": peer_name(swarm.identity.id),
-                "role": heartbeats.presence.role,
-                "name": heartbeats.presence.name,
+                "role": presence.current.role,
+                "name": presence.current.name,
             }
         )
         readings: list[tuple[str, str, Callable[[], float]]] = [
             ("run_round", "The newest commit that this peer knows.", lambda: chain.round),
             ("sealed_round", "The newest sealed version that it knows.", lambda: chain.sealed_round),
-            ("peer_round", "The round that it has reached.", lambda: heartbeats.presence.round),
-            ("paused", "1 while no round can close.", lambda: bool(heartbeats.paused.text)),
+            ("peer_round", "The round that it has reached.", lambda: presence.current.round),
+            ("paused", "1 while no round can close.", lambda: bool(swarm.heartbeats.paused.text)),
             ("connections", "Peers that it is connected to.", lambda: len(swarm.mesh.connected)),
         ]
         for name, help, read in readings:
             Gauge(f"{PREFIX}_{name}", help, registry=self._registry).set_function(read)
         self._registry.register(_TrafficCollector(swarm.client.traffic))
 
-    def record(self, event: str, figures: dict[str, Any]) -> None:
-        for figure, name, help in _GAUGES.get(event, ()):
-            if figures.get(figure) is not None:
+    def record(self, event: str, values: dict[str, Any]) -> None:
+        for key, name, help in _GAUGES.get(event, ()):
+            if values.get(key) is not None:
                 if name not in self._gauges:
                     self._gauges[name] = Gauge(f"{PREFIX}_{name}", help, registry=self._registry)
-                self._gauges[name].set(figures[figure])
-        for figure, name, help in _COUNTERS.get(event, ()):
-            if figures.get(figure) is not None:
+                self._gauges[name].set(values[key])
+        for key, name, help in _COUNTERS.get(event, ()):
+            if values.get(key) is not None:
                 if name not in self._counters:
                     self._counters[name] = Counter(f"{PREFIX}_{name}", help, registry=self._registry)
-                self._counters[name].inc(figures[figure])
-        for name, mean in figures.get("rewards", {}).items():
+                self._counters[name].inc(values[key])
+        for name, mean in values.get("rewards", {}).items():
             self._rewards.labels(name).set(mean)
-        for phase, seconds in figures.get("phase_seconds", {}).items():
+        for phase, seconds in values.get("phase_seconds", {}).items():
             self._phases.labels(phase).inc(seconds)

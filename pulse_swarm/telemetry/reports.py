@@ -1,30 +1,33 @@
-"""A round's figures and verdicts, as the messages that hubs take. Whatever the values, they fit."""
+"""Builds the reports that go to the servers, cutting values and texts down to what the messages allow."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from pulse_swarm.protocol import reports as r
-from pulse_swarm.protocol.requests import MAX_REWARD
-from pulse_swarm.rl.metrics.learning import Learning
 from pulse_swarm.rl.metrics.samples import ScoredGroup
 
 if TYPE_CHECKING:
     from pulse_swarm.loco import StepReport
 
 
-def learning_report(
-    round: int, steps: int, learning: Learning, groups: Sequence[ScoredGroup]
-) -> r.TellLearning:
-    """Its excerpts are the worst and the best completion of one of `groups`, where they differ if any do."""
+def trainer_report(values: Mapping[str, Any], groups: Sequence[ScoredGroup]) -> r.TrainerReport:
+    """From a "trained" event. The excerpts are the worst and the best completion of one of `groups`."""
     known = {
-        key: _bounded(value) for key in r.LEARNING_FIGURES if (value := getattr(learning, key)) is not None
+        key: _bounded(values[key]) for key in ("reward", *r.LEARNING_METRICS) if values.get(key) is not None
     }
-    rewards = [(name[: r.MAX_REWARD_NAME], _bounded(mean)) for name, mean in learning.rewards.items()]
-    figures = r.RoundLearning.model_validate(
-        {"round": round, "rewards": tuple(rewards[: r.MAX_REWARDS]), **known}
+    rewards = [(name[: r.MAX_REWARD_NAME], _bounded(mean)) for name, mean in values["rewards"].items()]
+    spent = (min(r.MAX_MILLISECONDS, round(1000 * values["phase_seconds"][phase])) for phase in r.PHASES)
+    metrics = r.RoundMetrics.model_validate(
+        {
+            "round": values["round"],
+            "sent": values["sent"] if values["contribution_bytes"] else None,
+            "milliseconds": tuple(spent),
+            "rewards": tuple(rewards[: r.MAX_REWARDS]),
+            **known,
+        }
     )
     group = max(groups, key=lambda group: group.has_signal, default=None)
-    return r.TellLearning(learning=figures, steps=steps, excerpts=_excerpts(group) if group else ())
+    return r.TrainerReport(metrics=metrics, steps=values["steps"], excerpts=_excerpts(group) if group else ())
 
 
 def _excerpts(group: ScoredGroup) -> tuple[r.Excerpt, ...]:
@@ -43,7 +46,7 @@ def _excerpts(group: ScoredGroup) -> tuple[r.Excerpt, ...]:
 
 
 def _bounded(value: float) -> float:
-    return max(-MAX_REWARD, min(MAX_REWARD, float(value)))
+    return max(-r.MAX_VALUE, min(r.MAX_VALUE, float(value)))
 
 
 def _passage(text: str) -> str:
@@ -53,7 +56,7 @@ def _passage(text: str) -> str:
     return short.encode(errors="replace").decode()
 
 
-def verdict_report(round: int, report: "StepReport") -> r.TellVerdicts:
+def verdict_report(round: int, report: "StepReport") -> r.VerdictReport:
     # When a task is solved no one has anything to send, and that is no one's fault.
     empty = report.silent if 2 * len(report.silent) <= len(report.counted) else ()
     verdicts = [
@@ -66,4 +69,4 @@ def verdict_report(round: int, report: "StepReport") -> r.TellVerdicts:
         )
         for peer in sorted({*report.counted, *report.left_out})
     ]
-    return r.TellVerdicts(round=round, verdicts=tuple(verdicts))
+    return r.VerdictReport(round=round, verdicts=tuple(verdicts))

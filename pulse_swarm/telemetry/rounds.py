@@ -1,100 +1,132 @@
-"""Each round's reward, sparsity, timings and accuracy, kept by hubs so that a late look shows the whole run.
+"""A server's record of each round's metrics, so that someone who looks late sees the whole run.
 
-Trainers and inference peers claim these figures in their presences, and nothing in the protocol rests on them.
-Medians keep one false claim from setting a figure.
+Every value is a claim by a trainer or a scorer. The record holds their medians, so one false claim sets nothing.
 """
 
-import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from statistics import median, median_low
+from statistics import fmean, median, median_low, mode
 from typing import Any
 
+from pydantic import ValidationError
+
 from pulse_swarm.net.limits import MAX_TRACKED_PEERS
-from pulse_swarm.protocol.presence import Presence, Score, Work
-from pulse_swarm.protocol.requests import MAX_FIGURES, MAX_REWARD, FiguresPage, GetFigures, RoundFigures
+from pulse_swarm.protocol.reports import (
+    LEARNING_METRICS,
+    MAX_ROWS,
+    GetMetrics,
+    MetricsPage,
+    RoundMetrics,
+    Score,
+)
 from pulse_swarm.storage.history import History
 from pulse_swarm.telemetry.table import Table
 
 FILE = "figures.sqlite"
 KEPT_ROUNDS = 100_000
-OPEN_ROUNDS = 32  # for which trainers' claims are still taken
-PERIOD_SECONDS = 2.0
+OPEN_ROUNDS = 32  # how far a claim's round may be from the newest, for the claim to be taken
 
 
-def median_of_known(values: Iterable[float | None]) -> float | None:
+class RoundBook:
+    def __init__(self, path: Path, history: History) -> None:
+        self._table, self._history = Table(path, "rounds", RoundMetrics), history
+        self._claims: dict[int, dict[bytes, RoundMetrics]] = {}
+        self._scores: dict[int, dict[bytes, Score]] = {}
+        self._last_scored: dict[bytes, int] = {}
+        self._unwritten: set[int] = set()
+        self._migrate()
+
+    def _migrate(self) -> None:
+        """A home of codec 1 or 2 has each round's fields spread over two other tables."""
+        tables, fields = ("learning", "figures"), dict[int, dict[str, Any]]()
+        for row in (row for name in tables for row in self._table.fields_in(name)):
+            fields.setdefault(row.get("round", -1), {}).update(row)
+        rows = {}
+        for round, values in fields.items():
+            with suppress(ValidationError):
+                rows[round] = RoundMetrics.model_validate(values)
+        if rows and self._table.put(rows):
+            self._table.drop_tables(*tables)
+
+    def hear(self, peer: bytes, claim: RoundMetrics) -> bool:
+        """Whether the claim was taken. A trainer's first claim about a round is the one that counts."""
+        if abs(claim.round - self._history.chain.round) > OPEN_ROUNDS or peer in self._claims.get(
+            claim.round, ()
+        ):
+            return False
+        self._claims.setdefault(claim.round, {})[peer] = claim
+        self._unwritten.add(claim.round)
+        return True
+
+    def hear_score(self, peer: bytes, score: Score) -> None:
+        """Scoring may take any number of rounds, so a score only has to be later than the peer's last."""
+        if self._last_scored.get(peer, -1) < score.round <= self._history.chain.round + OPEN_ROUNDS:
+            if len(self._last_scored) >= MAX_TRACKED_PEERS:
+                self._last_scored.clear()
+            self._last_scored[peer] = score.round
+            self._scores.setdefault(score.round, {})[peer] = score
+            self._unwritten.add(score.round)
+
+    def page(self, request: GetMetrics) -> MetricsPage:
+        self.write()
+        rounds = self._table.after(request.after, MAX_ROWS + 1)
+        return MetricsPage(rounds=tuple(rounds[:MAX_ROWS]), more=len(rounds) > MAX_ROWS)
+
+    def merge(self, theirs: Sequence[RoundMetrics]) -> None:
+        """Take in a page of another server's rounds."""
+        ours = {row.round: row for row in self._table.after(theirs[0].round - 1, MAX_ROWS)} if theirs else {}
+        self._table.put({row.round: _merged(ours.get(row.round), row) for row in theirs})
+
+    def write(self) -> None:
+        """Store the rounds that have new claims, once the log has their commit."""
+        chain = self._history.chain
+        for round in sorted(round for round in self._unwritten if round <= chain.round):
+            if (
+                round <= chain.sealed_round or round not in self._scores
+            ):  # or a score still waits for its seal
+                self._unwritten.remove(round)
+            stored = self._table.get(round)
+            row = _merged(stored, _summary(round, self._claims.get(round, {}).values()))
+            # The claims behind an old accuracy have been forgotten, and one late claim must not replace them.
+            settled = row.accuracy is not None and round < chain.round - OPEN_ROUNDS
+            digest = self._history.digest(round) if round in self._scores and not settled else None
+            if true := [
+                score.accuracy for score in self._scores.get(round, {}).values() if score.digest == digest
+            ]:
+                row = row.model_copy(update={"accuracy": median(true)})
+            self._table.put({round: row})
+            self._table.drop_up_to(chain.round - KEPT_ROUNDS)
+        for claims in (self._claims, self._scores):
+            for round in [round for round in claims if round < chain.round - OPEN_ROUNDS]:
+                del claims[round]
+
+
+def _merged(stored: RoundMetrics | None, new: RoundMetrics) -> RoundMetrics:
+    """The summary of more trainers wins: after a restart, the file may know of more than memory does."""
+    if stored is None:
+        return new
+    accuracy = new.accuracy if stored.accuracy is None else stored.accuracy
+    return (new if new.trainers > stored.trainers else stored).model_copy(update={"accuracy": accuracy})
+
+
+def _median(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if known else None
 
 
-class RoundMetricsBook:
-    def __init__(self, path: Path, history: History, is_hub: Callable[[], bool]) -> None:
-        self._table, self._history, self._is_hub = Table(path, "figures", RoundFigures), history, is_hub
-        self._work: dict[int, dict[bytes, tuple[Work, float | None]]] = {}
-        self._scores: dict[int, dict[bytes, Score]] = {}
-        self._scored: dict[bytes, int] = {}
-        self._unwritten: set[int] = set()
-
-    def hear(self, peer: bytes, presence: Presence) -> None:
-        """Take a checked presence. A peer's first claim about a round is the one that counts."""
-        if not self._is_hub():
-            return
-        work, score = presence.work, presence.score
-        if work and presence.role == "trainer" and self._is_new(work.round, peer):
-            reward = presence.reward if work.steps and abs(presence.reward or 0) <= MAX_REWARD else None
-            self._work.setdefault(work.round, {})[peer] = (work, reward)
-            self._unwritten.add(work.round)
-        # Scoring may take any number of rounds, so a score only has to be later than the peer's last.
-        if score and self._scored.get(peer, -1) < score.round <= self._history.chain.round + OPEN_ROUNDS:
-            if len(self._scored) >= MAX_TRACKED_PEERS:
-                self._scored.clear()
-            self._scored[peer] = score.round
-            self._scores.setdefault(score.round, {})[peer] = score
-            self._unwritten.add(score.round)
-
-    def _is_new(self, round: int, peer: bytes) -> bool:
-        return abs(round - self._history.chain.round) <= OPEN_ROUNDS and peer not in self._work.get(round, ())
-
-    async def run(self) -> None:
-        try:
-            while True:
-                await asyncio.sleep(PERIOD_SECONDS)
-                self._write()
-        finally:
-            self._write()
-
-    async def answer(self, _: bytes, request: GetFigures) -> FiguresPage:
-        self._write()
-        rounds = self._table.after(request.after, MAX_FIGURES + 1)
-        return FiguresPage(rounds=tuple(rounds[:MAX_FIGURES]), more=len(rounds) > MAX_FIGURES)
-
-    def _write(self) -> None:
-        newest = self._history.chain.round
-        for round in sorted(round for round in self._unwritten if round <= newest):
-            self._unwritten.remove(round)
-            self._table.put({round: self._updated(self._table.get(round) or RoundFigures(round=round))})
-            self._table.drop_up_to(newest - KEPT_ROUNDS)
-        for claims in (self._work, self._scores):
-            for round in [round for round in claims if round < newest - OPEN_ROUNDS]:
-                del claims[round]
-
-    def _updated(self, figures: RoundFigures) -> RoundFigures:
-        changes: dict[str, Any] = {}
-        claims = self._work.get(figures.round, {}).values()
-        if len(claims) > figures.trainers:  # after a restart the file may know of more
-            phases = zip(*(work.milliseconds for work, _ in claims), strict=True)
-            changes |= {
-                "trainers": len(claims),
-                "reward": median_of_known(reward for _, reward in claims),
-                "sent": median_of_known(work.sent for work, _ in claims),
-                "milliseconds": tuple(map(median_low, phases)),
-            }
-        # The claims behind an old accuracy have been forgotten, and one late claim must not replace them.
-        settled = figures.accuracy is not None and figures.round < self._history.chain.round - OPEN_ROUNDS
-        if not settled and (scores := self._scores.get(figures.round)):
-            sealed = (
-                self._history.version(figures.round) if figures.round else self._history.chain.run.spec.model
-            )
-            true = [score.accuracy for score in scores.values() if sealed and score.digest == sealed.digest]
-            changes |= {"accuracy": median(true)} if true else {}
-        return figures.model_copy(update=changes)
+def _summary(round: int, claims: Collection[RoundMetrics]) -> RoundMetrics:
+    """Medians, except for `signal`. That is a mean, since the run learns as long as any trainer has signal."""
+    values: dict[str, Any] = {
+        key: _median(getattr(claim, key) for claim in claims) for key in ("reward", "sent", *LEARNING_METRICS)
+    }
+    if signals := [claim.signal for claim in claims if claim.signal is not None]:
+        values["signal"] = fmean(signals)
+    if timings := [claim.milliseconds for claim in claims if claim.milliseconds]:
+        values["milliseconds"] = tuple(map(median_low, zip(*timings, strict=True)))
+    if rewards := [dict(claim.rewards) for claim in claims]:
+        names = mode(map(tuple, rewards))
+        values["rewards"] = tuple(
+            (name, median(each[name] for each in rewards if name in each)) for name in names
+        )
+    return RoundMetrics(round=round, trainers=len(claims), **values)

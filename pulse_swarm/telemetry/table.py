@@ -1,4 +1,4 @@
-"""A table of messages in a hub's figures.sqlite. A file that is damaged or cannot be written loses figures only."""
+"""A table of messages in a server's figures.sqlite. If the file is damaged or full, only telemetry is lost."""
 
 import sqlite3
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Generic
 
-from pulse_swarm.protocol.wire import BadMessage, M, decode
+from pulse_swarm.protocol.wire import BadMessage, M, decode, unpack
 
 Key = int | bytes
 
@@ -24,6 +24,20 @@ class Table(Generic[M]):
     def drop_up_to(self, key: Key) -> None:
         self._execute(f"DELETE FROM {self._name} WHERE {self._key} <= ?", [(key,)])
 
+    def fields_in(self, table: str) -> list[dict[str, Any]]:
+        """The fields of every message in another table of the file, for migrating it."""
+        found = []
+        for (data,) in self._read(f"SELECT CAST(data AS BLOB) FROM {table}", ()):
+            with suppress(BadMessage):
+                match unpack(data):
+                    case (_, _, dict(fields)):
+                        found.append(fields)
+        return found
+
+    def drop_tables(self, *tables: str) -> None:
+        for table in tables:
+            self._execute(f"DROP TABLE IF EXISTS {table}", [()])
+
     def get(self, key: Key) -> M | None:
         return next(iter(self._select("=", key, 1)), None)
 
@@ -33,11 +47,13 @@ class Table(Generic[M]):
     def _select(self, relation: str, key: Key, limit: int) -> list[M]:
         query = f"SELECT CAST(data AS BLOB) FROM {self._name} WHERE {self._key} {relation} ?"
         found = []
-        if self._path.exists():
-            for (data,) in self._execute(f"{query} ORDER BY {self._key} LIMIT ?", [(key, limit)]) or ():
-                with suppress(BadMessage):
-                    found.append(decode(data, self._kind))
+        for (data,) in self._read(f"{query} ORDER BY {self._key} LIMIT ?", (key, limit)):
+            with suppress(BadMessage):
+                found.append(decode(data, self._kind))
         return found
+
+    def _read(self, query: str, values: tuple[object, ...]) -> list[Any]:
+        return (self._execute(query, [values]) if self._path.exists() else None) or []
 
     def _execute(self, statement: str, values: Sequence[tuple[object, ...]]) -> list[Any] | None:
         try:
@@ -45,7 +61,7 @@ class Table(Generic[M]):
                 db.executescript(f"PRAGMA synchronous = OFF; {self._schema}")
                 with db:
                     return [row for each in values for row in db.execute(statement, each).fetchall()]
-        except sqlite3.OperationalError:  # full, locked or read-only
+        except sqlite3.OperationalError:  # full, locked, read-only, or no such table
             pass
         except sqlite3.DatabaseError:
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""`--report-to`: figures by round, for TensorBoard and for Weights & Biases."""
+"""`--report-to`: metrics by round, for TensorBoard and for Weights & Biases."""
 
 import logging
 import os
@@ -22,8 +22,8 @@ def _tensorboard(folder: Path, run: str, name: str, whole: bool) -> Iterator[Tra
 
     writer = SummaryWriter(str(folder / run / name), purge_step=0 if whole else None, flush_secs=10)
 
-    def track(round: int, figures: Mapping[str, float]) -> None:
-        for key, value in figures.items():
+    def track(round: int, values: Mapping[str, float]) -> None:
+        for key, value in values.items():
             writer.add_scalar(key, value, round)
 
     with writer:
@@ -50,8 +50,8 @@ def _wandb(folder: Path, run: str, name: str, _: bool) -> Iterator[Track]:
     kept = wandb.init(project=project, group=run, name=name, dir=folder, mode="offline", settings=private)
     try:
         kept.define_metric("*", step_metric="round")  # its own steps only go forward, and a score comes late
-        log.info("to upload the figures: wandb sync %s", Path(kept.dir).parent)
-        yield lambda round, figures: kept.log({"round": round, **figures})
+        log.info("to upload the metrics: wandb sync %s", Path(kept.dir).parent)
+        yield lambda round, values: kept.log({"round": round, **values})
     finally:
         kept.finish()
 
@@ -59,10 +59,10 @@ def _wandb(folder: Path, run: str, name: str, _: bool) -> Iterator[Track]:
 _KINDS = {"tensorboard": _tensorboard, "wandb": _wandb}
 
 
-def flattened(figures: Mapping[str, Any]) -> dict[str, float]:
+def flattened(values: Mapping[str, Any]) -> dict[str, float]:
     """The known numbers, with names such as rewards/exact for those of an inner mapping."""
     flat: dict[str, float] = {}
-    for key, value in figures.items():
+    for key, value in values.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}/{inner}": number for inner, number in value.items()}
         elif isinstance(value, int | float):
@@ -99,12 +99,12 @@ class Trackers:
                 for kind in dict.fromkeys(self.kinds)
             }
 
-            def track(round: int, figures: Mapping[str, float]) -> None:
+            def track(round: int, values: Mapping[str, float]) -> None:
                 for kind in list(live):
                     try:
-                        live[kind](round, figures)
+                        live[kind](round, values)
                     except Exception as error:
                         del live[kind]
-                        log.warning("no more figures go to %s: %s", kind, error)
+                        log.warning("no more metrics go to %s: %s", kind, error)
 
             yield track

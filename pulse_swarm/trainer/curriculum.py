@@ -2,9 +2,9 @@
 
 import logging
 
+from pulse_swarm.net.interfaces import Membership
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.run_task import RunTask
-from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.rl.grpo import GrpoLearner
 from pulse_swarm.trainer.remote_groups import RemoteGroups
 from pulse_swarm.trainer.trainer import Trainer
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 class Curriculum:
     def __init__(
         self,
-        swarm: Swarm,
+        swarm: Membership,
         trainer: Trainer,
         tasks: RunTask,
         learner: GrpoLearner,

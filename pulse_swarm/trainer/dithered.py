@@ -1,22 +1,20 @@
 """The dithered exchange: a trainer sends one contribution, follows the sealed patches, and holds no outer state."""
 
-import asyncio
 from collections.abc import Mapping
 from typing import BinaryIO
 
 from torch import Tensor
 
-from pulse_swarm.loco import MAX_STEPS_FACTOR, DitheredWeights, NonFiniteError, RoundSettings
+from pulse_swarm.loco import MAX_STEPS_FACTOR, DitheredWeights, RoundSettings
 from pulse_swarm.loco.error_buffer import ContributionReport
+from pulse_swarm.net.interfaces import Averager
 from pulse_swarm.node.follower import Follower
 from pulse_swarm.protocol.presence import Offer
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.telemetry.metrics import Metrics
-from pulse_swarm.trainer.interfaces import Averager, Steps
+from pulse_swarm.trainer.interfaces import Steps
 from pulse_swarm.trainer.stop_record import ParkedDithered, StopRecord
 from pulse_swarm.verifier.outer_state import round_settings
-
-RETRY_SECONDS = 2.0
 
 
 class DitheredExchange:
@@ -62,11 +60,7 @@ class DitheredExchange:
         return round_settings(self._chain, self.round + 1)
 
     def contribute(self, file: BinaryIO, round: int, steps: int, fresh: bool) -> ContributionReport:
-        try:
-            return self._held.contribute(file, round, steps, round_settings(self._chain, round))
-        except NonFiniteError:
-            self.drop()
-            raise
+        return self._held.contribute(file, round, steps, round_settings(self._chain, round))
 
     def keep(self) -> None:
         """The steps are in the weights, and stay there."""
@@ -84,15 +78,12 @@ class DitheredExchange:
             await self._follower.fetch_next(self._held.prepare)
 
     async def advance(self) -> None:
-        while (round := self._chain.sealed_round) > self.round:
+        while self._chain.sealed_round > self.round:
             if self._floor is None or self._chain.round > self.round + 1:  # or rounds would wait for it
                 self._averager.announce("catching up", self.round, self.digest)
             with self._metrics.phase("applying"):
-                reached = await self._follower.reach(round)
-            if reached:
-                self._report(round)
-            else:
-                await asyncio.sleep(RETRY_SECONDS)
+                await self._follower.reach_newest()
+            self._report(self.round)
 
     def _report(self, round: int) -> None:
         version = self._history.version(round)

@@ -9,13 +9,15 @@ from torch import Tensor
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco import ErrorBuffer
 from pulse_swarm.loco.error_buffer import ContributionReport
+from pulse_swarm.net.interfaces import Averager
 from pulse_swarm.protocol.presence import Offer
 from pulse_swarm.protocol.records import Version
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.sync.checkpoint import read_checkpoint, write_safetensors
-from pulse_swarm.trainer.interfaces import Averager, Steps
+from pulse_swarm.trainer.interfaces import Steps
 from pulse_swarm.trainer.stop_record import Parked, StopRecord
-from pulse_swarm.verifier.outer_state import OuterState
+from pulse_swarm.verifier.outer_state import round_settings
+from pulse_swarm.verifier.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +27,11 @@ class GatedExchange:
 
     overlaps = is_stale = False
 
-    def __init__(self, averager: Averager, state: OuterState, steps: Steps) -> None:
-        self._averager, self._store, self._steps = averager, averager.store, steps
-        self.state = state
-        self.errors = ErrorBuffer(state.replica)
-        self.most_steps = averager.history.chain.run.spec.settings.inner_steps
+    def __init__(self, averager: Averager, verifier: Verifier, steps: Steps) -> None:
+        self._store, self._steps = averager.store, steps
+        self._chain, self._verifier, self.state = averager.history.chain, verifier, verifier.state
+        self.errors = ErrorBuffer(self.state.replica)
+        self.most_steps = self._chain.run.spec.settings.inner_steps
 
     @property
     def round(self) -> int:
@@ -51,7 +53,7 @@ class GatedExchange:
 
     def contribute(self, file: BinaryIO, round: int, steps: int, fresh: bool) -> ContributionReport:
         local = self._steps.weights if fresh else None
-        return self.errors.contribute(file, round, steps, self.state.settings(round), local)
+        return self.errors.contribute(file, round, steps, round_settings(self._chain, round), local)
 
     def keep(self) -> None:
         self.errors.absorb(self._steps.weights)
@@ -70,7 +72,7 @@ class GatedExchange:
         """Nothing runs beside the download, so it is left to `advance`."""
 
     async def advance(self) -> Version | None:
-        return await self.state.advance(self._averager.announce)
+        return await self._verifier.advance()
 
     def save(self, optimizer: Ref, carried: int, offer: Offer | None, fresh: int) -> StopRecord:
         state, store = self.state, self._store
@@ -83,12 +85,13 @@ class GatedExchange:
             optimizer=optimizer,
             carried=carried,
             offer=offer,
-            snapshot=state.owed_snapshot,
+            snapshot=state.snapshot if self._chain.is_owed(state.snapshot) else None,
         )
 
     def resume(self, record: StopRecord) -> None:
         assert isinstance(record, Parked)
         path = self._store.path
         sealed = read_checkpoint(path(record.sealed))
-        self.state.resume(record.round, path(record.state), record.sealed_round, sealed, record.snapshot)
+        self.state.resume(record.round, path(record.state), record.sealed_round, sealed)
+        self.state.snapshot = record.snapshot
         self.errors.restore(path(record.error))

@@ -1,55 +1,16 @@
-"""What a trainer's round is made of. The round knows its parts by these interfaces alone."""
+"""The two parts that a `Trainer` is given: what takes its local steps, and its side of the run's exchange."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
 from torch import Tensor
 
 from pulse_swarm.loco.error_buffer import ContributionReport
-from pulse_swarm.protocol.presence import LeftOut, Offer, State
-from pulse_swarm.protocol.records import Commit, Snapshot, Version
+from pulse_swarm.protocol.presence import Offer
+from pulse_swarm.protocol.records import Version
 from pulse_swarm.protocol.spec import Ref
-from pulse_swarm.storage.history import History
-from pulse_swarm.storage.payloads import Store
 from pulse_swarm.trainer.stop_record import StopRecord
-
-
-class Averager(Protocol):
-    """All that a round asks of the network. `SparseAverager` is the real one."""
-
-    history: History
-    store: Store
-
-    def deadline(self, round: int) -> float:
-        """The monotonic time by which the round's offer is due; the past, once the round has closed."""
-
-    async def agree(self, offer: Offer) -> Commit:
-        """Offer a stored contribution, and wait for its round's commit, which may or may not list it."""
-
-    async def gather(self, commit: Commit) -> list[tuple[bytes, Path]]:
-        """The commit's contributions as (peer, checked file). Raises Unavailable if no peer supplies one."""
-
-    def prefetch(self, commit: Commit | None) -> None:
-        """Start on the contributions that will be gathered next."""
-
-    async def fetch(self, ref: Ref, what: str) -> None: ...
-
-    def announce(self, state: State, round: int, digest: bytes) -> None:
-        """Say where this trainer stands. Rounds wait only for those that are ready."""
-
-    def is_attester(self) -> bool: ...
-
-    def attest(self, version: Version | None) -> None: ...
-
-    def attest_snapshot(self, snapshot: Snapshot) -> None: ...
-
-    def report_left_out(self, left_out: Sequence[LeftOut]) -> None: ...
-
-    def pin(self, payloads: Callable[[], Iterable[Ref]]) -> None:
-        """Keep whatever the function names from being pruned."""
-
-    def make_room(self, size: int) -> None: ...
 
 
 class Step(NamedTuple):
@@ -89,27 +50,27 @@ class Exchange(Protocol):
     """What turns a trainer's movement into contributions, and the run's rounds into its weights."""
 
     overlaps: bool
-    """Whether steps may go on while a contribution travels."""
+    """Whether unsent work stays in the local weights, so that steps may go on while a contribution travels."""
     most_steps: int
-    """That one contribution may claim."""
+    """The most steps that one contribution may claim."""
 
     @property
     def round(self) -> int:
-        """The last one that the shared weights include."""
+        """The last round that the shared weights include."""
 
     @property
     def digest(self) -> bytes: ...
 
     @property
     def weights(self) -> Mapping[str, Tensor]:
-        """The shared ones."""
+        """The weights that all peers share, as of `round`."""
 
     def version_weights(self, round: int, digest: bytes) -> Mapping[str, Tensor] | None:
         """That version in BF16, if it is at hand."""
 
     @property
     def is_stale(self) -> bool:
-        """Whether the next round's settings need `drop` first."""
+        """Whether the local weights no longer suit the next round's settings, and have to be reset with `drop`."""
 
     def begin_round(self) -> None:
         """Set the local weights for the steps of the next round."""

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.node.disk_needs import parked_bytes
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.round_deadline import SLOWEST_UPLINK
@@ -22,11 +21,11 @@ GLANCE_SECONDS = 5.0  # that a peer whose word is not needed waits for the last 
 
 async def take_part(swarm: Swarm, trainer: Trainer, at_end: Callable[[], object] = lambda: None) -> None:
     """Returns when the run has ended. If cancelled, it leaves the run and saves the trainer's state."""
-    record = load_stop_record(swarm.home, swarm.run.spec)
-    swarm.archive.pins.append(lambda: [offer.payload] if (offer := trainer.outbox.offer) else [])
+    record = load_stop_record(swarm.home)
+    swarm.store.pins.append(lambda: [offer.payload] if (offer := trainer.outbox.offer) else [])
     await compute(resume, record, swarm.home, swarm.store, trainer)
     if record and record.snapshot and trainer.exchange.round == record.round:
-        swarm.update(snapshot=record.snapshot)
+        swarm.presence.update(snapshot=record.snapshot)
     rounds = asyncio.create_task(trainer.run())
     try:
         await asyncio.shield(rounds)
@@ -35,7 +34,7 @@ async def take_part(swarm: Swarm, trainer: Trainer, at_end: Callable[[], object]
         await swarm.heartbeats.leave()  # at once, so that no round waits for the step under way
         await asyncio.wait([rounds])
         await swarm.stop()
-        swarm.archive.make_room(swarm.run.spec.max_size(parked_bytes(swarm.run.spec.is_dithered)))
+        swarm.pruner.make_room(swarm.run.spec.max_size(swarm.run.spec.exchange.saved_bytes_per_parameter))
         await compute(save, swarm.home, trainer)
         raise
     await compute(at_end)
@@ -66,7 +65,7 @@ def resume(record: StopRecord | None, home: Home, store: Store, trainer: Trainer
 
 async def finish(swarm: Swarm, digest: bytes) -> None:
     """Attesters hold the only copies of the last patch, so they stay until it is sealed."""
-    chain, version, last = swarm.chain, swarm.heartbeats.presence.version, swarm.chain.round
+    chain, version, last = swarm.chain, swarm.presence.current.version, swarm.chain.round
     seconds = LAST_SEAL_SECONDS + (version.patch.size if version else 0) / SLOWEST_UPLINK
     needed = swarm.identity.id in chain.attesters
     await swarm.changed.until(lambda: chain.sealed_round >= last, seconds if needed else GLANCE_SECONDS)

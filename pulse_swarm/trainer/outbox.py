@@ -1,4 +1,4 @@
-"""The account of a trainer's steps, from when they are taken until a commit counts them."""
+"""Keeps track of a trainer's steps, from when they are taken until a commit counts them."""
 
 import logging
 import time
@@ -88,6 +88,8 @@ class Outbox:
             )
         except NonFiniteError as error:
             log.warning("nothing is sent in round %d: %s", round, error)
+            if self._exchange.overlaps:  # all unsent work was in the spoilt weights, carried steps included
+                self.drop()
             self._take_fresh()
             return None
         except OSError as error:

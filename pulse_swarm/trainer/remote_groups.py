@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.models.devices import is_out_of_memory
+from pulse_swarm.net.interfaces import Messaging
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.run_task import RunTask
-from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.spec import RunSpec
 from pulse_swarm.rl.grpo import GrpoLearner
 from pulse_swarm.rl.rollouts import Group, Rollout
@@ -27,7 +27,7 @@ class RemoteGroups:
 
     def __init__(
         self,
-        swarm: Swarm,
+        swarm: Messaging,
         exchange: Exchange,
         learner: GrpoLearner,
         tasks: RunTask,

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from pulse_swarm.concurrency import BackgroundTasks, Signal
 from pulse_swarm.net import rollouts as network
+from pulse_swarm.net.interfaces import Messaging
 from pulse_swarm.net.limits import MAX_GROUPS_PER_TRAINER
 from pulse_swarm.net.transport.rpc import PeerFailure, Refused
-from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.identity import peer_name, short_name
 from pulse_swarm.protocol.rollouts import MAX_PROMPT_TOKENS, GetRollouts, Rollouts
 from pulse_swarm.rl.rollouts import Group, Rollout
@@ -64,7 +64,7 @@ class Order:
 class Pool:
     """The trainer picks every prompt, and a group leaves the pool once, so none is chosen or repeated for it."""
 
-    def __init__(self, swarm: Swarm, order: Order) -> None:
+    def __init__(self, swarm: Messaging, order: Order) -> None:
         self._swarm, self._wanted = swarm, order
         self._ready: list[Delivery] = []
         self._ordered: Counter[bytes] = Counter()
@@ -105,9 +105,13 @@ class Pool:
             example, prompt = next(order.prompts)
             if len(prompt) > MAX_PROMPT_TOKENS:
                 raise PeerFailure("the prompt is too long to send")
-            request = GetRollouts(source=source, prompt=tuple(prompt), nonce=secrets.randbits(62))
-            if self._swarm.chain.task_changes:  # the supplier's log may be ahead of ours, or behind it
-                request = request.model_copy(update={"size": shape.size, "tokens": shape.max_new_tokens})
+            request = GetRollouts(
+                source=source,
+                prompt=tuple(prompt),
+                nonce=secrets.randbits(62),
+                size=shape.size,
+                tokens=shape.max_new_tokens,
+            )
             answer = await network.ask(self._swarm, request)
         except PeerFailure as error:
             self._rest(source, None if isinstance(error, Refused) and error.code == "busy" else str(error))

@@ -1,8 +1,10 @@
 """The record that a clean stop leaves in a trainer's home. After a crash there is none, and unsent work is lost."""
 
+from typing import cast
+
 from pulse_swarm.protocol.presence import Offer
 from pulse_swarm.protocol.records import Snapshot
-from pulse_swarm.protocol.spec import Ref, RunSpec
+from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.protocol.wire import Count, Message
 from pulse_swarm.storage.home import Home
 
@@ -10,6 +12,8 @@ RECORD = "parked"
 
 
 class Parked(Message):
+    """What a trainer of a gated run saves."""
+
     round: Count
     state: Ref
     sealed_round: Count
@@ -48,12 +52,12 @@ class ParkedDithered(Message):
 StopRecord = Parked | ParkedDithered
 
 
-def load_stop_record(home: Home, spec: RunSpec) -> StopRecord | None:
-    return home.load(RECORD, ParkedDithered) if spec.is_dithered else home.load(RECORD, Parked)
+def load_stop_record(home: Home) -> StopRecord | None:
+    return cast(StopRecord | None, home.load(RECORD, Parked, ParkedDithered))
 
 
-def parked_payloads(home: Home, spec: RunSpec) -> list[Ref]:
-    record = load_stop_record(home, spec)
+def parked_payloads(home: Home) -> list[Ref]:
+    record = load_stop_record(home)
     if record is None:
         return []
     return record.payloads() + ([record.snapshot.state, record.snapshot.anchor] if record.snapshot else [])

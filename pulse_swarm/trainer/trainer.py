@@ -9,11 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from pulse_swarm.net.interfaces import Averager
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.presence import Offer
 from pulse_swarm.protocol.records import Commit
 from pulse_swarm.telemetry.metrics import Metrics
-from pulse_swarm.trainer.interfaces import Averager, Exchange, Step, Steps
+from pulse_swarm.trainer.interfaces import Exchange, Step, Steps
 from pulse_swarm.trainer.outbox import Outbox
 
 log = logging.getLogger(__name__)

@@ -1,56 +1,106 @@
-"""Replaying each commit: the duty of a verifier that the run names, and an audit by any other member."""
+"""A verifier's round: take the outer step on a commit's contributions, code the patch, and attest the result.
 
-import asyncio
+The voters seal a round when more than half of its attesters name the same version; see
+`pulse_swarm.protocol.attesting` and `pulse_swarm.protocol.sealing`. The arithmetic is `loco.Replica.step`.
+"""
+
 import logging
+import time
 
-import torch
-
-from pulse_swarm.concurrency import Notice
-from pulse_swarm.errors import PulseError
-from pulse_swarm.net.averager import SparseAverager
-from pulse_swarm.node.base_model import fetch_base_model
+from pulse_swarm.concurrency import retry
+from pulse_swarm.loco import StepReport
+from pulse_swarm.net.interfaces import Averager
 from pulse_swarm.node.process import compute
-from pulse_swarm.node.swarm import Swarm
+from pulse_swarm.protocol.identity import short_name
+from pulse_swarm.protocol.records import Commit, Version
 from pulse_swarm.telemetry.metrics import Metrics
-from pulse_swarm.verifier.outer_state import Announce, OuterState
+from pulse_swarm.verifier.outer_state import SNAPSHOT_ROOM, OuterState
+from pulse_swarm.verifier.recovery import Recovery
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 300.0
+PROGRESS_SECONDS = 5.0
+RETRY_SECONDS = 2.0
 
 
-async def verify_round(swarm: Swarm, averager: SparseAverager, state: OuterState, announce: Announce) -> None:
-    """Reach the newest commit and attest its version. A peer that the run does not name trusts its own result."""
-    named = swarm.identity.id in swarm.chain.verifiers
-    while not (version := await state.advance(announce, rebuild=named)) and state.round > state.sealed_round:
-        await asyncio.sleep(RETRY_SECONDS)  # the patch could not be stored, and no round closes without it
-    averager.attest(version)
+class Verifier:
+    """`beside` is for a peer whose presence and "commit" events describe another role."""
 
+    def __init__(self, averager: Averager, state: OuterState, metrics: Metrics, beside: bool = False) -> None:
+        self._averager, self.state, self._metrics, self._beside = averager, state, metrics, beside
+        self._history, self._chain = averager.history, averager.history.chain
+        self._recovery = Recovery(averager, state, self._announce_lag, self._report)
+        self._progress = (0, 0.0)  # the round, and the time, at which progress was last logged
 
-async def verify_beside(swarm: Swarm, metrics: Metrics) -> None:
-    """The duty in a peer that has another role. Its state lies on disk, and no failure of it stops that role."""
-    chain, averager = swarm.chain, SparseAverager(swarm)
-    trouble, pause = Notice("verifying again"), RETRY_SECONDS
-    state: OuterState | None = None
-    if swarm.role != "bootstrap":
-        averager.overhear_offers()
-    while True:
-        await swarm.changed.until(lambda: swarm.identity.id in chain.verifiers)
-        try:
-            if state is None:
-                base, cpu = await fetch_base_model(swarm), torch.device("cpu")
-                state = await compute(
-                    OuterState, averager, base.weights, cpu, metrics, swarm.home.path, "verified"
-                )
-                log.info("verifying, with the outer state on disk")
-            await verify_round(swarm, averager, state, lambda *_: None)
-        except Exception as error:
-            if not isinstance(error, PulseError | OSError):  # such as no memory, in the middle of a step
-                state = None
-            trouble.set(f"this peer is a verifier, and cannot verify: {str(error) or repr(error)}")
-            await asyncio.sleep(pause)
-            pause = min(LONGEST_RETRY_SECONDS, 2 * pause)
-        else:
-            trouble.set(None)
-            pause = RETRY_SECONDS
-            await averager.commit(state.round + 1)
+    async def verify_commits(self) -> None:
+        """Take the outer step of every round that has been committed by now, in order."""
+        state, averager, last = self.state, self._averager, self._chain.round
+        self._progress = (state.round, time.monotonic())
+        while self._chain.rolled_back <= state.round < last:
+            commit = self._history.commit(state.round + 1)
+            averager.prefetch(self._history.commit(commit.round + 1) if commit.round < last else None)
+            with self._metrics.phase("fetching"):
+                contributions = await averager.gather(commit)
+            with self._metrics.phase("applying"):
+                if commit.sealed:  # the seal of the round that we are about to leave
+                    state.require(commit.sealed)
+                    await self._snapshot_if_due()
+                report = await compute(state.step, commit, contributions)
+                await compute(state.make_patch)
+            self._report_step(commit, report, last)
+
+    async def advance(self, rebuild: bool = True) -> Version | None:
+        """Reach the newest commit, and return its version unless the patch could not be stored.
+
+        If our state turns out to differ from a seal, this rebuilds it, or without `rebuild` raises Diverged.
+        """
+        await self._recovery.catch_up(self.verify_commits, rebuild)
+        if self.state.lacks_patch:
+            await compute(self.state.make_patch)
+        await compute(lambda: self.state.replica.digest)  # so that no one hashes on the network's thread
+        return self.state.version
+
+    async def attest_newest(self, rebuild: bool = True) -> None:
+        """Advance, and tell the voters the result. No round closes without a patch, so this waits for room for it."""
+        version = await retry(
+            lambda: self.advance(rebuild), until=lambda _: not self.state.lacks_patch, seconds=RETRY_SECONDS
+        )
+        self._averager.attest(version)
+
+    async def _snapshot_if_due(self) -> None:
+        """Store a snapshot if the log asks for one of this round, or names one of it that we do not have."""
+        state, freeze, known = self.state, self._chain.freeze, self._chain.snapshot
+        asked = freeze and freeze.version.round == state.round
+        if asked or (known and known.round == state.round and not self._averager.store.holds(known.state)):
+            self._averager.make_room(self._chain.run.spec.max_size(SNAPSHOT_ROOM))
+            try:
+                self._averager.attest_snapshot(await compute(state.store_snapshot))
+            except OSError as error:
+                log.warning("cannot store the snapshot of round %d: %s", state.round, error)
+
+    def _announce_lag(self) -> None:
+        if not self._beside:
+            self._averager.announce("catching up", self.state.round, self.state.replica.digest)
+
+    def _report_step(self, commit: Commit, report: StepReport, last: int) -> None:
+        self._metrics.screened(commit.round, report)
+        for peer, reason in report.left_out.items():
+            log.warning("round %d leaves out %s: %s", commit.round, short_name(peer), reason[:200])
+        version = self.state.version
+        self._report(len(commit.entries), len(report.left_out), version.patch.size if version else None)
+        (before, then), now = self._progress, time.monotonic()
+        if commit.round < last and now - then > PROGRESS_SECONDS:
+            left = (now - then) / (commit.round - before) * (self._chain.round - commit.round)
+            log.info("catching up: round %d of %d, %.0f s left", commit.round, self._chain.round, left)
+            self._progress = (commit.round, now)
+            self._announce_lag()
+
+    def _report(self, contributions: int, left_out: int, patch_bytes: int | None) -> None:
+        self._metrics.write(
+            "verified" if self._beside else "commit",
+            round=self.state.round,
+            digest=self.state.replica.digest.hex(),
+            contributions=contributions,
+            left_out=left_out,
+            patch_bytes=patch_bytes,
+        )

@@ -22,8 +22,8 @@ from pulse_peers.organiser.config import load_config
 from pulse_peers.organiser.founding import found_run
 from pulse_swarm import PulseError
 from pulse_swarm.loco import RoundSettings
+from pulse_swarm.loco.warm_up import warm_up
 from pulse_swarm.storage.home import Home
-from pulse_swarm.trainer.warm_up import warm_up
 
 H = 4
 WARM_UP = 2  # rounds that are not measured; nor is the last, in which no one steps ahead

@@ -25,7 +25,7 @@ PATIENCE_SECONDS = 120
 
 def _store(swarm: Swarm, size: int, seed: object) -> Ref:
     ref = swarm.store.add(lambda file: file.write(random.Random(str(seed)).randbytes(size)))[0]
-    swarm.archive.pins.append(lambda: [ref])
+    swarm.store.pins.append(lambda: [ref])
     return ref
 
 
@@ -49,16 +49,16 @@ async def obey(swarm: Swarm, order: object) -> object:
         case ("store", int(size), seed):
             return _store(swarm, size, seed)
         case ("close", int(round)):
-            swarm.update(offer=Offer(round=round, payload=_store(swarm, 100, round), full=True))
+            swarm.presence.update(offer=Offer(round=round, payload=_store(swarm, 100, round), full=True))
             return await swarm.changed.until(lambda: swarm.chain.round >= round)
         case ("attest", int(round), Ref() as patch):
             version = Version(round=round, digest=patch.id, state=patch.id, base=round - 1, patch=patch)
-            return swarm.update(round=round, version=version)
+            return swarm.presence.update(round=round, version=version)
         case ("follow", int(round)):
             await swarm.changed.until(lambda: swarm.chain.sealed_round >= round)
             heard = time.monotonic()
             await swarm.fetch_plan(plans(swarm.history, swarm.store, round - 1, round), round)
-            swarm.update(round=round)
+            swarm.presence.update(round=round)
             return heard, time.monotonic()
         case (step, *arguments) if callable(step):
             return await step(swarm, *arguments)
@@ -69,7 +69,7 @@ async def member(orders: Orders, code: JoinCode, folder: Path, role: Role | None
     async with join(code, Home(folder), role, options) as swarm:
         if role != "bootstrap":
             await swarm.require_sync()
-        swarm.update(state="ready")
+        swarm.presence.update(state="ready")
         orders.reply(None)
         async for order in orders:
             async with asyncio.timeout(PATIENCE_SECONDS):

@@ -9,8 +9,8 @@ from pathlib import Path
 from network_lab import SERVER_IP, Orders
 
 from pulse_swarm.loco import max_contribution_size
-from pulse_swarm.net.averager import SparseAverager
 from pulse_swarm.net.options import Options
+from pulse_swarm.node.averager import SparseAverager
 from pulse_swarm.node.joining import join
 from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.addresses import Address
@@ -72,7 +72,7 @@ async def trainer(orders: Orders, code: JoinCode, folder: Path, contribution: Pa
         averager = SparseAverager(swarm)
         averager.overhear_offers()
         await swarm.require_sync()
-        swarm.update(state="ready")
+        swarm.presence.update(state="ready")
         orders.reply(None)
         async for order in orders:
             match order:
@@ -85,13 +85,13 @@ async def trainer(orders: Orders, code: JoinCode, folder: Path, contribution: Pa
                     orders.reply((time.monotonic(), len(gathered)))
                 case ("attest", round):
                     version = Version(round=round, digest=ref.id, state=ref.id, base=round - 1, patch=ref)
-                    swarm.update(round=round, version=version)
+                    swarm.presence.update(round=round, version=version)
                 case "uploaded":
                     orders.reply(swarm.transfer.uploaded[ref] / ref.size)
                 case "neighbours":
                     orders.reply(len(swarm.mesh.connected) - 1)
                 case "sit out":
-                    swarm.update(state="catching up")
+                    swarm.presence.update(state="catching up")
 
 
 async def inference_peer(orders: Orders, code: JoinCode, folder: Path) -> None:

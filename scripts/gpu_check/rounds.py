@@ -16,6 +16,7 @@ from pulse_swarm.models.devices import free_gpu_memory, limit_gpu_memory
 from pulse_swarm.models.driver import CONTEXT_BYTES
 from pulse_swarm.models.loading import parameter_shapes
 from pulse_swarm.node.footprint import MemoryNeeds, Workload
+from pulse_swarm.protocol.exchanges import DITHERED
 from pulse_swarm.rl.arrangement import ARRANGEMENTS, Arrangement
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
 from pulse_swarm.rl.rollouts import Group, Rollout
@@ -60,7 +61,7 @@ def run(options: Namespace, arrangement: Arrangement) -> None:
     optimizer = "adamw8bit" if on_gpu and util.find_spec("bitsandbytes") else "adamw"
     shapes, tied = parameter_shapes(options.model)
     parameters = sum(shape.numel() for name, shape in shapes.items() if name not in tied)
-    work = Workload.guess(parameters, dithered=True).measured(shapes, tied)
+    work = Workload.guess(parameters, DITHERED).measured(shapes, tied)
     needs = work.needs(arrangement if on_gpu else None, optimizer, "host")
     make_room(needs, work.parameters, device, options.scratch)
 

@@ -46,8 +46,8 @@ async def supply_rollouts(swarm):
         body = Rollouts(request=request.hash(), round=0, digest=bytes(32), samples=samples)
         return SignedRollouts.by(swarm.identity, swarm.run.id, body)
 
-    swarm.server.route(GetRollouts, answer, need="trainer")
-    swarm.update(rollouts=True)
+    swarm.router.route(GetRollouts, answer, need="trainer")
+    swarm.presence.update(rollouts=True)
 
 
 async def pass_rollouts_on(swarm):

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from pulse_swarm.net.options import Options
+from pulse_swarm.net.transport.router import Router
 from pulse_swarm.net.transport.rpc import PROTOCOL
-from pulse_swarm.net.transport.server import Server
+from pulse_swarm.node.duties import start_duties
 from pulse_swarm.node.joining import join
 from pulse_swarm.protocol.addresses import Address
-from pulse_swarm.protocol.bootstraps import Bootstraps, SignedBootstraps
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.joincode import JoinCode
@@ -21,6 +21,7 @@ from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from pulse_swarm.protocol.requests import Amend, Chunk, GetChunk, Have, Head
 from pulse_swarm.protocol.spec import CODEC, Model, Run, RunSpec, Settings, SignedSpec
 from pulse_swarm.storage.home import Home
+from pulse_swarm.telemetry.metrics import Metrics
 from tests.ports import use_own_ports
 
 CHUNK = 128 * 1024
@@ -41,7 +42,7 @@ def payload(chunks, seed=0):
 
 def put(swarm, data):
     ref, _ = swarm.store.add(lambda file: file.write(data))
-    swarm.archive.pins.append(lambda: [ref])
+    swarm.store.pins.append(lambda: [ref])
     return ref
 
 
@@ -70,7 +71,7 @@ def invented(net, identity=None, invited=True, **fields):
 class Network:
     """A run whose one voter is its bootstrap."""
 
-    def __init__(self, folder, codec=CODEC, dithered=False):
+    def __init__(self, folder, dithered=False):
         use_own_ports()
         self.folder, self.owner = folder, Identity(secrets.token_bytes(32))
         self._tasks, self._sockets = {}, ExitStack()
@@ -79,7 +80,7 @@ class Network:
             voter = home.identity().id
             model = Model(name="none", revision=None, files=(), digest=bytes(32), parameters=10**7, tensors=1)
             spec = RunSpec(
-                codec=codec,
+                codec=CODEC,
                 owner=self.owner.id,
                 model=model,
                 settings=Settings(slack_seconds=0.0, **({"exchange": "dither"} if dithered else {})),
@@ -107,6 +108,7 @@ class Network:
 
     async def start_bootstrap(self):
         self.bootstrap = await self.add("bootstrap", name="bootstrap")
+        start_duties(self.bootstrap, Metrics())
         address = self.bootstrap.mesh.own_addresses()[0].of(self.bootstrap.identity.id)
         self.code = replace(self.code, addresses=(address,))
 
@@ -133,7 +135,7 @@ class Network:
         """A peer that only dials out, and whose answers pass through its `on_have` and `on_chunk` hooks."""
         swarm = await self.add(None)
         swarm.served, swarm.on_have, swarm.on_chunk = [], None, None
-        server = Server(swarm.chain, swarm.client.traffic)
+        router = Router(swarm.chain, swarm.client.traffic)
 
         async def answer_have(peer, request):
             reply = await swarm.transfer.answer_have(peer, request)
@@ -146,28 +148,30 @@ class Network:
                 swarm.served.append(request.index)
             return reply
 
-        server.route(Have, answer_have)
-        server.route(GetChunk, answer_chunk)
-        await swarm.daemon.handle(PROTOCOL, server.serve)
+        router.route(Have, answer_have)
+        router.route(GetChunk, answer_chunk)
+        await swarm.daemon.handle(PROTOCOL, router.serve)
         for listener in (self.bootstrap, *listeners):
             await connect(swarm, listener)
         return swarm
 
     async def close_round(self, trainer):
         round = self.bootstrap.chain.round + 1
-        trainer.update(offer=Offer(round=round, payload=put(trainer, b"%d" % round), full=True))
+        trainer.presence.update(offer=Offer(round=round, payload=put(trainer, b"%d" % round), full=True))
         await eventually(lambda: self.bootstrap.chain.round == trainer.chain.round == round)
 
-    async def revoke(self, key, trainer):
-        amendment = Amendment(number=self.bootstrap.chain.amendments + 1, revoke=key)
-        signed = SignedAmendment.by(self.owner, self.run.id, amendment)
-        await trainer.client.call(self.bootstrap.identity.id, Amend(amendment=signed), Head)
-        await eventually(lambda: key in self.bootstrap.chain.revoked)
+    async def amend(self, sender, **changes):
+        number = self.bootstrap.chain.amendments + 1
+        signed = SignedAmendment.by(self.owner, self.run.id, Amendment(number=number, **changes))
+        await sender.client.call(self.bootstrap.identity.id, Amend(amendment=signed), Head)
+        await eventually(lambda: self.bootstrap.chain.amendments == number)
 
-    def name_bootstraps(self, *swarms):
-        named = self.bootstrap.mesh.named
-        body = Bootstraps(number=named.number + 1, peers=tuple(swarm.identity.id for swarm in swarms))
-        named.take(SignedBootstraps.by(self.owner, self.run.id, body))
+    async def revoke(self, key, trainer):
+        await self.amend(trainer, revoke=key)
+
+    async def name_bootstraps(self, sender, *swarms):
+        await eventually(lambda: self.bootstrap.identity.id in sender.mesh.connected)
+        await self.amend(sender, bootstraps=tuple(swarm.identity.id for swarm in swarms))
 
     def peers(self):
         return set(self._tasks)

@@ -14,18 +14,17 @@ from hivemind.dht.routing import DHTID
 from hivemind.p2p import PeerID
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.discovery import bootstraps, heartbeat, roster
+from pulse_swarm.net.discovery import roster
 from pulse_swarm.net.discovery.dht import Dht
 from pulse_swarm.net.discovery.heartbeat import Heartbeats
-from pulse_swarm.net.discovery.mesh import Remembered
+from pulse_swarm.net.discovery.mesh import Bootstraps, Remembered
 from pulse_swarm.net.log import replication
 from pulse_swarm.net.log.replication import Replication
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.node import joining
-from pulse_swarm.protocol import requests
-from pulse_swarm.protocol.bootstraps import Bootstraps, KnownBootstraps, SignedBootstraps, SwapBootstraps
-from pulse_swarm.protocol.identity import Identity, multihash
+from pulse_swarm.protocol.identity import Identity, Signed, multihash
+from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from pulse_swarm.protocol.wire import pack
 from pulse_swarm.retention import pruning
 from pulse_swarm.storage.home import Home
@@ -70,32 +69,41 @@ async def test_a_first_join_with_every_address_down_says_so(net, monkeypatch):
         await net.add(code=replace(net.code, addresses=dead))
 
 
-async def test_a_bootstrap_is_one_only_with_the_owners_say(net, monkeypatch):
+async def test_a_bootstrap_is_one_only_with_the_owners_say(net):
     """It comes before any test that gives the run a list of bootstraps."""
-    monkeypatch.setattr(bootstraps, "TICK_SECONDS", 0.02)
     claimant, hub = await net.add("bootstrap", code=net.invite("inference", 0)), net.bootstrap.identity.id
     its_id, addresses = claimant.identity.id, claimant.mesh.own_addresses()
-    with (home := Home(net.folder / "of-the-release")).locked():
+    with (home := Home(net.folder / "with-remembered-peers")).locked():
         home.save("peers", Remembered(addresses=(str(addresses[0].of(its_id)),)))
-    newcomer, veteran = await asyncio.gather(net.add(), net.add(name=home.path.name))
-    meshes = [swarm.mesh for swarm in (net.bootstrap, newcomer, veteran)]
-    await eventually(lambda: all(swarm.roster.get(its_id) for swarm in (net.bootstrap, newcomer, veteran)))
-    forged = SignedBootstraps.by(claimant.identity, net.run.id, Bootstraps(number=9, peers=(its_id,)))
-    assert (await claimant.client.call(hub, SwapBootstraps(newest=forged), KnownBootstraps)).newest is None
-    assert [mesh.is_bootstrap(its_id) for mesh in meshes] == [False, False, True]
-    assert [mesh.hubs() for mesh in meshes] == [[], [hub], [hub, its_id]]
+    with (listed := Home(net.folder / "with-a-stored-list")).locked():
+        listed.save(
+            "bootstraps", Signed[Bootstraps].by(net.owner, net.run.id, Bootstraps(number=1, peers=(its_id,)))
+        )
+    peers = [
+        net.bootstrap,
+        *await asyncio.gather(*(net.add(name=name) for name in (None, home.path.name, listed.path.name))),
+    ]
+    meshes = [swarm.mesh for swarm in peers]
+    await eventually(lambda: all(swarm.roster.get(its_id) for swarm in peers))
+    forged = SignedAmendment.by(claimant.identity, net.run.id, Amendment(number=1, bootstraps=(its_id,)))
+    assert not net.bootstrap.chain.is_next(forged)
+    assert [mesh.is_bootstrap(its_id) for mesh in meshes] == [False, False, True, True]
+    assert [mesh.servers() for mesh in meshes] == [[], [hub], [hub, its_id], [hub, its_id]]
 
-    net.name_bootstraps(claimant)
+    await net.name_bootstraps(claimant, claimant)
     await eventually(lambda: all(mesh.is_bootstrap(its_id) for mesh in meshes))
-    net.name_bootstraps()
-    await eventually(lambda: not any(its_id in mesh.hubs() for mesh in meshes))
+    await net.name_bootstraps(claimant)
+    await eventually(lambda: not any(its_id in mesh.servers() for mesh in meshes))
 
 
 async def test_a_peer_returns_through_a_bootstrap_that_its_join_code_does_not_name(net):
-    net.name_bootstraps(second := await net.add("bootstrap"))
+    second = await net.add("bootstrap")
+    await net.name_bootstraps(second, second)
     await eventually(lambda: net.bootstrap.roster.get(second.identity.id))
     peer = await net.add("inference", DIAL_OUT, name="peer")
-    await eventually(lambda: second.identity.id in peer.mesh.hubs())
+    await eventually(
+        lambda: second.identity.id in peer.mesh.servers() and peer.roster.get(second.identity.id)
+    )
     await net.remove(peer)
     await net.remove(net.bootstrap)
     peer = await net.add("inference", DIAL_OUT, name="peer")
@@ -248,7 +256,7 @@ async def test_a_second_peer_on_a_copy_of_a_home_is_refused(net):
     async with asyncio.timeout(60):
         while not second.failure:
             await first.heartbeats.tell(hub)
-            second.update(round=second.heartbeats.presence.round + 1)
+            second.presence.update(round=second.presence.current.round + 1)
             await asyncio.sleep(0.05)
     await eventually(net._tasks[second].done)
     with pytest.raises(PulseError, match="copy of this home"):
@@ -257,26 +265,16 @@ async def test_a_second_peer_on_a_copy_of_a_home_is_refused(net):
     assert first.failure is None
 
 
-async def test_a_voter_that_does_not_know_a_field_is_named_as_the_cause(net, monkeypatch):
-    class Heartbeat(requests.Heartbeat):
-        later: int = 0
-
-    monkeypatch.setattr(heartbeat, "Heartbeat", lambda **fields: Heartbeat(later=1, **fields))
-    monkeypatch.setattr(heartbeat, "LIVE_SECONDS", 0.1)
-    peer = await net.add()
-    await eventually(lambda: "ask the organiser to upgrade" in (peer.heartbeats.paused.text or ""))
-
-
 async def test_a_peer_with_no_vote_drops_what_it_only_wishes_to_keep(net, monkeypatch):
     monkeypatch.setattr(pruning, "PERIOD_SECONDS", 0.05)
     peer = await net.add(options=Options(max_disk=50 * 10**6))
     pinned, (wished, _) = put(peer, payload(1)), peer.store.add(lambda file: file.write(payload(1, seed=1)))
-    peer.archive.wishes.append(lambda: [wished])
+    peer.store.preferred.append(lambda: [wished])
     await asyncio.sleep(0.2)
     for size in (10**6, 50 * 10**6):  # fits as it is; can never fit
-        peer.archive.make_room(size)
+        peer.pruner.make_room(size)
         assert peer.store.holds(wished)
-    peer.archive.make_room(50 * 10**6 - peer.store.used + 1)
+    peer.pruner.make_room(50 * 10**6 - peer.store.used + 1)
     assert peer.store.holds(pinned) and not peer.store.holds(wished)
 
 

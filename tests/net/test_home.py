@@ -3,18 +3,14 @@
 import sqlite3
 from contextlib import closing
 
-import msgpack
 import pytest
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.protocol.paxos import Votes
-from pulse_swarm.protocol.records import Commit
-from pulse_swarm.protocol.wire import NewerFormat
+from pulse_swarm.protocol.spec import CODEC
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home
 from tests.net.test_history import fill
-from tests.protocol.parts import certify, make_run, next_commit
-from tests.protocol.test_growth import later
+from tests.protocol.parts import make_run
 
 
 def contents(folder):
@@ -41,19 +37,13 @@ def test_a_folder_with_other_files_becomes_a_home_and_stays_one_without_its_mark
         home.save("spec", make_run(codec=2).signed)
     marker.unlink()
     with home.locked():
-        assert (marker.read_text(), (tmp_path / "join.txt").read_text()) == ("2\n", "a code")
+        assert (marker.read_text(), (tmp_path / "join.txt").read_text()) == (f"{CODEC}\n", "a code")
 
 
-def test_the_marker_rises_only_for_what_an_older_release_cannot_read(tmp_path):
-    def marker_after(folder, *records):
-        with (home := Home(tmp_path / folder)).locked():
-            for record in records:
-                home.save("record", record)
-        return (home.path / "pulse-swarm-home").read_text()
-
-    assert marker_after("old", make_run(codec=1).signed, later(Votes)()) == "1\n"
-    assert marker_after("old", later(Votes)(extra=1), Votes()) == "2\n"
-    assert marker_after("new", make_run(codec=2).signed) == "2\n"
+def test_opening_an_older_home_shuts_out_the_releases_that_could_spoil_it(tmp_path):
+    (marker := tmp_path / "pulse-swarm-home").write_text("1\n")
+    with Home(tmp_path).locked():
+        assert marker.read_text() == f"{CODEC}\n"
 
 
 @pytest.fixture
@@ -70,35 +60,15 @@ def edit(log, table, row, change):
         db.execute(f"UPDATE {table} SET data = ? WHERE rowid = ?", (change(data), row))
 
 
-def assert_says_upgrade(log):
-    before = contents(log.parent)
-    with pytest.raises(NewerFormat, match=r"log\.sqlite .* upgrade"):
-        History(log, make_run())
-    assert contents(log.parent) == before
-
-
-@pytest.mark.parametrize(
-    ("table", "row", "inside"),
-    [("certificates", 2, None), ("certificates", 2, "commit"), ("seal", 0, None), ("seal", 0, "version")],
-)
-def test_an_unknown_field_in_the_log_changes_nothing(log, table, row, inside):
-    def add_field(data):
-        frame = msgpack.unpackb(data)
-        frame[2].get(inside, frame[2])["later"] = 1
-        return msgpack.packb(frame)
-
-    edit(log, table, row, add_field)
-    assert_says_upgrade(log)
-
-
-def test_a_commit_that_later_voters_signed_changes_nothing(log):
-    with closing(History(log, make_run())) as history:
-        commit = later(Commit)(**dict(next_commit(history.chain, "x")), extra=1)
-        frame = msgpack.unpackb(certify(history.chain, commit).encode())
-    frame[2]["commit"] = msgpack.unpackb(commit.encode())[2]
-    with closing(sqlite3.connect(log, isolation_level=None)) as db:
-        db.execute("INSERT INTO certificates VALUES (11, ?)", (msgpack.packb(frame),))
-    assert_says_upgrade(log)
+def test_the_home_of_a_later_release_is_refused_and_left_as_it_is(log):
+    home = Home(log.parent)
+    (home.path / "pulse-swarm-home").write_text(f"{CODEC + 1}\n")
+    before = contents(home.path)
+    with pytest.raises(PulseError, match="upgrade"):
+        home.run()
+    with pytest.raises(PulseError, match="upgrade"), home.locked():
+        pass
+    assert contents(home.path) == before
 
 
 @pytest.mark.parametrize("name", [b"entries", b"ballot", b"commit", b"size", b"signatures"])

@@ -79,7 +79,7 @@ class Desk:
         async def call(peer, meet, *_):
             self.told.append((peer, meet.presence.signer))
 
-        mesh = SimpleNamespace(is_hub=self.chain.voters.__contains__)
+        mesh = SimpleNamespace(is_server=self.chain.voters.__contains__)
         server = SimpleNamespace(route=lambda *_, **__: None)
         self._introducer = Introducer(server, SimpleNamespace(call=call), mesh, roster, [])
         self._names = {key(name).id: name for name in presences}

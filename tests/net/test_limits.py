@@ -10,14 +10,15 @@ import pytest_asyncio
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net import limits
-from pulse_swarm.net.averager import SparseAverager
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.transport import server
+from pulse_swarm.net.transport import router
 from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.rpc import PROTOCOL, Client, PeerFailure, Refused, Traffic
+from pulse_swarm.node.averager import SparseAverager
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.presence import Offer, SignedOffer
 from pulse_swarm.protocol.requests import (
+    PROTOCOL_NUMBER,
     Chunk,
     GetChunk,
     GetLog,
@@ -41,7 +42,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 @pytest.fixture(autouse=True)
 def patient_servers(monkeypatch):
     """So that only a refusal can end a stream."""
-    monkeypatch.setattr(server, "IDLE_SECONDS", 600)
+    monkeypatch.setattr(router, "IDLE_SECONDS", 600)
 
 
 @pytest.fixture
@@ -79,7 +80,9 @@ async def strangers(shared_net):
 
 def showing(net, stranger, code, need="inference"):
     shown = code and code.invite.pass_for(net.run.id, stranger.daemon.id)
-    return Client(stranger.daemon.open_stream, Hello(run=net.run.id, shown=shown, need=need))
+    return Client(
+        stranger.daemon.open_stream, Hello(protocol=PROTOCOL_NUMBER, run=net.run.id, shown=shown, need=need)
+    )
 
 
 async def open_stream(net, peer):

@@ -13,7 +13,6 @@ from pulse_swarm.net.transfer.download import Unavailable
 from pulse_swarm.net.transport.rpc import Refused
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding
 from pulse_swarm.protocol.spec import Ref
-from pulse_swarm.protocol.super_seeding import Deal, Dealt
 from pulse_swarm.storage import payloads as store
 from tests.net.swarms import CHUNK, Network, connect, eventually, fetch, payload, put
 
@@ -176,9 +175,9 @@ async def test_chunks_dealt_out_of_reach_come_from_the_bootstrap_after_all(net, 
     monkeypatch.setattr(download, "MAX_GRACE_SECONDS", 0)
     peer, other, _ = cast
     ref = put(net.bootstrap, data := payload(8, seed=8))
-    deal = Deal(have=Have(payload=ref, wanted=b"\xff"), count=5)
-    hands = [await other.client.call(net.bootstrap.identity.id, deal, Dealt) for _ in range(3)]
-    assert [hand.chunks for hand in hands] == [b"\x1f", b"\xe0", b""]
+    deal = Have(payload=ref, wanted=b"\xff", assign=5)
+    hands = [await other.client.call(net.bootstrap.identity.id, deal, Holding) for _ in range(3)]
+    assert [hand.assigned for hand in hands] == [b"\x1f", b"\xe0", b""]
     assert await fetch(peer, ref) == data
 
 
@@ -289,7 +288,7 @@ async def test_max_upload_holds_over_all_downloaders(net, cast):
 async def test_max_disk_refuses_a_download_that_does_not_fit(net, cast):
     peer = await net.add("inference", Options(max_disk=len(DATA) + CHUNK))
     first = put(net.bootstrap, DATA)
-    peer.archive.pins.append(lambda: [first])
+    peer.store.pins.append(lambda: [first])
     await fetch(peer, first)
     with pytest.raises(OSError, match="--max-disk"):
         await fetch(peer, put(net.bootstrap, payload(2)))

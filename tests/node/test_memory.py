@@ -18,6 +18,7 @@ from pulse_swarm.node.memory import (
     place_trainer,
     require_room_to_serve,
 )
+from pulse_swarm.protocol.exchanges import DITHERED, GATED
 
 GB, QWEN = 10**9, 1_543_714_304
 
@@ -46,14 +47,14 @@ def test_the_outer_state_goes_to_the_fastest_place_that_fits(host, gpu, disk, le
         assert place_outer_state(QWEN, room, learner, 12, asked) == expected
 
 
-def qwen(parameters, width, cached, dithered=True):
+def qwen(parameters, width, cached, exchange=DITHERED):
     table = (151_936, width)
     shapes = {
         "model.embed_tokens.weight": table,
         "k_proj.weight": (cached, width),
         "v_proj.weight": (cached, width),
     }
-    return Workload.guess(parameters, dithered).measured(shapes)
+    return Workload.guess(parameters, exchange).measured(shapes)
 
 
 SMALL, MEDIUM, LARGE = (
@@ -73,8 +74,8 @@ SMALL, MEDIUM, LARGE = (
         (MEDIUM, 12, 24, 40, ("disk", "host")),
         (LARGE, 24, 64, 60, ("disk", "host")),
         # The outer state would fit a card of 43 GB, but leave the caches too little.
-        (qwen(QWEN, 1536, 28 * 1024, dithered=False), 43, 64, 0, ("device", "host")),
-        (qwen(QWEN, 1536, 28 * 1024, dithered=False), 80, 64, 0, ("device", "device")),
+        (qwen(QWEN, 1536, 28 * 1024, GATED), 43, 64, 0, ("device", "host")),
+        (qwen(QWEN, 1536, 28 * 1024, GATED), 80, 64, 0, ("device", "device")),
         # So would the master weights on this one, unless the host has no room for them.
         (qwen(QWEN, 1536, 28 * 1024), 24, 64, 0, ("split", "host")),
         (qwen(QWEN, 1536, 28 * 1024), 24, 8, 99, ("device", "host")),
@@ -163,7 +164,7 @@ def test_plan_gives_the_least_card(size, card, host):
 
 
 def test_init_names_the_cards():
-    assert cards_that_can_join(4 * GB, dithered=True) == (
+    assert cards_that_can_join(4 * GB, DITHERED) == (
         "A trainer needs a card of 12 GB or more and 45.3 GB of host memory, or 11.0 GB with 34.3 GB of disk. "
         "Supplying rollouts needs a card of 10 GB or more."
     )

@@ -3,19 +3,20 @@
 import json
 from pathlib import Path
 
+from pulse_swarm.net.discovery.mesh import Bootstraps
 from pulse_swarm.protocol import forks, nat, reports, retention
 from pulse_swarm.protocol import requests as r
 from pulse_swarm.protocol.addresses import Address
-from pulse_swarm.protocol.bootstraps import Bootstraps, KnownBootstraps, SignedBootstraps, SwapBootstraps
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.paxos import Accept, Accepted, Outbid, Prepare, Promise, Votes
-from pulse_swarm.protocol.presence import LeftOut, Offer, Presence, Score, SignedOffer, SignedPresence, Work
+from pulse_swarm.protocol.presence import Offer, Presence, SignedOffer, SignedPresence
 from pulse_swarm.protocol.records import Admission, Rollback, Snapshot, TaskChange
+from pulse_swarm.protocol.reports import Score
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
 from pulse_swarm.protocol.sealing import SealVote, Witness
 from pulse_swarm.protocol.spec import Reward, Run, SignedSpec, TaskSpec
-from pulse_swarm.protocol.super_seeding import Deal, Dealt
 from pulse_swarm.protocol.voter import Beat
 from pulse_swarm.protocol.wire import decode
 from tests.protocol import parts
@@ -56,34 +57,48 @@ _presence = Presence(
     offer=_offer,
     version=_version,
     snapshot=_snapshot,
-    reward=0.5,
-    score=Score(round=1, digest=digest("weights"), accuracy=0.25),
-    left_out=(LeftOut(round=1, peer=key("u").id, reason="wrong base"),),
+    inherited=1,
     name="name",
-    work=Work(round=1, steps=8, sent=0.25, milliseconds=(5, 4, 3, 2, 1)),
     reachable=False,
     rollouts=True,
 )
 _samples = (Sample(tokens=(5, 0), logprobs=(-0.5, 0.0)),)
 _rollouts = Rollouts(request=digest("request"), round=1, digest=digest("weights"), samples=_samples)
 _reward = Reward(name="numeric", weight=0.5, pattern="= (.*)", tolerance=0.01)
-_figures = r.RoundFigures(
-    round=1, trainers=2, reward=0.5, sent=0.25, milliseconds=(5, 4, 3, 2, 1), accuracy=1.0
-)
 CERTIFICATE = parts.certify(_chain, _commit)
 SEAL = parts.seal(_chain, _version)
 PRESENCE = SignedPresence.by(key("t"), RUN.id, _presence)
-_bootstraps = SignedBootstraps.by(key("owner"), RUN.id, Bootstraps(number=1, peers=ids("AB")))
+_bootstraps = Signed[Bootstraps].by(key("owner"), RUN.id, Bootstraps(number=1, peers=ids("AB")))
 _endpoint = nat.Endpoint(host="203.0.113.7", port=4001)
 _links = nat.LinkState(links=ids("u"), nat="stable", direct_bytes=2, bootstrap_bytes=1)
 _meet = nat.Meet(presence=PRESENCE, endpoints=(_endpoint,))
-_learning = reports.RoundLearning(
-    round=1, trainers=2, rewards=(("exact", 0.5),), **dict.fromkeys(reports.LEARNING_FIGURES, 0.25)
+_metrics = reports.RoundMetrics(
+    round=1,
+    trainers=2,
+    reward=0.5,
+    sent=0.25,
+    milliseconds=(5, 4, 3, 2, 1),
+    accuracy=1.0,
+    rewards=(("exact", 0.5),),
+    **dict.fromkeys(reports.LEARNING_METRICS, 0.25),
 )
+_score = Score(round=1, digest=digest("weights"), accuracy=0.25)
 _excerpt = reports.Excerpt(prompt="2+2?", completion="5", answer="4", reward=0.0, cut_off=True)
 _verdict = reports.Verdict(peer=key("t").id, left_out="why", clipped=True, empty=True, agreement=-0.5)
 _credit = reports.Credit(
     peer=key("t").id, name="t", steps=8, judged=3, clipped=2, left_out=1, agreement=0.5, marks=("clipped",)
+)
+_record = reports.CreditRecord(
+    credit=_credit, stepped=3, screened=3, compared=2, recent=(reports.Judged(verdict=_verdict, usual=0.25),)
+)
+_left_out = reports.LeftOut(round=1, peer=key("u").id, reason="wrong base")
+_activity = reports.PeerActivity(
+    peer=key("t").id,
+    silent=True,
+    reward=0.5,
+    milliseconds=(5, 4, 3, 2, 1),
+    score=_score,
+    left_out=(_left_out,),
 )
 _keeping = retention.SignedKeeping.by(
     key("owner"), RUN.id, retention.Keeping(number=1, every=5, pinned=(3,), budget=0)
@@ -111,7 +126,7 @@ MESSAGES = {
         SealVote(version=_version, signature=SEAL.signatures[0][1]),
         r.Done(),
         r.Refusal(code="busy", text="too many requests"),
-        r.Hello(run=RUN.id, shown=_shown, need="trainer", spec=True),
+        r.Hello(protocol=r.PROTOCOL_NUMBER, run=RUN.id, shown=_shown, need="trainer", spec=True),
         r.Welcome(clock=1.5e9, spec=RUN.signed),
         r.Heartbeat(presence=PRESENCE, life=2**61),
         r.Head(round=1, sealed=1, due=-0.5, paused="paused", trouble="trouble", candidates=ids("ABD")),
@@ -119,20 +134,14 @@ MESSAGES = {
         r.LogPage(certificates=(CERTIFICATE,), seal=SEAL, more=False),
         r.GetRoster(),
         r.Roster(peers=(PRESENCE,)),
-        r.GetFigures(after=-1),
-        r.FiguresPage(rounds=(_figures,), more=False),
-        _figures,
         r.DialBack(port=4001),
         r.Dialled(host="203.0.113.7", reached=True),
         r.Amend(amendment=_amendment),
-        r.Have(payload=ref("work"), wanted=b"\x05", hashes=True, insist=True),
-        r.Holding(chunks=b"\x01", hashes=digest("chunk")),
+        r.Have(payload=ref("work"), wanted=b"\x05", hashes=True, insist=True, assign=2),
+        r.Holding(chunks=b"\x01", hashes=digest("chunk"), assigned=b"\x01"),
         r.GetChunk(payload=ref("work"), index=2, insist=True),
         r.Chunk(data=b"bytes"),
-        Deal(have=r.Have(payload=ref("work"), wanted=b"\x05"), count=2),
-        Dealt(holding=r.Holding(chunks=b"\x05"), chunks=b"\x01"),
-        SwapBootstraps(newest=_bootstraps),
-        KnownBootstraps(newest=_bootstraps),
+        _bootstraps,
         nat.FindReflector(family="ip6"),
         nat.FoundReflector(peer=key("u").id, second_port=50000),
         nat.Locate(family="ip4"),
@@ -144,18 +153,21 @@ MESSAGES = {
         nat.Advice(meet=_meet, lost=True),
         nat.GetLinks(),
         nat.LinkTable(peers=((key("t").id, _links),)),
-        reports.TellLearning(learning=_learning, steps=8, excerpts=(_excerpt,)),
-        reports.GetLearning(after=0),
-        reports.LearningPage(rounds=(_learning,), more=False),
+        reports.TrainerReport(metrics=_metrics, steps=8, excerpts=(_excerpt,)),
+        reports.GetMetrics(after=-1),
+        reports.MetricsPage(rounds=(_metrics,), more=False),
+        _metrics,
+        _score,
+        _record,
         reports.GetExcerpts(),
         reports.Excerpts(recent=(reports.HeardExcerpt(round=1, peer=key("t").id, excerpt=_excerpt),)),
-        reports.TellVerdicts(round=1, verdicts=(_verdict,)),
+        reports.VerdictReport(round=1, verdicts=(_verdict,)),
         reports.Standing(marks=("clipped", "left out", "sends nothing", "disagrees")),
         reports.GetCredits(after=key("t").id),
-        reports.CreditPage(credits=(_credit,), more=True),
-        reports.GetSilent(),
-        reports.Silent(peers=ids("tu")),
-        GetRollouts(source=key("u").id, prompt=(1, 70000), nonce=2**61),
+        reports.CreditPage(records=(_record,), more=True),
+        reports.GetActivity(),
+        reports.Activity(peers=(_activity,)),
+        GetRollouts(source=key("u").id, prompt=(1, 70000), nonce=2**61, size=8, tokens=64),
         SignedRollouts.by(key("u"), RUN.id, _rollouts),
         TaskSpec(examples=ref("task"), rewards=(_reward,), max_new_tokens=64),
         Rollback(round=3, digest=digest("weights"), patch=ref("kept")),

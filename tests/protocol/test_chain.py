@@ -198,7 +198,7 @@ def test_a_spec_opens_only_as_signed_and_named():
     with pytest.raises(NewerFormat, match="upgrade"):
         Run.open(SignedSpec.by(key("owner"), changed(run.spec, codec=CODEC + 1)))
     with pytest.raises(NewerFormat, match="upgrade"):
-        Run.open(changed(run.signed, body=pack(run.spec.model_dump() | {"later": 1})))
+        Run.open(changed(run.signed, body=pack(run.spec.model_dump() | {"later": 1, "codec": CODEC + 1})))
 
 
 def test_verifiers_can_be_replaced_but_not_all_revoked():

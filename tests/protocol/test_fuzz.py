@@ -152,7 +152,7 @@ def test_a_join_code_survives_mail_and_stays_out_of_messages():
 def test_later_formats_say_to_upgrade_and_earlier_ones_do_not_exist():
     with pytest.raises(NewerFormat, match="upgrade"):
         decode(msgpack.packb([2, "Done", {}]), requests.Done)
-    with pytest.raises(BadMessage, match="upgrade"):
+    with pytest.raises(BadMessage, match="malformed"):
         decode(msgpack.packb([1, "Done", {"later": 1}]), requests.Done)
     with pytest.raises(NewerFormat, match="upgrade"):
         JoinCode.parse(CODE.encode().replace("pulse1-", "pulse2-"))

@@ -4,19 +4,18 @@ import pytest
 
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.forks import proves_fork
-from pulse_swarm.protocol.presence import Score
 from pulse_swarm.protocol.records import Rollback, TaskChange
+from pulse_swarm.protocol.reports import Score
 from pulse_swarm.protocol.retention import (
     BestScore,
     Keeping,
     Kept,
     KeptVersion,
     SignedKeeping,
-    by_worth,
+    by_priority,
     may_score,
     within,
 )
-from pulse_swarm.protocol.wire import BadMessage
 from tests.protocol.parts import amendment, certify, digest, invite, key, make_run, next_commit, ref
 
 
@@ -52,7 +51,7 @@ def test_a_budget_spreads_what_it_leaves_and_never_costs_the_best_or_a_pin():
     ]
 
     def left(budget):
-        return sorted(version.round for version in within(by_worth(versions, 10), budget))
+        return sorted(version.round for version in within(by_priority(versions, 10), budget))
 
     assert left(0) == left(299) == [7, 33]
     assert left(600) == [7, 20, 33, 40, 60, 80]
@@ -108,11 +107,12 @@ def test_task_changes_hold_from_their_rounds_and_leave_the_rest_alone():
     "change",
     [{"rollback": Rollback(round=0, digest=digest(0), patch=ref(0))}, {"task_change": TaskChange(start=1)}],
 )
-def test_a_run_of_the_first_codec_takes_neither_amendment(change):
-    old, new = Chain(make_run(codec=1)), Chain(make_run())
-    new.check(certify(new, next_commit(new, amendment=amendment(new.run, **change))))
-    with pytest.raises(BadMessage, match="codec"):
-        old.check(certify(old, next_commit(old, amendment=amendment(old.run, **change))))
+def test_a_run_of_the_first_codec_takes_either_amendment(change):
+    chain = Chain(make_run(codec=1))
+    certificate = certify(chain, next_commit(chain, amendment=amendment(chain.run, **change)))
+    chain.check(certificate)
+    chain.extend(certificate.commit)
+    assert chain.rolled_back == 1 or [change.start for change in chain.task_changes] == [2]
 
 
 def test_only_a_majoritys_other_commit_proves_a_fork():

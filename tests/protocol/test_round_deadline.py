@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from pulse_swarm.net.limits import MAX_REQUEST_BYTES
-from pulse_swarm.protocol import proposal as agenda_module
+from pulse_swarm.protocol import proposal as proposal_module
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.invites import Ticket
 from pulse_swarm.protocol.paxos import Accept, Promise
@@ -51,7 +51,7 @@ class Table:
     def __init__(self, names, **settings):
         self.chain = admitting(make_run(**settings), names)
         self.now, self.held = 0, set()
-        self.agenda = Proposal(self.chain, self.held.__contains__, 0)
+        self.proposal = Proposal(self.chain, self.held.__contains__, 0)
         self.names = {key(name).id: name for name in names}
 
     def round(self, limit=5000, **habits):
@@ -61,14 +61,14 @@ class Table:
             for name, habit in habits.items():
                 payload = ref((name, round), habit.size) if second >= habit.offers else None
                 state = "catching up" if second >= habit.excused else habit.state
-                self.agenda.hear(key(name).id, trainer(payload, round, habit.full, state), self.now)
+                self.proposal.hear(key(name).id, trainer(payload, round, habit.full, state), self.now)
                 if second >= habit.offers + habit.upload:
                     self.held.add(payload)
-            self.agenda.observe(self.now)
-            if self.agenda.is_ready(self.now, False):
-                commit = self.agenda.commit(None, None, self.now)
+            self.proposal.observe(self.now)
+            if self.proposal.is_ready(self.now, False):
+                commit = self.proposal.commit(None, None, self.now)
                 self.chain.extend(commit)
-                self.agenda.closing.next_round(self.chain.contributors, self.now)
+                self.proposal.deadline.next_round(self.chain.contributors, self.now)
                 return second, "".join(sorted(self.names[entry.peer] for entry in commit.entries))
             self.now += 1
         return None
@@ -142,7 +142,7 @@ def test_a_claimed_size_buys_little_time():
 @pytest.mark.parametrize(("pace", "outcome"), [(101_000, (317, "ab")), (10_000, (35 + SLACK + 240, "a"))])
 def test_an_upload_that_keeps_arriving_is_waited_for_unless_it_trickles(pace, outcome):
     table, size = Table("ab"), 29_997_000
-    table.agenda.closing.arrived = lambda _: pace * max(0, table.now - 20)
+    table.proposal.deadline.arrived = lambda _: pace * max(0, table.now - 20)
     assert table.round(a=Habit(20, size=size), b=Habit(20, upload=size / pace, size=size)) == outcome
 
 
@@ -185,7 +185,7 @@ def test_only_the_first_round_waits_for_start_trainers():
 
 def test_an_amendment_neither_waits_for_start_trainers_nor_starts_the_run():
     table = Table("ab", start_trainers=2)
-    table.agenda.propose(amendment(table.chain.run, lr=0.5))
+    table.proposal.propose(amendment(table.chain.run, lr=0.5))
     assert table.round(limit=100, a=Habit(1)) == (SLACK + 1, "")
     assert table.chain.lr(3) == 0.5
     assert table.round(limit=100, a=Habit(1)) is None
@@ -195,7 +195,7 @@ def test_after_the_end_only_amendments_commit():
     table = Table("a", rounds=2)
     table.round(a=Habit(1))
     assert table.round(limit=100, a=Habit(1)) is None
-    table.agenda.propose(amendment(table.chain.run, rounds=0))
+    table.proposal.propose(amendment(table.chain.run, rounds=0))
     assert table.round(a=Habit(1)) == (0, "")
     assert table.round(a=Habit(1)) == (1, "a")
 
@@ -203,7 +203,7 @@ def test_after_the_end_only_amendments_commit():
 def test_a_restarted_voter_waits_to_hear_the_last_contributors():
     table = Table("ab")
     table.round(a=Habit(20), b=Habit(20))
-    table.agenda = Proposal(table.chain, table.held.__contains__, table.now)
+    table.proposal = Proposal(table.chain, table.held.__contains__, table.now)
     assert table.round(limit=3, a=Habit(0)) is None
     assert table.round(a=Habit(0), b=Habit(0)) == (0, "ab")
 
@@ -211,7 +211,7 @@ def test_a_restarted_voter_waits_to_hear_the_last_contributors():
 def test_an_oversized_offer_is_not_fetched():
     table = Table("ax")
     table.round(limit=1, a=Habit(0, upload=NEVER), x=Habit(0, size=PARAMETERS + 1))
-    assert [peers for _, peers in table.agenda.wanted()] == [{*ids("a")}]
+    assert [peers for _, peers in table.proposal.wanted()] == [{*ids("a")}]
 
 
 def newcomers(run, names, code):
@@ -238,14 +238,14 @@ def test_a_newcomer_that_offers_and_dies_is_still_admitted_and_counted():
 
 
 def test_a_full_commit_takes_the_earliest(monkeypatch):
-    monkeypatch.setattr(agenda_module, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(proposal_module, "MAX_ENTRIES", 2)
     run, names = make_run(), sorted("abcd", key=digest, reverse=True)
     commit = newcomers(run, names, invite(run)).commit(None, None, 0)
     assert [entry.peer for entry in commit.entries] == [digest(names[1]), digest(names[0])]
 
 
 def test_a_crowd_in_an_open_run_is_bounded_and_keeps_out_no_verifier(monkeypatch):
-    monkeypatch.setattr(agenda_module, "MAX_PEERS", 3)
+    monkeypatch.setattr(proposal_module, "MAX_PEERS", 3)
     chain = Chain(make_run(verifiers="V", open=True))
     chain.extend(next_commit(chain))
     agenda = Proposal(chain, lambda _: True, 0)
@@ -274,12 +274,12 @@ def test_a_version_needs_more_than_half_of_the_contributors():
 
 def test_new_voters_are_seated_only_when_most_hold_the_history():
     table = Table("a")
-    table.agenda.propose(amendment(table.chain.run, voters=ids("DEF")))
-    table.agenda.hear(key("D").id, trainer(state="starting", archived=1), 0)
-    table.agenda.hear(key("E").id, trainer(state="starting"), 0)
+    table.proposal.propose(amendment(table.chain.run, voters=ids("DEF")))
+    table.proposal.hear(key("D").id, trainer(state="starting", archived=1), 0)
+    table.proposal.hear(key("E").id, trainer(state="starting"), 0)
     table.round(a=Habit(1))
     assert table.chain.voters == ids("ABC")
-    table.agenda.hear(key("E").id, trainer(state="starting", archived=2), 1)
+    table.proposal.hear(key("E").id, trainer(state="starting", archived=2), 1)
     table.round(a=Habit(1))
     assert table.chain.voters == ids("DEF")
 
@@ -309,16 +309,16 @@ def test_the_largest_commit_fits_a_request():
 @pytest.mark.parametrize("habit", [Habit(), Habit(1, upload=NEVER)])
 def test_a_trainer_that_delivers_nothing_cannot_hold_up_an_amendment(habit):
     table = Table("x", max_round_seconds=100)
-    table.agenda.propose(amendment(table.chain.run, lr=0.5))
+    table.proposal.propose(amendment(table.chain.run, lr=0.5))
     seconds, counted = table.round(x=habit)
     assert seconds <= 100 + SLACK + 1 and not counted and table.chain.amendments == 1
     table = Table("x")
-    table.agenda.propose(amendment(table.chain.run, revoke=key("x").id))
+    table.proposal.propose(amendment(table.chain.run, revoke=key("x").id))
     assert table.round(x=habit) == (SLACK + 1, "")
 
 
 def test_an_amendment_waits_for_a_working_trainer_but_not_for_a_resting_publisher():
     for exchange, expected in (("pulse", (50, "a")), ("publish", (SLACK + 1, ""))):
         table = Table("a", exchange=exchange)
-        table.agenda.propose(amendment(table.chain.run, lr=0.5))
+        table.proposal.propose(amendment(table.chain.run, lr=0.5))
         assert table.round(a=Habit(50)) == expected

@@ -43,7 +43,7 @@ class Council:
 
     def tell(self, names, presence, holding=(), peer="t"):
         for name in names:
-            self.voters[name].agenda.hear(key(peer).id, presence, self.now)
+            self.voters[name].proposal.hear(key(peer).id, presence, self.now)
             self.stores[name].update(holding)
 
     def offer(self, names, payload="work"):

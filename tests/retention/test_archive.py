@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from pulse_swarm.protocol.presence import Score
 from pulse_swarm.protocol.records import Snapshot
+from pulse_swarm.protocol.reports import Score
 from pulse_swarm.protocol.retention import BestScore, Kept, KeptVersion
 from pulse_swarm.retention.archive import VersionArchive
 from pulse_swarm.storage.history import History
@@ -18,16 +18,15 @@ def start_keeper(home, store, history, role="bootstrap"):
         store=store,
         history=history,
         chain=history.chain,
-        role=role,
-        voting=SimpleNamespace(is_voter=False),
-        server=SimpleNamespace(route=lambda *_: None),
+        is_server=role == "bootstrap",
+        router=SimpleNamespace(route=lambda *_: None),
         roster=SimpleNamespace(listeners=[], present=list),
         transfer=SimpleNamespace(disk=SimpleNamespace(text=None)),
-        archive=SimpleNamespace(wishes=[]),
         spawn=lambda coroutine: coroutine.close(),
     )
-    VersionArchive(swarm).start()
-    store.sweep([ref for wish in swarm.archive.wishes for ref in wish()], -1)
+    store.preferred.clear()
+    VersionArchive(swarm, None).start()
+    store.sweep([ref for wish in swarm.store.preferred for ref in wish()], -1)
 
 
 @pytest.mark.parametrize(("sealed", "stays"), [("weights", True), ("another history", False)])

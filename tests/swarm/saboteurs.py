@@ -13,9 +13,9 @@ from pulse_swarm import sync
 from pulse_swarm.loco.error_buffer import ErrorBuffer
 from pulse_swarm.loco.header import FRAME, Header, raw_size
 from pulse_swarm.loco.replica import Replica
-from pulse_swarm.net.log.replication import topic
 from pulse_swarm.protocol.records import Certificate, Commit, Seal, Version
 from pulse_swarm.protocol.requests import Done
+from pulse_swarm.protocol.spec import topic
 from pulse_swarm.retention import pruning
 from pulse_swarm.rl.grpo import GrpoLearner
 from pulse_swarm.storage.payloads import Store
@@ -132,6 +132,6 @@ def forge_records():
             await swarm.daemon.publish(topic(swarm.run.id, "log"), record.encode())
             for peer in list(swarm.mesh.connected):
                 await swarm.client.attempt(peer, record, Done)
-        swarm.update(version=version)
+        swarm.presence.update(version=version)
         print("forged", patch.result.hex(), flush=True)
         return await exchange(self, offer)

@@ -25,7 +25,10 @@ def take_a_hostile_name():
     from pulse_swarm.telemetry.metrics import Metrics
 
     attach = Metrics.attach
-    Metrics.attach = lambda self, swarm: (attach(self, swarm), swarm.update(name=HOSTILE))
+    Metrics.attach = lambda self, swarm, service: (
+        attach(self, swarm, service),
+        swarm.presence.update(name=HOSTILE),
+    )
 
 
 def get(url, **options):

@@ -5,7 +5,7 @@ import math
 import shutil
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from pulse_swarm.trainer.interfaces import Step
 from pulse_swarm.trainer.stop_record import load_stop_record
 from pulse_swarm.trainer.trainer import Trainer
 from pulse_swarm.verifier.outer_state import OuterState
+from pulse_swarm.verifier.verifier import Verifier
 from tests.loco.rounds import flat, make_weights
 from tests.protocol.parts import amendment, certify, ids, key, seal
 
@@ -85,13 +86,13 @@ class SeededSteps:
 class RecordedMetrics(Metrics):
     def __init__(self):
         super().__init__()
-        self.events = []
+        self.events, self.left_out = [], []
 
     def write(self, event, **figures):
         self.events.append({"event": event, **figures})
 
     def screened(self, round, report):
-        pass
+        self.left_out += [(round, peer, reason) for peer, reason in report.left_out.items()]
 
 
 @dataclass
@@ -105,8 +106,6 @@ class MemoryAverager:
     round: int = -1
     due: float = math.inf
     attests: bool = False
-    left_out: list = field(default_factory=list)
-    pins: list = field(default_factory=list)
 
     def deadline(self, round):
         return 0.0 if self.history.chain.round >= round else self.due
@@ -138,14 +137,8 @@ class MemoryAverager:
     def attest_snapshot(self, snapshot):
         self.snapshot = snapshot
 
-    def report_left_out(self, left_out):
-        self.left_out += left_out
-
     def prefetch(self, commit):
         pass
-
-    def pin(self, payloads):
-        self.pins.append(payloads)
 
     def make_room(self, size):
         pass
@@ -163,8 +156,8 @@ class Peer:
         self.task = None
 
     def _exchange(self):
-        state = OuterState(self.averager, make_weights, CPU, self.metrics)
-        return GatedExchange(self.averager, state, self.steps)
+        state = OuterState(self._swarm.history, self.store, make_weights, CPU)
+        return GatedExchange(self.averager, Verifier(self.averager, state, self.metrics), self.steps)
 
     def start(self, allowed=math.inf):
         self.averager = MemoryAverager(self._swarm, self.store, self._swarm.history)
@@ -173,7 +166,7 @@ class Peer:
         self.metrics = RecordedMetrics()
         self.exchange = self._exchange()
         self.trainer = Trainer(self.averager, self.steps, self.exchange, self.metrics)
-        record = load_stop_record(self.home, self._swarm.chain.run.spec)
+        record = load_stop_record(self.home)
         lifecycle.resume(record, self.home, self.store, self.trainer)
         self.task = asyncio.create_task(self.trainer.run())
         self.task.add_done_callback(lambda _: self._swarm.changed.fire())

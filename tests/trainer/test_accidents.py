@@ -78,10 +78,10 @@ async def test_a_verifier_whose_word_got_no_seal_rebuilds_in_the_empty_round(tmp
         swarm.averager.attests, state, peer = True, swarm.state, swarm.add("a")
         await swarm.round(peer)
         await swarm.commit(peer)
-        right = await state.advance(swarm.averager.announce)
+        right = await swarm.verifier.advance()
         next(iter(state.replica.momentum.values())).view(-1)[0] += 1e-3
         await swarm.commit()
-        again = await state.advance(swarm.averager.announce)
+        again = await swarm.verifier.advance()
         assert (again.round, again.base, again.digest, again.state) == (3, 1, right.digest, right.state)
 
 
@@ -117,7 +117,7 @@ async def test_a_stop_just_after_a_rollback_saves_none_of_the_old_work(tmp_path)
         swarm.roll_back(1, good, swarm)
         await swarm.until(peer.task.done)
         await peer.stop()
-        record = load_stop_record(peer.home, swarm.chain.run.spec)
+        record = load_stop_record(peer.home)
         assert (record.round, record.carried, record.fresh_steps) == (3, 0, 0)
 
 
@@ -138,21 +138,21 @@ async def test_an_amendment_before_the_seal_is_no_dispute(tmp_path, caplog):
         swarm.chain.verifiers += (digest("another"),)
         swarm.averager.attests, peer = True, swarm.add("a")
         await swarm.commit(peer)
-        await swarm.state.advance(swarm.averager.announce)
+        await swarm.verifier.advance()
         swarm.amend(rounds=9)
-        assert (await swarm.state.advance(swarm.averager.announce)).round == 2
+        assert (await swarm.verifier.advance()).round == 2
         assert "rebuilding" not in caplog.text
 
 
 async def test_a_verifier_keeps_its_patch_until_it_is_attested_or_makes_it_again(tmp_path):
     async with DitheredSwarm(tmp_path) as swarm:
         await swarm.commit(swarm.add("a"))
-        version = await swarm.state.advance(swarm.averager.announce)
-        swarm.store.sweep([ref for pin in swarm.averager.pins for ref in pin()], -1)
+        version = await swarm.verifier.advance()
+        swarm.store.sweep([ref for pin in swarm.store.pins for ref in pin()], -1)
         assert swarm.store.holds(version.patch)
         swarm.store.sweep([], -1)
         assert not swarm.store.holds(version.patch)
-        assert await swarm.state.advance(swarm.averager.announce) == version
+        assert await swarm.verifier.advance() == version
         assert swarm.store.verify(version.patch)
 
 
@@ -167,7 +167,7 @@ async def test_a_step_that_is_cut_short_twice_names_its_cause_and_leaves_a_whole
 
         with monkeypatch.context() as patched, pytest.raises(PulseError, match="the disk is full"):
             patched.setattr(replica, "step", cut_short)
-            await swarm.state.advance(swarm.averager.announce)
+            await swarm.verifier.advance()
         assert replica.digest == swarm.chain.run.spec.model.digest
 
 
@@ -184,3 +184,40 @@ async def test_a_contribution_that_is_lost_after_coding_is_made_anew(tmp_path, m
         peer.store.take = fail_once
         await swarm.offers(peer)
         assert peer.steps.taken >= 2 * H and peer.trainer.outbox.carried == H
+
+
+async def test_carried_steps_go_with_the_weights_that_nan_has_spoilt(tmp_path, monkeypatch):
+    monkeypatch.setattr("pulse_swarm.trainer.trainer.RETRY_SECONDS", 0.01)
+    async with DitheredSwarm(tmp_path) as swarm:
+        steady, spoilt = swarm.add("steady"), swarm.add("spoilt", allowed=H)
+        await swarm.offers(spoilt)
+        spoilt.allow(1)
+        await swarm.until(lambda: spoilt.steps.taken == H + 1)
+        next(iter(spoilt.steps.weights.values())).view(-1)[0] = float("nan")
+        await swarm.round(steady)  # which leaves the other's offer out, so that its steps are carried
+        spoilt.allow()
+        await swarm.offers(spoilt)
+        assert spoilt.contributions[2][1] == H and np.isfinite(flat(spoilt.steps.weights)).all()
+
+
+async def test_a_trainer_that_cannot_fetch_the_patch_does_not_say_that_it_is_ready(tmp_path, monkeypatch):
+    monkeypatch.setattr("pulse_swarm.node.follower.RETRY_SECONDS", 0.01)
+    async with DitheredSwarm(tmp_path) as swarm:
+        peer = swarm.add("a")
+        await swarm.round(peer)
+        await swarm.offers(peer)
+        network = peer.exchange._follower._swarm
+        fetch, states = network.fetch_plan, []
+
+        async def unavailable(*_):
+            states.append(network.presence.current.state)
+            swarm.changed.fire()
+            raise PulseError("no peer supplies it")
+
+        network.fetch_plan = unavailable
+        await swarm.round(peer)
+        await swarm.until(lambda: len(states) > 3)
+        assert states[-1] == "catching up"
+        network.fetch_plan = fetch
+        await swarm.offers(peer)
+        assert network.presence.current.state == "ready"

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 from pulse_swarm.loco import MAX_STEPS_FACTOR, DitheredWeights
+from pulse_swarm.net.discovery.presence import OwnPresence
 from pulse_swarm.node.follower import Follower
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.trainer import outbox
 from pulse_swarm.trainer.dithered import DitheredExchange
 from pulse_swarm.verifier.outer_state import OuterState
+from pulse_swarm.verifier.verifier import Verifier
 from tests.loco import plain
 from tests.loco.rounds import flat, make_weights
 from tests.trainer.memory import CPU, LR, H, MemoryAverager, MemorySwarm, Peer, RecordedMetrics
@@ -56,9 +58,8 @@ class Dithered(Peer):
             run=swarm.chain.run,
             store=self.store,
             home=self.home,
-            archive=SimpleNamespace(pins=[], wishes=[]),
             fetch_plan=fetch_plan,
-            update=lambda **_: None,
+            presence=OwnPresence("trainer"),
         )
         follower = Follower(view, SimpleNamespace(weights=make_weights), held, self.metrics)
         return DitheredExchange(self.averager, held, follower, self.steps, self.metrics)
@@ -87,10 +88,11 @@ class DitheredSwarm(MemorySwarm):
         super().__init__(folder, verifiers="W", exchange="dither", **settings)
         self.store = Store(folder / "verifier")
         self.averager = MemoryAverager(self, self.store, self.history)
-        self.state = OuterState(self.averager, make_weights, CPU, RecordedMetrics())
+        self.state = OuterState(self.history, self.store, make_weights, CPU)
+        self.verifier = Verifier(self.averager, self.state, RecordedMetrics())
 
     async def verify(self):
-        self.averager.attest(await self.state.advance(self.averager.announce))
+        self.averager.attest(await self.verifier.advance())
         await self.seal(self)
 
     async def round(self, *peers):

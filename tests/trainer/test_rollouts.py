@@ -30,7 +30,9 @@ def test_a_group_has_the_shape_that_sampling_gives():
 
 async def test_a_bootstrap_can_neither_forge_nor_repeat_an_answer():
     run, source, hub = make_run(), key("source"), key("hub")
-    request, earlier = (GetRollouts(source=source.id, prompt=(1,), nonce=nonce) for nonce in (1, 2))
+    request, earlier = (
+        GetRollouts(source=source.id, prompt=(1,), nonce=nonce, size=2, tokens=1) for nonce in (1, 2)
+    )
     honest = SignedRollouts.by(source, run.id, answer(sample(0), request=request.hash()))
 
     def swarm_that_gets(reply):

@@ -16,7 +16,7 @@ from pulse_peers.monitor.doctor.running import Doctor, Patient
 from pulse_peers.monitor.doctor.verifiers import check_verifiers
 from pulse_swarm.net.discovery.reach import ask_to_dial
 from pulse_swarm.net.options import Options
-from pulse_swarm.net.transport import server
+from pulse_swarm.net.transport import router
 from pulse_swarm.node import memory
 from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from pulse_swarm.protocol.requests import Amend, Head
@@ -43,7 +43,7 @@ async def examine(capsys, code, home, role="bootstrap", port=None, device=None):
 async def test_faults_on_the_way_to_a_run(net, tmp_path, capsys, monkeypatch):
     (good,) = net.code.addresses
     dead = net.dead_address()
-    monkeypatch.setattr(server, "time", SimpleNamespace(time=lambda: time.time() + 3600))
+    monkeypatch.setattr(router, "time", SimpleNamespace(time=lambda: time.time() + 3600))
     code = replace(net.code, addresses=(dead.of(key("gone").id), good.of(key("other").id), good))
     failures, text = await examine(capsys, code, tmp_path, port=dead.port)
     assert f"warn bootstrap {dead} does not answer fix: start the bootstrap" in text
@@ -100,8 +100,8 @@ async def test_a_daemon_that_does_not_run(capsys, monkeypatch):
 @in_the_run
 async def test_a_hub_dials_the_port_that_a_peer_lists(net):
     peer = await net.add(options=Options(announce=(net.dead_address(),)))
-    await eventually(lambda: peer.heartbeats.presence.reachable is not None)
-    assert peer.heartbeats.presence.reachable is False
+    await eventually(lambda: peer.presence.current.reachable is not None)
+    assert peer.presence.current.reachable is False
     with socket.create_server(("127.0.0.1", 0)) as listening:
         dialled = await ask_to_dial(peer.client, net.bootstrap.identity.id, listening.getsockname()[1])
         listening.accept()[0].close()

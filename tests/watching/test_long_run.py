@@ -11,12 +11,12 @@ from playwright.sync_api import expect
 
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.joincode import JoinCode
-from pulse_swarm.protocol.presence import Presence, Score, Work
+from pulse_swarm.protocol.reports import Score
 from pulse_swarm.storage.home import Home
 from tests.protocol.parts import digest, key, make_run
 from tests.swarm.harness import Cluster
 from tests.watching.browser import PAINTED, open_page, photograph
-from tests.watching.hub import Hub
+from tests.watching.server import Server
 from tests.watching.trackers import from_tensorboard
 
 ROUNDS = 600
@@ -48,15 +48,12 @@ def accuracy(round):
     return 0.31 if round == 0 else 0.62
 
 
-def report_round(hub, round, trainers, rng):
+def report_round(server, round, trainers, rng):
     reward, quiet = 1 - 0.7 * math.exp(-round / 120) - rng.random() / 20, round > ROUNDS - 4
-    work = Work(
-        round=round, steps=8, sent=0.01, milliseconds=(9000, 600, 10**7 if round == 560 else 900, 90, 400)
-    )
+    spent = (9000, 600, 10**7 if round == 560 else 900, 90, 400)
     for name in trainers:
-        hub.figures.hear(key(name).id, Presence(sequence=0, role="trainer", reward=reward, work=work))
-        hub.credit.hear_name(key(name).id, NAMES[name])
-        hub.credit.hear_steps(key(name).id, round, 8)
+        server.credit.hear_name(key(name).id, NAMES[name])
+        server.credit.hear_steps(key(name).id, round, 8)
     rewards = (("numeric", 1.0 if quiet else reward), ("<b>format", min(1.0, round / 50)))
     figures = {
         "length": 80 + round / 9,
@@ -64,11 +61,11 @@ def report_round(hub, round, trainers, rng):
         "entropy": 2 * (1 - reward),
         "kl": round / 1e4,
     }
-    hub.hear_learning(
-        "a", round, rewards=rewards, signal=0.0 if quiet else 1 - reward, grad_norm=rng.random(), **figures
-    )
+    figures |= {"signal": 0.0 if quiet else 1 - reward, "grad_norm": rng.random()}
+    for name in trainers:
+        server.hear(name, round, reward=reward, sent=0.01, milliseconds=spent, rewards=rewards, **figures)
     verdicts = {name: {"agreement": 0.2, "clipped": name == "d"} for name in trainers}
-    hub.hear_verdicts("VW", round, **verdicts)
+    server.hear_verdicts("VW", round, **verdicts)
 
 
 @pytest.fixture
@@ -81,21 +78,21 @@ def cluster(tmp_path):
             home.save("spec", run.signed)
         code = JoinCode(run.id, (Address("ip4", *closed.getsockname()).of(key("A").id),), None)
         cluster.join.write_text(code.encode())
-        hub = Hub(cluster.run, run)
+        server = Server(cluster.run, run)
         for round in range(ROUNDS + 1):
             trainers = "ab" + "c" * (round <= 100) + "d" * (round > 550)
             if round:
-                hub.close_round(trainers, 2_000_000)
+                server.close_round(trainers, 2_000_000)
             if round and round not in UNREPORTED:
-                report_round(hub, round, trainers, rng)
+                report_round(server, round, trainers, rng)
             if (round == 0 or round % 10 == 1) and round not in UNSCORED and round < 520:
                 score = Score(
                     round=round, digest=digest("weights" if round else "m"), accuracy=accuracy(round)
                 )
-                hub.figures.hear(key("s").id, Presence(sequence=0, role="inference", score=score))
+                server.book.hear_score(key("s").id, score)
             if round % 20 == 0:
-                hub.figures._write(), hub.learning.write(), hub.credit.write()
-        hub.history.close()
+                server.write()
+        server.history.close()
         yield cluster
 
 

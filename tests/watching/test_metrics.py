@@ -1,117 +1,132 @@
-"""The figures that hubs keep, and the series that a viewer makes of them."""
+"""The metrics that servers keep by round, and the series that a viewer makes of them."""
 
+import sqlite3
+from contextlib import closing
 from statistics import fmean
 
+import msgpack
 import pytest
 
 from pulse_peers.monitor.watching.series import Series
-from pulse_swarm.protocol.presence import Presence, Score, Work
-from pulse_swarm.protocol.requests import GetFigures, RoundFigures
-from pulse_swarm.storage.history import History
+from pulse_swarm.protocol.reports import GetMetrics, RoundMetrics, TrainerReport
+from pulse_swarm.protocol.wire import BadMessage, decode
 from pulse_swarm.telemetry import rounds as module
-from pulse_swarm.telemetry.rounds import RoundMetricsBook
 from tests.protocol import parts
-from tests.protocol.parts import digest, key
-
-
-class Hub:
-    def __init__(self, folder):
-        self.path = folder / "figures.sqlite"
-        self.history = History(folder / "log.sqlite", parts.make_run())
-        self.restart()
-
-    def restart(self):
-        self.figures = RoundMetricsBook(self.path, self.history, lambda: True)
-
-    def close_round(self):
-        chain = self.history.chain
-        self.history.add(
-            parts.certify(chain, parts.next_commit(chain, "t", sealed=chain.seal and chain.sealed))
-        )
-        self.history.add(parts.seal(chain, parts.version(chain.round, chain.round - 1)))
-
-    def hear(self, name, round, reward, sent=0.5, spent=1, role="trainer", steps=1):
-        work = Work(round=round, steps=steps, sent=sent, milliseconds=(spent, 0, 0, 0, 0))
-        self.figures.hear(key(name).id, Presence(sequence=0, role=role, reward=reward, work=work))
-
-    def hear_score(self, name, round, weights, accuracy):
-        score = Score(round=round, digest=digest(weights), accuracy=accuracy)
-        self.figures.hear(key(name).id, Presence(sequence=0, role="inference", score=score))
-
-    async def page(self, after=-1):
-        return await self.figures.answer(b"", GetFigures(after=after))
-
-    async def rewards(self):
-        return [(row.round, row.reward) for row in (await self.page()).rounds]
+from tests.watching.server import Server
 
 
 @pytest.fixture
-def hub(tmp_path):
-    hub = Hub(tmp_path)
-    hub.close_round()
-    yield hub
-    hub.history.close()
+def server(tmp_path):
+    server = Server(tmp_path, parts.make_run("A"))
+    server.close_round()
+    yield server
+    server.history.close()
 
 
-async def test_false_claims_do_not_set_the_figures(hub):
-    hub.hear("a", 1, 0.25, 0.02, 900)
-    hub.hear("b", 1, 0.5, 0.04, 1000)
-    hub.hear("liar", 1, 1e6, 1.0, 2**32 - 1)
-    hub.hear("liar", 1, -1e6)
-    hub.hear("not a trainer", 1, 1e6, role="inference")
-    hub.hear("a", 10**9, 0.5)
-    hub.hear_score("server", 0, "m", 0.25)
-    hub.hear_score("server", 1, "weights", 0.75)
-    hub.hear_score("of other weights", 1, "other", 1.0)
-    assert (await hub.page()).rounds == (
-        RoundFigures(round=0, accuracy=0.25),
-        RoundFigures(
+def rewards(server):
+    return [(row.round, row.reward) for row in server.rounds()]
+
+
+def test_false_claims_do_not_set_the_metrics(server):
+    server.hear("a", 1, reward=0.25, sent=0.02, milliseconds=(900, 0, 0, 0, 0))
+    server.hear("b", 1, reward=0.5, sent=0.04, milliseconds=(1000, 0, 0, 0, 0))
+    server.hear("liar", 1, reward=1e6, sent=1.0, milliseconds=(2**32 - 1, 0, 0, 0, 0), accuracy=1.0)
+    server.hear("liar", 1, reward=-1e6)
+    server.hear("a", 10**9, reward=0.5)
+    server.hear_score("scorer", 0, "m", 0.25)
+    server.hear_score("scorer", 1, "weights", 0.75)
+    server.hear_score("of other weights", 1, "other", 1.0)
+    assert server.rounds() == (
+        RoundMetrics(round=0, accuracy=0.25),
+        RoundMetrics(
             round=1, trainers=3, reward=0.5, sent=0.04, milliseconds=(1000, 0, 0, 0, 0), accuracy=0.75
         ),
     )
 
 
-async def test_a_stale_or_absurd_reward_is_not_counted(hub):
-    hub.hear("a", 1, 1e308)
-    hub.hear("b", 1, 1e308)
-    hub.hear("took no steps", 1, 0.5, steps=0)
-    assert await hub.rewards() == [(1, None)]
+def test_an_absurd_reward_is_refused():
+    with pytest.raises(BadMessage):
+        decode(
+            msgpack.packb([1, "TrainerReport", {"metrics": {"round": 1, "reward": 1e308}, "steps": 1}]),
+            TrainerReport,
+        )
 
 
-async def test_a_claim_waits_for_its_commit_and_outlives_a_restart(hub):
-    hub.hear("a", 2, 0.25)
-    hub.hear("b", 2, 0.75)
-    assert await hub.rewards() == []
-    hub.close_round()
-    assert await hub.rewards() == [(2, 0.5)]
-    hub.restart()
-    hub.hear("a", 2, 0.25)
-    assert await hub.rewards() == [(2, 0.5)]
+def test_a_claim_waits_for_its_commit_and_outlives_a_restart(server):
+    server.hear("a", 2, reward=0.25)
+    server.hear("b", 2, reward=0.75)
+    assert rewards(server) == []
+    server.close_round()
+    assert rewards(server) == [(2, 0.5)]
+    server.restart()
+    server.hear("a", 2, reward=0.25)
+    assert rewards(server) == [(2, 0.5)]
 
 
-async def test_a_late_claim_does_not_replace_an_old_accuracy(hub, monkeypatch):
+def test_a_score_waits_for_its_seal(server):
+    chain = server.chain
+    server.history.add(parts.certify(chain, parts.next_commit(chain, "t", sealed=chain.sealed), "A"))
+    server.hear_score("scorer", 2, "weights", 0.75)
+    assert [row.accuracy for row in server.rounds()] == [None]
+    server.history.add(parts.seal(chain, parts.version(2, 1), "A"))
+    assert [row.accuracy for row in server.rounds()] == [0.75]
+
+
+def test_a_late_claim_does_not_replace_an_old_accuracy(server, monkeypatch):
     monkeypatch.setattr(module, "OPEN_ROUNDS", 1)
-    hub.hear_score("server", 1, "weights", 0.75)
+    server.hear_score("scorer", 1, "weights", 0.75)
     for _ in range(2):
-        hub.close_round()
-    await hub.page()
-    hub.hear_score("latecomer", 1, "weights", 0.0)
-    assert [row.accuracy for row in (await hub.page()).rounds] == [0.75]
+        server.close_round()
+    server.write()
+    server.hear_score("latecomer", 1, "weights", 0.0)
+    assert [row.accuracy for row in server.rounds()] == [0.75]
 
 
-async def test_a_damaged_file_is_started_afresh(hub):
-    hub.path.write_bytes(b"damage" * 1000)
-    hub.hear("a", 1, 0.25)
-    assert await hub.rewards() == [(1, 0.25)]
+def test_another_servers_rounds_fill_the_gaps_and_the_fuller_summary_wins(server):
+    server.close_round()
+    server.hear("a", 1, reward=0.25)
+    server.hear_score("scorer", 1, "weights", 0.75)
+    server.hear("a", 2, reward=0.25)
+    server.write()
+    theirs = [
+        RoundMetrics(round=0, accuracy=0.5),
+        RoundMetrics(round=1, trainers=2, reward=0.5),
+        RoundMetrics(round=2),
+    ]
+    server.book.merge(theirs)
+    assert [(row.reward, row.accuracy) for row in server.rounds()] == [(None, 0.5), (0.5, 0.75), (0.25, None)]
 
 
-async def test_old_rounds_go_and_the_rest_come_in_pages(hub, monkeypatch):
+def test_the_two_tables_of_an_older_home_become_one(server):
+    old = {
+        "figures": ("RoundFigures", {"round": 1, "trainers": 2, "reward": 0.5, "accuracy": 0.75}),
+        "learning": ("RoundLearning", {"round": 1, "trainers": 2, "rewards": [["exact", 0.5]], "kl": 0.125}),
+    }
+    with closing(sqlite3.connect(server.path, isolation_level=None)) as db:
+        for table, message in old.items():
+            db.execute(f"CREATE TABLE {table} (round INTEGER PRIMARY KEY, data BLOB NOT NULL)")
+            db.execute(f"INSERT INTO {table} VALUES (1, ?)", [msgpack.packb([1, *message])])
+    for _ in range(2):
+        server.restart()
+        expected = RoundMetrics(
+            round=1, trainers=2, reward=0.5, accuracy=0.75, rewards=(("exact", 0.5),), kl=0.125
+        )
+        assert server.rounds() == (expected,)
+
+
+def test_a_damaged_file_is_started_afresh(server):
+    server.path.write_bytes(b"damage" * 1000)
+    server.hear("a", 1, reward=0.25)
+    assert rewards(server) == [(1, 0.25)]
+
+
+def test_old_rounds_go_and_the_rest_come_in_pages(server, monkeypatch):
     monkeypatch.setattr(module, "KEPT_ROUNDS", 3)
-    monkeypatch.setattr(module, "MAX_FIGURES", 2)
+    monkeypatch.setattr(module, "MAX_ROWS", 2)
     for round in range(2, 7):
-        hub.close_round()
-        hub.hear("a", round, 0.5)
-    pages = [await hub.page(), await hub.page(5)]
+        server.close_round()
+        server.hear("a", round, reward=0.5)
+    pages = [server.book.page(GetMetrics(after=after)) for after in (-1, 5)]
     assert [([row.round for row in page.rounds], page.more) for page in pages] == [
         ([4, 5], True),
         ([6], False),

@@ -15,46 +15,43 @@ from pulse_peers.monitor.watching.stored import asking_home
 from pulse_peers.organiser.card import about_run
 from pulse_swarm.loco import StepReport
 from pulse_swarm.net.limits import MAX_REQUEST_BYTES
-from pulse_swarm.net.transport.rpc import PeerFailure, Refused
+from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.protocol.identity import peer_name
-from pulse_swarm.protocol.presence import Presence, Score
 from pulse_swarm.protocol.records import MAX_ENTRIES
-from pulse_swarm.protocol.reports import GetLearning, RoundLearning, Standing, TellLearning
-from pulse_swarm.protocol.requests import Refusal
+from pulse_swarm.protocol.reports import PHASES, GetCredits, RoundMetrics, Score, Standing, TrainerReport
 from pulse_swarm.protocol.retention import BestScore
 from pulse_swarm.protocol.wire import decode
-from pulse_swarm.rl.metrics.learning import Learning
 from pulse_swarm.rl.metrics.samples import ScoredCompletion, ScoredGroup
 from pulse_swarm.storage.home import Home
 from pulse_swarm.tasks.task import Example
 from pulse_swarm.telemetry import courier, credit
-from pulse_swarm.telemetry.reports import learning_report, verdict_report
+from pulse_swarm.telemetry.reports import trainer_report, verdict_report
 from tests.protocol.parts import digest, ids, key, make_run
-from tests.watching.hub import Hub
+from tests.watching.server import Server
 
 FINE, CLIPPED = {}, {"clipped": True}
 
 
 @pytest.fixture
-def hub(tmp_path, request):
-    hub = Hub(tmp_path, make_run("A", getattr(request, "param", "")))
-    yield hub
-    hub.history.close()
+def server(tmp_path, request):
+    server = Server(tmp_path, make_run("A", getattr(request, "param", "")))
+    yield server
+    server.history.close()
 
 
-def test_one_false_claim_sets_no_figure_and_one_trainers_signal_counts(hub):
-    hub.hear_learning("a", 1, rewards=(("exact", 0.25),), signal=0.0, entropy=1.0)
-    hub.hear_learning("b", 1, rewards=(("exact", 0.75),), signal=0.75, entropy=2.0)
-    hub.hear_learning("liar", 1, rewards=(("other", 9.0),), signal=0.0, entropy=1e9)
-    hub.hear_learning("liar", 1, entropy=0.0)
-    hub.hear_learning("a", 10**9, entropy=0.0)
-    assert hub.rounds() == ()
-    hub.close_round("ab")
-    expected = (RoundLearning(round=1, trainers=3, rewards=(("exact", 0.5),), signal=0.25, entropy=2.0),)
-    assert hub.rounds() == expected
-    hub.restart()
-    hub.hear_learning("late", 1, entropy=7.0)
-    assert hub.rounds() == expected
+def test_one_false_claim_sets_no_figure_and_one_trainers_signal_counts(server):
+    server.hear("a", 1, rewards=(("exact", 0.25),), signal=0.0, entropy=1.0)
+    server.hear("b", 1, rewards=(("exact", 0.75),), signal=0.75, entropy=2.0)
+    server.hear("liar", 1, rewards=(("other", 9.0),), signal=0.0, entropy=1e9)
+    server.hear("liar", 1, entropy=0.0)
+    server.hear("a", 10**9, entropy=0.0)
+    assert server.rounds() == ()
+    server.close_round("ab")
+    expected = (RoundMetrics(round=1, trainers=3, rewards=(("exact", 0.5),), signal=0.25, entropy=2.0),)
+    assert server.rounds() == expected
+    server.restart()
+    server.hear("late", 1, entropy=7.0)
+    assert server.rounds() == expected
 
 
 def test_any_round_fits_a_report():
@@ -63,8 +60,12 @@ def test_any_round_fits_a_report():
         ScoredCompletion(text, 1, False, reward, {}) for text, reward in [("b", 1), ("a", -1e300), ("c", 0)]
     ]
     groups = [ScoredGroup(example, samples[:1]), ScoredGroup(example, samples)]
-    told = learning_report(3, 8, Learning(rewards={"x" * 500: 1e300}, grad_norm=1e30), groups)
-    assert decode(told.encode(), TellLearning) == told
+    told = trainer_report(
+        {"round": 3, "steps": 8, "sent": 0.5, "contribution_bytes": 9, "reward": 1e308, "grad_norm": 1e30}
+        | {"rewards": {"x" * 500: 1e300}, "phase_seconds": dict.fromkeys(PHASES, 1e12)},
+        groups,
+    )
+    assert decode(told.encode(), TrainerReport) == told
     assert [excerpt.completion for excerpt in told.excerpts] == ["So: a", "So: b"]
     assert told.excerpts[0].prompt.startswith("start") and told.excerpts[0].prompt.endswith("end")
     peers = [digest(n) for n in range(MAX_ENTRIES)]
@@ -80,58 +81,74 @@ def test_no_one_is_blamed_for_an_empty_contribution_when_most_are(silent, blamed
     assert {v.peer for v in verdict_report(1, report).verdicts if v.empty} == set(ids(blamed))
 
 
-@pytest.mark.parametrize("hub", ["VWX"], indirect=True)
-def test_only_most_of_the_verifiers_are_believed(hub):
-    hub.hear_verdicts("abV", 1, a=CLIPPED, b=CLIPPED)
-    hub.close_round("ab")
-    assert [each.judged for each in hub.credits("ab")] == [0, 0]
-    hub.hear_verdicts("WX", 1, a={"agreement": 0.5}, b={"left_out": "why"}, unlisted=CLIPPED)
-    hub.close_round("a")
-    hub.hear_verdicts("VWX", 2, a={"agreement": -0.25, "clipped": True})
-    found = [(each.judged, each.clipped, each.left_out, each.agreement) for each in hub.credits("ab")]
+@pytest.mark.parametrize("server", ["VWX"], indirect=True)
+def test_only_most_of_the_verifiers_are_believed(server):
+    server.hear_verdicts("abV", 1, a=CLIPPED, b=CLIPPED)
+    server.close_round("ab")
+    assert [each.judged for each in server.credits("ab")] == [0, 0]
+    server.hear_verdicts("WX", 1, a={"agreement": 0.5}, b={"left_out": "why"}, unlisted=CLIPPED)
+    server.close_round("a")
+    server.hear_verdicts("VWX", 2, a={"agreement": -0.25, "clipped": True})
+    found = [(each.judged, each.clipped, each.left_out, each.agreement) for each in server.credits("ab")]
     assert found == [(2, 1, 0, 0.125), (1, 0, 1, None)]
 
 
-def test_trainers_judge_a_run_without_verifiers_though_most_be_of_the_first_release(hub):
-    hub.close_round("abc")
-    hub.hear_verdicts("a", 1, b=CLIPPED)
-    hub.hear_verdicts(["not", "of", "this", "round"], 1, a=CLIPPED)
-    for _ in range(credit.PATIENCE_ROUNDS):
-        assert [each.clipped for each in hub.credits("abc")] == [0, 0, 0]
-        hub.close_round("abc")
-    assert [each.clipped for each in hub.credits("abc")] == [0, 1, 0]
+def test_most_of_a_rounds_trainers_judge_a_run_without_verifiers(server):
+    server.close_round("abc")
+    server.hear_verdicts("a", 1, b=CLIPPED)
+    server.hear_verdicts(["not", "of", "this", "round"], 1, a=CLIPPED)
+    assert [each.clipped for each in server.credits("abc")] == [0, 0, 0]
+    server.hear_verdicts("c", 1, b=CLIPPED)
+    assert [each.clipped for each in server.credits("abc")] == [0, 1, 0]
 
 
-def test_credit_outlives_its_trainer_and_a_restart_and_nothing_counts_twice(hub):
+def test_a_new_server_adds_what_it_has_heard_to_what_it_copies(server, tmp_path):
+    (tmp_path / "new").mkdir()
+    new = Server(tmp_path / "new", server.chain.run)
+    for round in range(1, 6):
+        for each, hears in ((server, round <= 4), (new, round >= 4)):
+            each.close_round("a")
+            if hears:
+                each.credit.hear_steps(key("a").id, round, 10**round)
+                each.hear_verdicts("a", round, a=CLIPPED)
+    assert new.credits("a")[0].steps == 110_000
+    server.credit.hear_steps(key("a").id, 1, 7)
+    for _ in range(2):
+        new.credit.merge(server.credit.page(GetCredits()).records)
+        assert [(each.steps, each.clipped) for each in new.credits("a")] == [(111_110, 5)]
+    new.history.close()
+
+
+def test_credit_outlives_its_trainer_and_a_restart_and_nothing_counts_twice(server):
     def report():
-        hub.hear_verdicts("ab", 1, a=CLIPPED, b=FINE)
+        server.hear_verdicts("ab", 1, a=CLIPPED, b=FINE)
         for name in ("a", "a", "stranger"):
-            hub.credit.hear_name(key(name).id, "Ada")
-            hub.credit.hear_steps(key(name).id, 1, 8)
-        return hub.credits("ab")
+            server.credit.hear_name(key(name).id, "Ada")
+            server.credit.hear_steps(key(name).id, 1, 8)
+        return server.credits("ab")
 
-    hub.close_round("ab")
+    server.close_round("ab")
     first = report()
     assert (first[0].name, first[0].steps, first[0].clipped) == ("Ada", 8, 1)
     assert report() == first
-    hub.restart()
+    server.restart()
     assert report() == first
     for _ in range(40):
-        hub.close_round("b")
-    hub.restart()
-    assert hub.credits("ab") == first
+        server.close_round("b")
+    server.restart()
+    assert server.credits("ab") == first
 
 
 @pytest.mark.parametrize(
     ("fault", "mark", "rounds"),
     [(CLIPPED, "clipped", 3), ({"left_out": "why"}, "left out", 3), ({"empty": True}, "sends nothing", 8)],
 )
-def test_a_fault_that_goes_on_is_marked_until_it_stops(hub, fault, mark, rounds):
+def test_a_fault_that_goes_on_is_marked_until_it_stops(server, fault, mark, rounds):
     marks = []
     for round, verdict in enumerate([fault] * rounds + [FINE] * 10, 1):
-        hub.close_round("ab")
-        hub.hear_verdicts("ab", round, a=verdict, b=FINE)
-        marks.append([each.marks for each in hub.credits("ab")])
+        server.close_round("ab")
+        server.hear_verdicts("ab", round, a=verdict, b=FINE)
+        marks.append([each.marks for each in server.credits("ab")])
     assert marks[rounds - 2 : rounds] == [[(), ()], [(mark,), ()]] and marks[-1] == [(), ()]
 
 
@@ -140,33 +157,35 @@ def test_a_fault_that_goes_on_is_marked_until_it_stops(hub, fault, mark, rounds)
     [(0.03, -0.03, True), (0.03, 0.0, True), (0.0, -0.03, True), (0.03, 0.012, False), (0.002, 0.0, False)],
     ids=["negates", "noise", "cancels another", "slow", "solved"],
 )
-def test_a_trainer_that_keeps_disagreeing_is_marked(hub, others, own, marked):
+def test_a_trainer_that_keeps_disagreeing_is_marked(server, others, own, marked):
     rng = random.Random(0)
     for round in range(1, 21):
-        hub.close_round("abc")
+        server.close_round("abc")
         means = {"a": own, "b": others, "c": others}
-        hub.hear_verdicts("abc", round, **{n: {"agreement": rng.gauss(m, 0.005)} for n, m in means.items()})
-        marks = [each.marks for each in hub.credits("abc")]
+        server.hear_verdicts(
+            "abc", round, **{n: {"agreement": rng.gauss(m, 0.005)} for n, m in means.items()}
+        )
+        marks = [each.marks for each in server.credits("abc")]
         assert not any(marks[1:]) and (not marks[0] or (marked and round >= 10))
     assert marks[0] == ("disagrees",) * marked
 
 
-async def test_a_model_card_shows_a_name_as_text_and_no_later_round(hub, tmp_path):
+async def test_a_model_card_shows_a_name_as_text_and_no_later_round(server, tmp_path):
     async def fail(*_):
         raise PeerFailure("no answer")
 
     name = "![x](http://a.b)|<b>\n*www.a.b*`"
     for names in ("a", "a", "ab"):
-        hub.close_round(names)
+        server.close_round(names)
     for round, weights, accuracy in [(0, "m", 0.25), (1, "weights", 0.5), (3, "weights", 0.75)]:
         score = Score(round=round, digest=digest(weights), accuracy=accuracy)
-        hub.figures.hear(key("s").id, Presence(sequence=0, role="inference", score=score))
-    hub.credit.hear_name(key("a").id, name)
-    hub.figures._write(), hub.credit.write()
-    with asking_home(Home(tmp_path), hub.history) as ask:
-        second, third = [await about_run(hub.history, [fail, ask], round) for round in (2, 3)]
+        server.book.hear_score(key("s").id, score)
+    server.credit.hear_name(key("a").id, name)
+    server.write()
+    with asking_home(Home(tmp_path), server.history) as ask:
+        second, third = [await about_run(server.history, [fail, ask], round) for round in (2, 3)]
         trusted = BestScore(peer=key("t").id, score=score.model_copy(update={"accuracy": 0.625}))
-        assert "accuracy: 0.625;" in await about_run(hub.history, [ask], 3, [trusted])
+        assert "accuracy: 0.625;" in await about_run(server.history, [ask], 3, [trusted])
     assert "accuracy: not known for this round; it was 0.500 at round 1; the base model's is 0.250" in second
     assert "accuracy: 0.750; the base model's is 0.250" in third and "Task: smaller-number" in third
     cells = re.findall("<td.*?>(.*)</td>", MarkdownIt().enable("table").render(second))
@@ -174,17 +193,17 @@ async def test_a_model_card_shows_a_name_as_text_and_no_later_round(hub, tmp_pat
     assert cells == [shown, f"<code>{peer_name(key('a').id)}</code>", "2", "1 to 2"]
 
 
-async def test_a_viewer_gets_every_credit_in_pages(hub, monkeypatch):
+async def test_a_viewer_gets_every_credit_in_pages(server, monkeypatch):
     async def ask(request, _):
-        return hub.credit.page(request)
+        return server.credit.page(request)
 
-    monkeypatch.setattr(credit, "MAX_CREDITS", 2)
+    monkeypatch.setattr(credit, "MAX_ROWS", 2)
     contributors = Contributors()
     for round, names in enumerate(["abc", "cde", "ce", "c"], 1):
-        hub.close_round(names)
-        contributors.count(hub.history.commit(round))
+        server.close_round(names)
+        contributors.count(server.history.commit(round))
         for name in names:
-            hub.credit.hear_name(key(name).id, name)
+            server.credit.hear_name(key(name).id, name)
     await contributors.read(ask)
     rows = contributors.rows({key("e").id})
     keys = ("name", "contributions", "first_round", "last_round", "present", "steps", "clipped")
@@ -195,30 +214,30 @@ async def test_a_viewer_gets_every_credit_in_pages(hub, monkeypatch):
     assert sorted(row["name"] for row in rows) == list("abcde")
 
 
-async def test_a_hub_that_was_away_gets_every_report_and_an_old_one_is_left_alone(monkeypatch):
-    async def call(hub, report, _):
-        asked.append(hub)
-        if hub == b"old":
-            raise Refused(Refusal(code="malformed"))
-        if asked.count(hub) == 1:
+async def test_a_server_that_was_away_gets_every_report_and_a_new_one_the_latest(monkeypatch):
+    async def call(server, report, _):
+        asked.append(server)
+        if server == b"away" and asked.count(server) == 1:
             raise PeerFailure("no answer")
-        got.append(report.after)
+        got[server].append(report)
         return Standing()
 
     monkeypatch.setattr(courier, "RETRY_SECONDS", 0.01)
-    asked, got = [], []
-    mesh = SimpleNamespace(hubs=lambda: [b"old", b"away"], connected={b"old"})
+    asked, got, servers, connected = [], {b"away": [], b"new": []}, [b"away"], []
+    mesh = SimpleNamespace(servers=servers.copy, connected_servers=connected.copy)
     sender = courier.Courier(SimpleNamespace(call=call), mesh, lambda *_: None)
     running = asyncio.create_task(sender.run())
-    for number in range(3):
-        sender.send(GetLearning(after=number))
-    mesh.connected.add(b"away")
-    while len(got) < 3:
+    for number in range(6):
+        sender.send(number)
+    connected.append(b"away")
+    while len(got[b"away"]) < 6:
         await asyncio.sleep(0.01)
-    sender.send(GetLearning(after=3))
+    servers.append(b"new")
+    connected.append(b"new")
+    sender.send(6)
     running.cancel()
     await asyncio.wait([running])
-    assert got == [0, 1, 2, 3] and asked.count(b"old") == 1
+    assert got == {b"away": [0, 1, 2, 3, 4, 5, 6], b"new": [2, 3, 4, 5, 6]}
 
 
 def test_the_first_figure_stays_exact_and_trackers_get_each_once():

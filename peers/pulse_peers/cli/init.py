@@ -46,11 +46,7 @@ def init(
     print(f"Founded run {run.id.hex()[:12]} on {pinned.name} ({pinned.parameters:,} parameters).")
     print(f"Each voter needs about {decimal(disk_needed(run))} of disk; {decimal(free)} is free here.")
     print(f"Kept versions take up to {decimal(Keeping().budget_for(run.spec))} more, while there is room.")
-    if run.spec.codec == 1 and run.spec.settings.exchange != "publish":
-        print(
-            "First-release peers can join, so it cannot roll back or change its task; codec = 2 allows that."
-        )
-    if run.spec.settings.task != EXTERNAL and run.spec.settings.exchange != "publish":
-        print(cards_that_can_join(pinned.parameters, run.spec.is_dithered))
+    if run.spec.settings.task != EXTERNAL and run.spec.exchange.has_outer_step:
+        print(cards_that_can_join(pinned.parameters, run.spec.exchange))
     print(f"Back up {folder / 'owner.key'}: only it can invite to the run or amend it.")
     print(f"Next: pulse-swarm bootstrap {folder}")

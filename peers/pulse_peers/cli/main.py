@@ -37,9 +37,12 @@ def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
+        from pulse_swarm.protocol.requests import PROTOCOL_NUMBER
         from pulse_swarm.protocol.spec import CODEC
 
-        print(f"pulse-swarm {version('pulse-swarm')}, which joins runs up to codec {CODEC}")
+        print(
+            f"pulse-swarm {version('pulse-swarm')}, protocol {PROTOCOL_NUMBER}, which opens files up to codec {CODEC}"
+        )
         raise typer.Exit
 
 

@@ -111,13 +111,15 @@ def amend(
     from pulse_peers.organiser.config import load_config, parse_verifiers, parse_voters
     from pulse_peers.organiser.owner import Owner
     from pulse_peers.organiser.task_change import NewSettings
-    from pulse_swarm.node import process
     from pulse_swarm.protocol.identity import parse_peer
+    from pulse_swarm.protocol.records import MAX_BOOTSTRAPS
 
     if from_round and not config:
         raise PulseError("--from-round says when --config takes effect; give both")
-    logged = end or any(given is not None for given in (voters, verifiers, lr, rounds, rollback, config))
-    if not (logged or bootstraps is not None) or (end and rounds is not None):
+    asked = end or any(
+        given is not None for given in (voters, verifiers, bootstraps, lr, rounds, rollback, config)
+    )
+    if not asked or (end and rounds is not None):
         raise PulseError(
             "say what to change: --voters, --verifiers, --bootstraps, --lr, --rollback, --config, "
             "and either --rounds or --end"
@@ -129,14 +131,24 @@ def amend(
     sealers = parse_verifiers(split_ids(verifiers) or [], own) or None
     seats = None if names is None else parse_voters(names, own)
     settings = NewSettings.read(config, folder / "run.toml", from_round) if config else None
-    if (further := split_ids(bootstraps)) is not None:
-        process.completed(Owner(folder).name_bootstraps(list(map(parse_peer, further))))
-        print("The run has its list of bootstraps.")
-    if logged:
-        last = 1 if end else rounds
-        _amend(
-            folder, voters=seats, verifiers=sealers, lr=lr, rounds=last, back_to=rollback, settings=settings
-        )
+    further = (
+        None
+        if bootstraps is None
+        else tuple(dict.fromkeys([own, *map(parse_peer, split_ids(bootstraps) or [])]))
+    )
+    if further and len(further) > MAX_BOOTSTRAPS:
+        raise PulseError(f"a run has up to {MAX_BOOTSTRAPS - 1} further bootstraps, not {len(further) - 1}")
+    last = 1 if end else rounds
+    _amend(
+        folder,
+        voters=seats,
+        verifiers=sealers,
+        bootstraps=further,
+        lr=lr,
+        rounds=last,
+        back_to=rollback,
+        settings=settings,
+    )
 
 
 def _amend(folder: Path, **changes: Any) -> None:

@@ -22,7 +22,7 @@ def keep(
     pin: Annotated[list[int] | None, typer.Option(min=1, max=2**31, help="Keep this round for good.")] = None,
     unpin: Annotated[list[int] | None, typer.Option(help="Let a pinned round go.")] = None,
     budget: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Disk for kept versions on each hub: 50GB, or 0.")
+        str | None, typer.Option(metavar="SIZE", help="Disk for kept versions on each server: 50GB, or 0.")
     ] = None,
 ) -> None:
     """Choose which old versions the run keeps, and list them."""
@@ -49,6 +49,12 @@ def recover(
     wait: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="At most, for peers with a newer log to come.")
     ] = 30.0,
+    accept_loss: Annotated[
+        bool,
+        typer.Option(
+            "--accept-loss", help="Go on even though something is lost; without this, it says what."
+        ),
+    ] = False,
     *,
     network: "Options",
 ) -> None:
@@ -56,4 +62,4 @@ def recover(
     from pulse_peers.organiser.recovery import recover
     from pulse_swarm.node import process
 
-    print(process.completed(recover(folder, member, wait, network)))
+    print(process.completed(recover(folder, member, wait, accept_loss, network)))

@@ -24,7 +24,6 @@ from pulse_swarm.node.run_task import RunTask, refuse_external
 from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.retention.listing import learn_kept
 from pulse_swarm.storage.catch_up import require_plans
-from pulse_swarm.tasks.task import load_task
 from pulse_swarm.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -118,8 +117,7 @@ async def serve(config: PeerConfig, endpoint: HttpEndpoint, duties: Duties, kind
                 if task and duties.evaluate_every:
                     swarm.spawn(_evaluate(swarm, task, engine, duties.evaluate_every, config.metrics))
                 if duties.rollouts:
-                    spec = swarm.run.spec
-                    Supplier(swarm, engine, (spec.task or load_task(spec.settings.task)).max_new_tokens)
+                    Supplier(swarm, engine)
                 if pinned is None:
                     # In a task, since it may be waiting on the engine, which then has to close first.
                     swarm.spawn(follower.run())

@@ -5,14 +5,14 @@ from collections import Counter
 
 from pulse_peers.inference.interface import Generator, Piece, QueueFullError, Sampling
 from pulse_swarm.errors import PulseError
+from pulse_swarm.net.interfaces import Messaging
 from pulse_swarm.net.limits import MAX_GROUPS, MAX_GROUPS_PER_TRAINER
 from pulse_swarm.net.rollouts import largest_group
-from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.requests import Refusal
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
 
 
-def require_trainer_invite(swarm: Swarm) -> None:
+def require_trainer_invite(swarm: Messaging) -> None:
     if swarm.chain.refusal(swarm.identity.id, swarm.client.hello.shown, "trainer"):
         raise PulseError(
             "rollouts steer training, so --rollouts needs a trainer's join code; ask the organiser for one"
@@ -20,11 +20,11 @@ def require_trainer_invite(swarm: Swarm) -> None:
 
 
 class Supplier:
-    def __init__(self, swarm: Swarm, engine: Generator, max_new_tokens: int) -> None:
-        self._swarm, self._engine, self._max_new_tokens = swarm, engine, max_new_tokens
+    def __init__(self, swarm: Messaging, engine: Generator) -> None:
+        self._swarm, self._engine = swarm, engine
         self._under_way: Counter[bytes] = Counter()
-        swarm.server.route(GetRollouts, self._answer, need="trainer")
-        swarm.update(rollouts=True)
+        swarm.router.route(GetRollouts, self._answer, need="trainer")
+        swarm.presence.update(rollouts=True)
 
     async def _answer(self, peer: bytes, request: GetRollouts) -> SignedRollouts | Refusal:
         swarm = self._swarm
@@ -59,9 +59,9 @@ class Supplier:
 
     async def _generate(self, request: GetRollouts) -> list[list[Piece]]:
         """A group that is larger than the engine's batch is made in parts."""
-        settings, limit = self._swarm.run.spec.settings, request.tokens or self._max_new_tokens
+        settings, limit = self._swarm.run.spec.settings, request.tokens
         at_once, rows = self._engine.batch_size(len(request.prompt) + limit), list[list[Piece]]()
-        while count := min(at_once, (request.size or settings.group_size) - len(rows)):
+        while count := min(at_once, request.size - len(rows)):
             rows += await self._part(request, Sampling(limit, count, settings.temperature))
         return rows
 

@@ -5,30 +5,31 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
-from pulse_peers.monitor.watching.contributors import Ask, Contributors
+from pulse_peers.monitor.watching.contributors import Contributors
 from pulse_peers.monitor.watching.text import line
 from pulse_swarm.net.transport.rpc import PeerFailure
-from pulse_swarm.protocol.requests import MAX_FIGURES, FiguresPage, GetFigures
+from pulse_swarm.protocol.reports import MAX_ROWS, GetMetrics, MetricsPage
 from pulse_swarm.protocol.retention import BestScore
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec
 from pulse_swarm.storage.history import History
+from pulse_swarm.telemetry.reading import Ask
 
 
 async def about_run(
-    history: History, hubs: Iterable[Ask], round: int, trusted: Sequence[BestScore] = ()
+    history: History, servers: Iterable[Ask], round: int, trusted: Sequence[BestScore] = ()
 ) -> str:
-    """Markdown. Names and scores come from the hubs; if none answers, the card does without them.
+    """Markdown. Names and scores come from the servers; if none answers, the card does without them.
 
     Any member may claim a score, so those that are `trusted` come first.
     """
     contributors, scores = Contributors(), dict[int, float]()
     for commit in takewhile(lambda commit: commit.round <= round, history.commits(0)):
         contributors.count(commit)
-    for ask in hubs:
+    for ask in servers:
         with suppress(PeerFailure):
             scores = await _scores(ask, round) | scores
-            if await contributors.read(ask):
-                break
+            await contributors.read(ask)
+            break
     scores |= {
         best.score.round: best.score.accuracy for best in reversed(trusted) if best.score.round <= round
     }
@@ -44,8 +45,8 @@ async def about_run(
 
 async def _scores(ask: Ask, round: int) -> dict[int, float]:
     """Of the base model, and of the rounds that lead up to this one."""
-    pages = [await ask(GetFigures(after=after), FiguresPage) for after in {-1, max(-1, round - MAX_FIGURES)}]
-    figures = [each for page in pages if page for each in page.rounds if each.round <= round]
+    pages = [await ask(GetMetrics(after=after), MetricsPage) for after in {-1, max(-1, round - MAX_ROWS)}]
+    figures = [each for page in pages for each in page.rounds if each.round <= round]
     return {each.round: each.accuracy for each in figures if each.accuracy is not None}
 
 

@@ -15,7 +15,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.models.files import bare_file
 from pulse_swarm.protocol.identity import parse_peer
-from pulse_swarm.protocol.spec import CODEC, EXTERNAL, Reward, Settings
+from pulse_swarm.protocol.spec import EXTERNAL, Reward, Settings
 from pulse_swarm.protocol.wire import Text
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.task import SmallerNumber
@@ -54,12 +54,6 @@ class Config(Settings):
         max_length=16,
         description="Peer ids whose word seals a version. In a dithered run, by default the voters.",
     )
-    codec: int = Field(
-        1,
-        ge=1,
-        le=CODEC,
-        description="The least that peers must know. Rollbacks and task changes need 2, as a dithered run does.",
-    )
     keep_every: int = Field(
         0, ge=0, lt=2**31, description="Keep the weights of every Nth round; 0 means no such rule."
     )
@@ -92,6 +86,7 @@ def read_values(path: Path) -> dict[str, Any]:
         raise PulseError(f"cannot read {path} ({error.strerror}); check the path") from None
     except ValueError as error:
         raise PulseError(f"{path} is not valid TOML: {error}; correct it and save it as UTF-8") from None
+    values.pop("codec", None)  # stored configs have it, and every new run is of the newest
     for table, key in ((values, "model"), (values, "task"), (values.get("data"), "held_out")):
         name = table.get(key) if isinstance(table, dict) else None
         beside = isinstance(name, str) and name not in ("", EXTERNAL) and os.path.exists(path.parent / name)
@@ -150,7 +145,7 @@ def _completed(config: Config) -> Config:
     given = config.model_fields_set
     local = Path(os.path.expanduser(config.model))
     bare, adapter = bare_file(local), is_adapter(local)
-    if bare or adapter or config.exchange == "publish":
+    if bare or adapter or not config.exchange_rules.has_outer_step:
         if "task" in given and config.task != EXTERNAL:
             cause = "a bare weights file" if bare else "an adapter" if adapter else 'exchange = "publish"'
             raise PulseError(
@@ -161,7 +156,7 @@ def _completed(config: Config) -> Config:
         raise PulseError("a bare weights file has no chat template; remove chat_template_kwargs")
     if not {"exchange", "gate_gain"} & given and config.task != EXTERNAL:
         config = config.model_copy(update={"exchange": "dither"})
-    if config.exchange == "dither":
+    if config.exchange_rules.needs_verifiers:
         if config.gate_gain != Config.model_fields["gate_gain"].default:
             raise PulseError(
                 'gate_gain has no effect in a dithered run; remove it, or set exchange = "pulse"'

@@ -4,11 +4,11 @@ import asyncio
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 from pulse_peers.inference.folder import write_export
 from pulse_peers.monitor.watching.stored import asking_home
-from pulse_peers.monitor.watching.view import asking
 from pulse_peers.organiser.card import about_run
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.base_model import BaseModel, fetch_base_model, open_base_model
@@ -23,6 +23,7 @@ from pulse_swarm.storage.home import KEPT, Home
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.storage.readonly import borrowed
 from pulse_swarm.sync.checkpoint import read_checkpoint
+from pulse_swarm.telemetry.reading import Ask
 
 
 def _write(
@@ -82,7 +83,7 @@ async def export_from_swarm(config: PeerConfig, out: Path, round: int | None, be
         choices = require_plans(swarm.history, swarm.store, round)
         base = await fetch_base_model(swarm)
         plan = await swarm.fetch_plan(choices, round)
-        hubs = [asking(swarm, hub) for hub in swarm.mesh.hubs() if hub in swarm.mesh.connected]
+        hubs: list[Ask] = [partial(swarm.client.call, hub) for hub in swarm.mesh.connected_servers()]
         about = await about_run(swarm.history, hubs, round, kept.scores)
         return await compute(
             _write, out, swarm.run, base, swarm.store, plan, round, digest_at(swarm.history, round), about

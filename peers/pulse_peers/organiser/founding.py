@@ -11,10 +11,10 @@ from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER, VERIFIER_BYTES_PER_PARAMETER
-from pulse_swarm.protocol.attesting import PATCH_BYTES_PER_PARAMETER
+from pulse_swarm.protocol.exchanges import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.invites import Invite
 from pulse_swarm.protocol.retention import Keeping, Kept, SignedKeeping
-from pulse_swarm.protocol.spec import Run, RunSpec, SignedSpec
+from pulse_swarm.protocol.spec import CODEC, Run, RunSpec, SignedSpec
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import KEPT, Home, create_key
 from pulse_swarm.storage.payloads import Store
@@ -28,7 +28,7 @@ def found_run(folder: Path, config: Config) -> Run:
         raise PulseError(f"{folder} is not empty; name a new folder for a new run")
     if config.has_data:
         kind_of(config.task)  # a mistyped name fails before the model is fetched
-    if config.exchange == "publish" and (config.verifiers or config.open):
+    if not config.exchange_rules.has_outer_step and (config.verifiers or config.open):
         raise PulseError("no peer can verify a publisher's weights; remove verifiers and open")
     if config.open and not config.verifiers:
         raise PulseError("an open run needs verifiers, or strangers could outvote its trainers; name some")
@@ -67,7 +67,7 @@ def _found(home: Home, config: Config) -> Run:
         largest = max_contribution_size(model.parameters, model.tensors, config.exchange)
     owner = create_key(home.owner_key)
     spec = RunSpec(
-        codec=config.codec,
+        codec=CODEC,
         owner=owner.id,
         model=model,
         settings=settings,
@@ -77,7 +77,7 @@ def _found(home: Home, config: Config) -> Run:
         task=task,
         adapts=adapted,
     )
-    run = Run.open(SignedSpec.by(owner, spec.with_codec_needed()))
+    run = Run.open(SignedSpec.by(owner, spec))
     History(home.log, run).close()
     home.save("invite", Invite.issue(owner, run.id, secrets.token_bytes(16), "trainer", 0))
     if config.keep_every:
@@ -90,5 +90,7 @@ def _found(home: Home, config: Config) -> Run:
 
 
 def disk_needed(run: Run) -> int:
-    each = DISK_BYTES_PER_PARAMETER + (VERIFIER_BYTES_PER_PARAMETER if run.spec.is_dithered else 0)
+    each = DISK_BYTES_PER_PARAMETER + (
+        VERIFIER_BYTES_PER_PARAMETER if run.spec.voters[0] in run.spec.verifiers else 0
+    )
     return each * run.spec.model.parameters + sum(ref.size for ref in run.spec.files)

@@ -1,6 +1,5 @@
 """`invite`, `revoke`, `amend` and `keep`: what the holder of the owner's key does to a run that is under way."""
 
-import asyncio
 import logging
 import re
 import secrets
@@ -9,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pulse_peers.monitor.watching.kept import kept_status
+from pulse_swarm.concurrency import retry
+from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.config import PeerConfig, read_join
-from pulse_swarm.protocol.bootstraps import MAX_BOOTSTRAPS, Bootstraps, SignedBootstraps
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import parse_peer, short_name
 from pulse_swarm.protocol.invites import Grant, Invite
@@ -20,7 +20,7 @@ from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from pulse_swarm.protocol.requests import Amend, Head
 from pulse_swarm.protocol.retention import MAX_PINS, Keeping, SignedKeeping
 from pulse_swarm.storage.catch_up import require_plans
-from pulse_swarm.storage.home import Home, read_key
+from pulse_swarm.storage.home import PRIVATE, Home, read_key
 
 if TYPE_CHECKING:
     from pulse_peers.organiser.task_change import NewSettings
@@ -53,31 +53,16 @@ class Owner:
             raise PulseError("that join code is not an invite to this run; give one that is, or a peer id")
         return code.invite.ticket.key
 
-    async def name_bootstraps(self, further: list[bytes]) -> bool:
-        """The list replaces any earlier one, and always has the run folder's own bootstrap."""
-        peers = tuple(dict.fromkeys([self.home.identity().id, *further]))
-        if len(peers) > MAX_BOOTSTRAPS:
-            raise PulseError(f"a run has up to {MAX_BOOTSTRAPS - 1} further bootstraps, not {len(peers) - 1}")
-        async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
-            await swarm.require_sync()
-            named, hubs = swarm.mesh.named, swarm.mesh.connected.intersection(swarm.mesh.hubs())
-            await asyncio.gather(*(named.swap(swarm.client, hub) for hub in hubs))
-            body = Bootstraps(number=named.number + 1, peers=peers)
-            named.take(SignedBootstraps.by(self._key, swarm.run.id, body))
-            if not any(await asyncio.gather(*(named.swap(swarm.client, hub) for hub in hubs))):
-                raise PulseError("no bootstrap or voter took the list; upgrade them, and try again")
-        return True
-
     async def keep(
         self, every: int | None, pin: list[int], unpin: list[int], budget: int | None
     ) -> dict[str, Any]:
         """Change the rules that are given. Returns what `status` says of the kept versions."""
-        from pulse_swarm.retention.listing import ask_hubs
+        from pulse_swarm.retention.listing import ask_servers
 
         async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
             await swarm.require_sync()
-            if (kept := await ask_hubs(swarm)) is None:
-                raise PulseError("no bootstrap or voter of this run keeps versions; upgrade them")
+            if (kept := await ask_servers(swarm)) is None:
+                raise PulseError("no bootstrap or voter of this run answers; try again")
             swarm.history.note_kept(kept.versions)
             old = kept.rules
             if stray := set(unpin).difference(old.pinned):
@@ -95,7 +80,7 @@ class Owner:
             )
             if rules != old:
                 rules = rules.model_copy(update={"number": old.number + 1})
-                kept = await ask_hubs(swarm, SignedKeeping.by(self._key, swarm.run.id, rules))
+                kept = await ask_servers(swarm, SignedKeeping.by(self._key, swarm.run.id, rules))
                 if kept is None or kept.rules != rules:
                     raise PulseError("no bootstrap or voter took the rules; try again")
             return kept_status(swarm.chain, kept)
@@ -106,8 +91,8 @@ class Owner:
         """Submit until a commit carries the amendment, and return that commit's round."""
         async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
             await swarm.require_sync()
-            chain, start = swarm.chain, swarm.chain.round
-            if changes.get("voters") and chain.run.spec.is_dithered and {*chain.verifiers} == {*chain.voters}:
+            chain = swarm.chain
+            if changes.get("voters") and {*chain.verifiers} == {*chain.voters}:
                 # Or the run would stop when the old voters do.
                 changes["verifiers"] = changes.get("verifiers") or changes["voters"]
                 log.info("the old voters were also the verifiers, so that duty moves too")
@@ -122,21 +107,48 @@ class Owner:
                 else ""
             )
             log.info("waiting for the next commit%s", waiting)
-            sent: list[SignedAmendment] = []
-            while True:
-                for commit in swarm.history.commits(start):
-                    if commit.amendment in sent:
-                        await _await_handover(swarm, commit.round)
-                        if chain.ended and (back_to is not None or settings):
-                            log.info("the run has ended; `pulse-swarm amend --rounds` opens it again")
-                        return commit.round
-                start = chain.round
-                amendment = Amendment(number=chain.amendments + 1, **changes)
-                sent.append(signed := SignedAmendment.by(self._key, swarm.run.id, amendment))
-                for voter in swarm.mesh.connected.intersection(chain.voters):
-                    await swarm.client.attempt(voter, Amend(amendment=signed), Head)
-                await asyncio.sleep(0.5)
-                await swarm.sync(1)
+            round = await self._submit(swarm, changes)
+            if changes.get("voters"):
+                await self._hand_over(swarm)
+            if chain.ended and (back_to is not None or settings):
+                log.info("the run has ended; `pulse-swarm amend --rounds` opens it again")
+            return round
+
+    async def _submit(self, swarm: "Swarm", changes: dict[str, Any]) -> int:
+        """Another amendment may take our number first, so each attempt signs the next one that is free."""
+        chain, start, sent = swarm.chain, swarm.chain.round, set[SignedAmendment]()
+
+        async def attempt() -> int:
+            await swarm.sync(1)
+            if carried := [
+                commit.round for commit in swarm.history.commits(start) if commit.amendment in sent
+            ]:
+                return carried[0]
+            signed = SignedAmendment.by(
+                self._key, swarm.run.id, Amendment(number=chain.amendments + 1, **changes)
+            )
+            sent.add(signed)
+            for voter in swarm.mesh.connected.intersection(chain.voters):
+                await swarm.client.attempt(voter, Amend(amendment=signed), Head)
+            return 0
+
+        return await retry(attempt, until=bool, seconds=0.5)
+
+    async def _hand_over(self, swarm: "Swarm") -> None:
+        """Wait until the old voters can be switched off, and point the run folder's join code at the new ones."""
+        log.info(
+            "keep the old voters up: the new ones are copying the last rounds, the credit and the kept versions"
+        )
+        await retry(lambda: swarm.sync(1), until=lambda _: swarm.is_handed_over(), seconds=0.5)
+        addresses = tuple(dict.fromkeys([*swarm.mesh.entry_addresses(), *self._code.addresses]))
+        write_atomically(
+            self.home.join_file, f"{replace(self._code, addresses=addresses).encode()}\n".encode(), PRIVATE
+        )
+        log.info(
+            "the old voters can be switched off. Peers that have joined follow by themselves; "
+            "give newcomers %s, or a new invite",
+            self.home.join_file,
+        )
 
 
 async def _with_payloads(
@@ -145,11 +157,6 @@ async def _with_payloads(
     """The changes that bring a file, which the voters then fetch from us."""
     from pulse_peers.organiser.rollback import fetch_rollback
 
-    if swarm.run.spec.codec == 1:
-        raise PulseError(
-            "this run admits peers of the first release, which can follow no rollback or change of task; "
-            "`export` a round, and found a run on it with codec = 2 in its config"
-        )
     changes = {
         "task_change": await settings.pin(swarm) if settings else None,
         "rollback": None if back_to is None else await fetch_rollback(swarm, back_to),
@@ -174,25 +181,11 @@ def _peer_named(swarm: "Swarm", short: str) -> bytes:
 
 def _check(chain: Chain, change: Amendment) -> None:
     """Voters pass over an amendment that cannot hold, and do not say why."""
-    if not chain.run.allows(change):
-        raise PulseError("this run admits older releases, which could not read that change; found a new run")
     if change.revoke in chain.voters:
         raise PulseError("that peer is a voter; replace it first with `pulse-swarm amend --voters`")
     if {change.revoke} == set(chain.verifiers) - chain.revoked:
         raise PulseError("that is the only verifier; replace it first with `pulse-swarm amend --verifiers`")
     if chain.revoked.intersection([*(change.voters or ()), *(change.verifiers or ())]):
         raise PulseError("one of those peers has been revoked; give it a new home, and name the new id")
-    if change.verifiers and chain.run.spec.settings.exchange == "publish":
+    if change.verifiers and not chain.run.spec.exchange.has_outer_step:
         raise PulseError("a publisher's weights cannot be replayed, so its run takes no verifiers")
-
-
-async def _await_handover(swarm: "Swarm", round: int) -> None:
-    chain = swarm.chain
-    if chain.handing_over:
-        log.info("keep the old voters up until the new ones have fetched the last rounds")
-    while chain.handing_over:
-        presences = filter(None, map(swarm.roster.get, chain.voters))
-        if sum((presence.archived or 0) >= round for presence in presences) >= chain.majority:
-            return
-        await asyncio.sleep(0.5)
-        await swarm.sync(1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import shutil
 import time
 from contextlib import ExitStack, closing, suppress
@@ -9,12 +10,14 @@ from pathlib import Path
 
 from pulse_peers.bootstrap_flags import recall, remember
 from pulse_peers.organiser.rollback import make_rollback
+from pulse_swarm.concurrency import retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transfer.download import Unavailable
 from pulse_swarm.node.config import read_join
 from pulse_swarm.node.joining import Listening, join
 from pulse_swarm.node.swarm import Swarm
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.forks import ForkRecord, decide_alone
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.joincode import JoinCode
@@ -32,8 +35,13 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 4.0  # for a payload; the peers that might have it are connected by then
 
 
-async def recover(folder: Path, member: Path | None, seconds: float, options: Options) -> str:
-    """The voter stays halted until the end, so it is safe to stop this and run it again."""
+async def recover(
+    folder: Path, member: Path | None, seconds: float, accept_loss: bool, options: Options
+) -> str:
+    """The voter stays halted until the end, so it is safe to stop this and run it again.
+
+    Without `accept_loss`, it stops before it gives up anything, and says what that would be.
+    """
     home = Home(folder)
     if not (home.exists() and home.key.exists() and home.join_file.exists()):
         raise PulseError(
@@ -48,9 +56,22 @@ async def recover(folder: Path, member: Path | None, seconds: float, options: Op
             _lay_out(home, code, _run_of(member or folder, code), source)
             remember(home, options)
         async with join(code, home, "bootstrap", options) as swarm:
-            reached = await _ask_around(swarm, seconds)
-            outcome = await _restore_payloads(swarm, Store(source.payloads) if source else None)
             record, chain = swarm.forks.record, swarm.chain
+            store = Store(source.payloads) if source else None
+            absent = await _ask_around(swarm, seconds, member)
+            # After a fork, what absent peers hold is of the history that the organiser is giving up.
+            losses = [_unheard(absent, chain)] if absent and not record.other else []
+            outcome, fallback = await _restore_payloads(swarm, store)
+            losses += _rolled_back(chain, fallback[0]) if fallback else []
+            if losses and not accept_loss:
+                raise PulseError(
+                    f"nothing is given up yet, since going on would lose {'; and '.join(losses)}. "
+                    "Start any peer that may have more and run this again, with a longer --wait if need be; "
+                    "or add --accept-loss"
+                )
+            if fallback:
+                await _roll_back(swarm, *fallback)
+            record, reached = swarm.forks.record, len(swarm.mesh.members())
             await swarm.stop()
             if len(chain.voters) == 1:  # its votes bind nothing until they are in the log
                 home.save("votes", Votes(round=chain.round + 1))  # which shows up a log that loses its end
@@ -58,7 +79,10 @@ async def recover(folder: Path, member: Path | None, seconds: float, options: Op
             home.save(FORK, ForkRecord(excused=max(record.excused, record.other)))
     if record.other:
         outcome += " Peers that hold the other history stop and say so; started again, they follow this one."
-    return f"Recovered the run at round {chain.round}. {outcome}\n{reached}\nNext: pulse-swarm bootstrap {folder}"
+    return (
+        f"Recovered the run at round {chain.round}. {outcome}\n"
+        f"Peers reached: {reached}.\nNext: pulse-swarm bootstrap {folder}"
+    )
 
 
 def _run_of(folder: Path, code: JoinCode) -> Run:
@@ -105,29 +129,51 @@ def _lay_out(home: Home, code: JoinCode, run: Run, source: Home | None) -> None:
         home.save("port", Listening(port=own[0].port))
 
 
-async def _ask_around(swarm: Swarm, seconds: float) -> str:
-    """Peers behind NAT cannot be dialled, so this waits at the voter's address until the last trainers have come."""
+async def _ask_around(swarm: Swarm, seconds: float, member: Path | None) -> list[bytes]:
+    """Take any later rounds from the peers that connect, and return those of the last trainers that did not.
+
+    Peers behind NAT cannot be dialled, so this waits for them at the voter's address.
+    """
     chain, deadline = swarm.chain, time.monotonic() + seconds
+    read = {swarm.identity.id}  # peers whose whole log we have seen
+    if member and os.access(Home(member).key, os.R_OK):
+        read.add(Home(member).identity().id)
+
+    async def attempt() -> list[bytes]:
+        for peer in swarm.mesh.members():
+            if await swarm.replication.pull(peer):
+                read.add(peer)
+        commits = map(swarm.history.commit, range(chain.round, 0, -1))
+        last = next((commit.entries for commit in commits if commit.entries), ())
+        return sorted({entry.peer for entry in last} - read - chain.revoked)
+
+    def is_over(absent: list[bytes]) -> bool:
+        return time.monotonic() >= deadline or bool(swarm.mesh.members() and chain.contributed and not absent)
+
     log.info("the log reaches round %d; waiting up to %g s for peers that know of more", chain.round, seconds)
-    while True:
-        peers = swarm.mesh.members()
-        await asyncio.gather(*map(swarm.replication.pull, peers))
-        absent = sorted(map(short_name, chain.contributors - peers - {swarm.identity.id}))
-        if time.monotonic() >= deadline or (peers and chain.contributors and not absent):
-            break
-        await asyncio.sleep(1)
-    report = f"Peers reached: {len(peers)}."
-    if absent:
-        report += (
-            f" {', '.join(absent[:8])} trained last and did not come; "
-            "if one turns up with later rounds, the voter may stop at a fork."
+    return await retry(attempt, until=is_over)
+
+
+def _unheard(absent: list[bytes], chain: Chain) -> str:
+    names = ", ".join(map(short_name, absent[:8]))
+    return f"any rounds or seals after round {chain.sealed_round} that only absent trainers have ({names})"
+
+
+def _rolled_back(chain: Chain, round: int) -> list[str]:
+    """What is given up by going on from a round's weights, because no peer has the outer state."""
+    losses = ["the outer momentum, which no peer that came has"]
+    if round < chain.sealed_round:
+        losses.append(
+            f"the sealed rounds {round + 1} to {chain.sealed_round}, whose weights none of them can rebuild"
         )
-    return report
+    if chain.sealed_round < chain.round:
+        losses.append(f"the work of round {chain.round}, for which none of them has a seal")
+    return losses
 
 
 async def _gather(swarm: Swarm, source: Store | None, refs: list[Ref]) -> bool:
     """Whether the store now holds them all, from the member's home or from peers."""
-    swarm.archive.pins.append(lambda: refs)
+    swarm.store.pins.append(lambda: refs)
     for ref in refs:
         if source and not swarm.store.holds(ref) and source.holds(ref):
             with suppress(FileNotFoundError), source.path(ref).open("rb") as original:
@@ -142,23 +188,30 @@ async def _gather(swarm: Swarm, source: Store | None, refs: list[Ref]) -> bool:
     return False
 
 
-async def _restore_payloads(swarm: Swarm, source: Store | None) -> str:
+async def _restore_payloads(swarm: Swarm, source: Store | None) -> tuple[str, tuple[int, CatchUpPlan] | None]:
+    """Says how the run can go on, and gives the version to go back to if its outer state cannot be had."""
     chain, history = swarm.chain, swarm.history
     if not await _gather(swarm, source, chain.files):
         raise PulseError(
             "no one has the run's model files or task; give --from a trainer's home, or start one"
         )
     if await _gather(swarm, source, list(essential(history))):
-        return "It has all that rebuilds that round."
-    if swarm.run.spec.codec == 1 or len(chain.voters) > 1 or swarm.run.spec.settings.exchange == "publish":
-        return "Some payloads are missing, so newcomers cannot join until a peer that has them is up."
+        return "It has all that rebuilds that round.", None
+    if len(chain.voters) > 1 or not swarm.run.spec.exchange.has_outer_step:
+        return "Some payloads are missing, so newcomers cannot join until a peer that has them is up.", None
     if not swarm.home.owner_key.exists():
         raise PulseError(f"the outer state is lost, and going on without it needs {swarm.home.owner_key}")
     round, plan = await _newest_version(swarm, source)
-    change = Amendment(number=chain.amendments + 1, rollback=await make_rollback(swarm, plan, round))
+    outcome = (
+        f"No peer had the outer state, so it goes on from the weights of round {round}, with no momentum."
+    )
+    return outcome, (round, plan)
+
+
+async def _roll_back(swarm: Swarm, round: int, plan: CatchUpPlan) -> None:
+    change = Amendment(number=swarm.chain.amendments + 1, rollback=await make_rollback(swarm, plan, round))
     signed = SignedAmendment.by(read_key(swarm.home.owner_key), swarm.run.id, change)
-    history.add(decide_alone(swarm.identity, chain, signed))
-    return f"No peer had the outer state, so it goes on from the weights of round {round}, with no momentum."
+    swarm.history.add(decide_alone(swarm.identity, swarm.chain, signed))
 
 
 async def _newest_version(swarm: Swarm, source: Store | None) -> tuple[int, CatchUpPlan]:

@@ -14,7 +14,7 @@ from pulse_swarm.protocol.spec import EXTERNAL, RunSpec, TaskSpec
 from pulse_swarm.tasks.data.sources import kind_of
 
 if TYPE_CHECKING:
-    from pulse_swarm.node.swarm import Swarm
+    from pulse_swarm.net.interfaces import PayloadAccess
 
 BATCH = ("prompts_per_step", "group_size")
 CHANGEABLE = ("task", "data", "rewards", "max_new_tokens", *BATCH)
@@ -50,7 +50,7 @@ class NewSettings:
             kind_of(config.task)  # a mistyped name fails before the run is joined
         return cls(path, config, frozenset(values), start)
 
-    async def pin(self, swarm: "Swarm") -> TaskChange:
+    async def pin(self, swarm: "PayloadAccess") -> TaskChange:
         """The task's file goes into the swarm's store."""
         chain = swarm.chain
         refuse_external(swarm.run.spec, "change that loop instead")
@@ -64,7 +64,7 @@ class NewSettings:
         batch = {key: getattr(self.config, key) for key in self.given.intersection(BATCH)}
         return TaskChange(start=start, name=name, task=task, **batch)
 
-    async def _task(self, swarm: "Swarm", spec: RunSpec) -> tuple[str | None, TaskSpec | None]:
+    async def _task(self, swarm: "PayloadAccess", spec: RunSpec) -> tuple[str | None, TaskSpec | None]:
         from pulse_swarm.node.base_model import fetch_base_model
 
         config, old = self.config, spec.task

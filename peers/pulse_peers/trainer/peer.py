@@ -11,7 +11,7 @@ from pulse_swarm.trainer.stop_record import parked_payloads
 
 async def train(config: PeerConfig, choices: TrainerOptions) -> None:
     async with config.join("trainer") as swarm:
-        swarm.archive.pins.append(lambda: parked_payloads(swarm.home, swarm.run.spec))
+        swarm.store.pins.append(lambda: parked_payloads(swarm.home))
         refuse_publishing(swarm.run.spec, "train")
         refuse_external(swarm.run.spec, "join with the organiser's training script")
         tasks = await RunTask.fetch(swarm)

@@ -19,7 +19,7 @@ def place(
 ) -> Placement:
     """Before there is a `model` folder this goes by the least that so many parameters could need."""
     run = spec.settings
-    work = Workload.guess(spec.model.parameters, spec.is_dithered)
+    work = Workload.guess(spec.model.parameters, spec.exchange)
     work = work.measured(*parameter_shapes(model)) if model else replace(work, embeddings=0, largest=0)
     work = replace(work, rows=run.prompts_per_step * run.group_size, new_tokens=task.max_new_tokens)
     optimizer = choices.optimizer or default_optimizer(device)

@@ -6,13 +6,13 @@ import secrets
 import time
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any
 
 from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.discovery.clock import Clock
 from pulse_swarm.net.discovery.dht import Dht
 from pulse_swarm.net.discovery.mesh import Mesh
+from pulse_swarm.net.discovery.presence import OwnPresence
 from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
 from pulse_swarm.net.log.replication import Replication
@@ -22,9 +22,9 @@ from pulse_swarm.protocol import requests
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.duplicate_peers import DuplicatePeers
 from pulse_swarm.protocol.identity import Identity, short_name
-from pulse_swarm.protocol.presence import Presence, SignedPresence
+from pulse_swarm.protocol.presence import SignedPresence
 from pulse_swarm.protocol.requests import GetRoster, Head, Heartbeat, Refusal
-from pulse_swarm.protocol.round_deadline import CHECK_IN_SECONDS, LIVE_SECONDS
+from pulse_swarm.protocol.round_deadline import HEARTBEAT_SECONDS, LIVE_SECONDS
 
 DISCOVERY_SECONDS = 10.0
 
@@ -46,7 +46,7 @@ class Heartbeats:
     def __init__(
         self,
         identity: Identity,
-        presence: Presence,
+        presence: OwnPresence,
         chain: Chain,
         client: Client,
         mesh: Mesh,
@@ -57,29 +57,21 @@ class Heartbeats:
     ) -> None:
         self._identity, self._chain, self._client, self._mesh = identity, chain, client, mesh
         self._roster, self._replication, self._voting, self._changed = roster, replication, voting, changed
-        self.presence = presence
-        self._updated = Signal()
+        self._presence = presence
         self._heads: dict[bytes, tuple[Head, float]] = {}
         self._denial: str | None = None
         self._life, self._duplicates = secrets.randbits(62), DuplicatePeers()
         self.paused = Notice("the run has resumed")
 
-    def update(self, **fields: Any) -> None:
-        presence = self.presence.model_copy(update=fields)
-        if presence != self.presence and self.presence.state != "leaving":
-            self.presence = presence
-            self._updated.fire()
-
     def signed(self) -> SignedPresence:
-        admitted = self._chain.is_member(self._identity.id, self.presence.need)
+        admitted = self._chain.is_member(self._identity.id, self._presence.current.need)
         fields = {
             "sequence": time.time_ns() // 1000,
             "addresses": tuple(map(str, self._mesh.own_addresses())),
             "shown": None if admitted else self._client.hello.shown,
         }
-        run = self._chain.run
-        presence = self.presence.model_copy(update=fields).for_codec(run.spec.codec)
-        return SignedPresence.by(self._identity, run.id, presence)
+        presence = self._presence.current.model_copy(update=fields)
+        return SignedPresence.by(self._identity, self._chain.run.id, presence)
 
     def heads(self) -> dict[bytes, Head]:
         now = time.monotonic()
@@ -95,7 +87,7 @@ class Heartbeats:
         return min((at + head.due for head, at in heads if head.due is not None), default=float("inf"))
 
     async def run(self) -> None:
-        """Check in with each voter on every change and at intervals. Raises if a voter turns us away."""
+        """Send each voter a heartbeat on every change and at intervals. Raises if a voter turns us away."""
         errands, started = BackgroundTasks(), time.monotonic()
         try:
             while not self._denial:
@@ -104,7 +96,7 @@ class Heartbeats:
                     errands.start(voter, self._keep_telling, voter)
                 if len(self.heads()) == len(self._chain.voters) or time.monotonic() - started > LIVE_SECONDS:
                     reason = pause_reason(self._chain, self.heads())
-                    if reason and (mismatch := self._client.mismatches.among(self._chain.voters)):
+                    if reason and (mismatch := self._client.mismatch(self._chain.voters)):
                         self.paused.set(f"this peer cannot take part: {mismatch}")
                     else:
                         self.paused.set(reason and f"the run is paused: {reason}")
@@ -118,10 +110,10 @@ class Heartbeats:
             if voter != self._identity.id and voter not in self._mesh.connected:
                 await self._mesh.changed.wait(1)
                 continue
-            told = self.presence
+            told = self._presence.current
             if await self.tell(voter):
-                period = CHECK_IN_SECONDS * (1 if told.role == "trainer" else 2)
-                await self._updated.until(lambda: self.presence is not told, period)  # noqa: B023
+                period = HEARTBEAT_SECONDS * (1 if told.role == "trainer" else 2)
+                await self._presence.changed.until(lambda: self._presence.current is not told, period)  # noqa: B023
             else:
                 await asyncio.sleep(0.5)
 
@@ -137,7 +129,7 @@ class Heartbeats:
             code = error.code if isinstance(error, Refused) else None
             if code == "denied" and self._heard_our_log(voter):
                 self._denial = f"{error}; ask the organiser for a new join code"
-            elif code == "twin":
+            elif code == "duplicate":
                 self._denial = "another peer is running from a copy of this home; name a new --home"
             return False
         self._heads[voter] = (head, time.monotonic())
@@ -148,12 +140,12 @@ class Heartbeats:
     def _heard_our_log(self, voter: bytes) -> bool:
         """A voter that is behind may not know that we were admitted."""
         known = self._heads.get(voter)
-        if not self._chain.is_member(self._identity.id, self.presence.need):
+        if not self._chain.is_member(self._identity.id, self._presence.current.need):
             return True  # gossip keeps our log growing, so it may be far past that voter's last answer
         return known is None or known[0].round + 1 >= self._chain.round
 
     async def leave(self) -> None:
-        self.update(state="leaving")
+        self._presence.update(state="leaving")
         with suppress(TimeoutError):
             async with asyncio.timeout(2):
                 await asyncio.gather(*map(self.tell, self._mesh.connected.intersection(self._chain.voters)))
@@ -161,9 +153,9 @@ class Heartbeats:
     async def answer(self, peer: bytes, request: Heartbeat) -> Head | Refusal:
         if signed := request.presence:
             if signed.signer != peer:
-                return Refusal(code="malformed", text="a peer checks in for itself only")
+                return Refusal(code="malformed", text="a peer sends its own presence only")
             if self._duplicates.is_second(peer, request.life):
-                return Refusal(code="twin")
+                return Refusal(code="duplicate")
             if self._roster.add(signed, firsthand=True):
                 self._voting.hear(peer, signed.body)
                 self._replication.hint(peer, signed.body.round)
@@ -187,16 +179,16 @@ class Heartbeats:
         """Find peers in the DHT, often at first. Ask a peer instead when that shows too little."""
         pause, clock = 0.5, Clock(self._client)
         while True:
-            hubs = [peer for peer in self._mesh.hubs() if peer in self._mesh.connected]
-            if hubs:
-                await clock.compare(hubs[0])
+            servers = self._mesh.connected_servers()
+            if servers:
+                await clock.compare(servers[0])
             own = self.signed()
             self._roster.add(own)
-            found = await dht.exchange(own, hubs, clock.offset)
+            found = await dht.exchange(own, servers, clock.offset)
             for signed in found:
                 self._roster.add(signed)
             whole = {signed.signer for signed in found} >= {*self._chain.voters}
-            if others := (hubs or list(self._mesh.connected)):
+            if others := (servers or list(self._mesh.members())):
                 if not whole:
                     await self.ask_roster(random.choice(others))
                 await self._replication.pull(random.choice(others))

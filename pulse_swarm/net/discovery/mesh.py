@@ -11,16 +11,16 @@ from itertools import islice
 
 from pulse_swarm.concurrency import BackgroundTasks, Signal
 from pulse_swarm.errors import PulseError
-from pulse_swarm.net.discovery.bootstraps import NamedBootstraps
 from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.transfer.links import Link
 from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.protocol.addresses import Address
-from pulse_swarm.protocol.bootstraps import MAX_BOOTSTRAPS
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.joincode import JoinCode
-from pulse_swarm.protocol.wire import Message, Text
+from pulse_swarm.protocol.records import MAX_BOOTSTRAPS
+from pulse_swarm.protocol.wire import Count, Message, PeerId, Text
 from pulse_swarm.storage.home import Home
 
 NEIGHBOURS = 8
@@ -29,6 +29,13 @@ DISTRUST_SECONDS = 60.0
 
 class Remembered(Message):
     addresses: tuple[Text, ...]
+
+
+class Bootstraps(Message):
+    """The owner's list of bootstraps as a home of codec 2 stores it. It holds until the log names any."""
+
+    number: Count
+    peers: tuple[PeerId, ...]
 
 
 @lru_cache(maxsize=4096)  # every member's addresses are looked at each second
@@ -57,7 +64,7 @@ class Mesh:
         self._remembered = home.load("peers", Remembered) or Remembered(addresses=())
         self._entry = list(code.addresses)
         self._known = self._parse(self._remembered.addresses)
-        self.named = NamedBootstraps(home, chain.run)
+        self._stored = home.load("bootstraps", Signed[Bootstraps])
         self.received: Counter[bool] = Counter()  # bytes of payloads, by whether a bootstrap sent them
         self._retry: dict[bytes, tuple[float, float]] = {}  # when to dial again, and the pause before that
         self._distrusted: dict[bytes, float] = {}
@@ -78,32 +85,42 @@ class Mesh:
     def own_addresses(self) -> list[Address]:
         return [address for address in self._daemon.addresses if address.is_loopback == self._loopback][:8]
 
-    def _with_a_say(self) -> list[bytes]:
-        """Whom the owner has put forward: as a voter, in the join code, or in the list of bootstraps.
-        Until there is such a list, the hubs that this home remembers stand in for it."""
-        newest = self.named.newest
-        further = newest.body.peers if newest else [address.peer for address in self._known]
+    def _named_servers(self) -> list[bytes]:
+        """The voters, and the bootstraps that the owner has named in the join code or in an amendment.
+
+        Until there is such an amendment, the servers that this home remembers stand in for it.
+        """
+        further: Iterable[bytes | None] | None = self._chain.bootstraps
+        if further is None:
+            further = self._stored.body.peers if self._stored else [known.peer for known in self._known]
         others = {*(address.peer for address in self._entry), *further}
         bootstraps = sorted(peer for peer in others if peer and peer not in self._chain.revoked)
         return list(dict.fromkeys([*self._chain.voters, *bootstraps[: 2 * MAX_BOOTSTRAPS]]))
 
-    def is_hub(self, peer: bytes) -> bool:
-        return peer in self._with_a_say()
+    def is_server(self, peer: bytes) -> bool:
+        return peer in self._named_servers()
 
     def is_bootstrap(self, peer: bytes) -> bool:
         presence = self._roster.get(peer)
         if presence:
-            return presence.role == "bootstrap" and self.is_hub(peer)
+            return presence.role == "bootstrap" and self.is_server(peer)
         return any(entry.peer == peer for entry in self._entry)
 
-    def hubs(self) -> list[bytes]:
+    def servers(self) -> list[bytes]:
         """The other voters and bootstraps, in the same order on every peer."""
-        return [peer for peer in self._with_a_say() if peer != self._peer]
+        return [peer for peer in self._named_servers() if peer != self._peer]
 
-    def claimants(self) -> list[bytes]:
-        """Peers that call themselves bootstraps without the owner's say. They count as any other member."""
-        claiming = (signed.signer for signed in self._roster.present() if signed.body.role == "bootstrap")
-        return [peer for peer in claiming if not self.is_hub(peer)]
+    def connected_servers(self) -> list[bytes]:
+        return [peer for peer in self.servers() if peer in self.connected]
+
+    def entry_addresses(self) -> list[Address]:
+        """Where a newcomer can reach the other servers, for a join code."""
+        dialable = [
+            peer
+            for peer in self.servers()
+            if self.is_bootstrap(peer) or ((presence := self._roster.get(peer)) and presence.reachable)
+        ]
+        return [address for peer in dialable for address in sorted(self.addresses(peer), key=str)]
 
     def members(self) -> set[bytes]:
         """The connected peers that take part in the run."""
@@ -117,21 +134,21 @@ class Mesh:
         try:
             while True:
                 await self._refresh()
-                hubs = self.hubs()
+                servers = self.servers()
                 others = {signed.signer for signed in self._roster.present() if signed.body.addresses}
-                others -= {self._peer, *hubs}
+                others -= {self._peer, *servers}
                 room = max(0, NEIGHBOURS - len(self.connected & others))
-                for peer in filter(self._is_due, hubs):
+                for peer in filter(self._is_due, servers):
                     self._dials.start(peer, self._dial, peer, 4)
                 for peer in islice(filter(self._is_due, random.sample(list(others), len(others))), room):
                     self._dials.start(peer, self._dial, peer, 120)
-                self._remember(hubs)
+                self._remember(servers)
                 self._retry = {
-                    peer: retry for peer, retry in self._retry.items() if peer in hubs or peer in others
+                    peer: retry for peer, retry in self._retry.items() if peer in servers or peer in others
                 }
                 await asyncio.sleep(1)
         finally:
-            self._remember(self.hubs())
+            self._remember(self.servers())
             await self._dials.close()
 
     def _is_due(self, peer: bytes) -> bool:
@@ -155,8 +172,8 @@ class Mesh:
             self.changed.fire()
 
     async def drop(self, peer: bytes) -> None:
-        """Give up a connection that has gone silent. One to a hub is needed, and TCP looks after it."""
-        if not self.is_hub(peer):
+        """Give up a connection that has gone silent. One to a server is needed, and TCP looks after it."""
+        if not self.is_server(peer):
             self.connected.discard(peer)
             with suppress(PeerFailure):
                 await self._daemon.disconnect(peer)
@@ -171,8 +188,8 @@ class Mesh:
             self._retry.pop(peer, None)
             self.note(peer)
 
-    def _remember(self, hubs: list[bytes]) -> None:
-        known = [address for peer in hubs for address in self.addresses(peer)]
+    def _remember(self, servers: list[bytes]) -> None:
+        known = [address for peer in servers for address in self.addresses(peer)]
         remembered = Remembered(addresses=tuple(sorted(map(str, known))))
         if remembered != self._remembered:
             self._known = known
@@ -185,18 +202,24 @@ class Mesh:
     def donors(self, hints: frozenset[bytes], stuck: bool = False) -> list[bytes]:
         """Connected peers, best first: two that should hold it, two bootstraps, then the rest.
 
-        Trainers of a dithered run do not fetch each other's contributions. A hub fetches them all, and would
-        spend most of its time asking those who have nothing, so it leaves the rest alone unless it is stuck.
+        Where trainers take no outer step, they do not fetch each other's contributions. A server fetches
+        them all, and would spend most of its time asking those who have nothing, so it leaves the rest alone
+        unless it is stuck.
         """
         now = time.monotonic()
         self._distrusted = {peer: until for peer, until in self._distrusted.items() if until > now}
         peers = list(self.connected - self._distrusted.keys())
         random.shuffle(peers)
         hinted = [peer for peer in peers if peer in hints]
-        hubs = [peer for peer in peers if self.is_bootstrap(peer) or peer in self._chain.voters]
-        narrow = hinted and not stuck and self._chain.run.spec.is_dithered and self.is_hub(self._peer)
+        servers = [peer for peer in peers if self.is_bootstrap(peer) or peer in self._chain.voters]
+        narrow = (
+            hinted
+            and not stuck
+            and self._chain.run.spec.exchange.needs_verifiers
+            and self.is_server(self._peer)
+        )
         members = [] if narrow else [peer for peer in peers if self._roster.get(peer)]
-        return list(dict.fromkeys(hinted[:2] + hubs[:2] + hinted[2:4] + members + hinted + hubs))
+        return list(dict.fromkeys(hinted[:2] + servers[:2] + hinted[2:4] + members + hinted + servers))
 
     def is_spared(self, peer: bytes) -> bool:
         return self._sparing and self.is_bootstrap(peer)

@@ -1,4 +1,4 @@
-"""Whether others can dial this peer, found by asking a hub to try."""
+"""Whether others can dial this peer, found by asking a server to try."""
 
 import asyncio
 import random
@@ -15,8 +15,8 @@ RETRY_SECONDS = 5.0
 RECHECK_SECONDS = 600.0
 
 
-async def ask_to_dial(client: Client, hub: bytes, port: int) -> Dialled:
-    return await client.call(hub, DialBack(port=port), Dialled, DIAL_SECONDS + CALL_SECONDS)
+async def ask_to_dial(client: Client, server: bytes, port: int) -> Dialled:
+    return await client.call(server, DialBack(port=port), Dialled, DIAL_SECONDS + CALL_SECONDS)
 
 
 class Reach:
@@ -49,13 +49,11 @@ class Reach:
                     break
 
     async def _check(self, addresses: Sequence[Address]) -> bool | None:
-        def hubs() -> list[bytes]:
-            return list(self._mesh.connected.intersection(self._mesh.hubs()))
-
-        if not await self._mesh.changed.until(hubs, RETRY_SECONDS):
+        servers = self._mesh.connected_servers
+        if not await self._mesh.changed.until(servers, RETRY_SECONDS):
             return None
         try:
-            dialled = await ask_to_dial(self._client, random.choice(hubs()), addresses[0].port)
+            dialled = await ask_to_dial(self._client, random.choice(servers()), addresses[0].port)
         except PeerFailure:
             return None
         # A forwarded port helps no one unless the peer also lists the address that leads to it.

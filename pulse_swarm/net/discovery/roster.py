@@ -20,8 +20,6 @@ class Members:
     def refusal(self, signed: SignedPresence) -> str | None:
         if not signed.holds(self._chain.run.id):
             return "the signature is wrong"
-        if not self._chain.run.allows(signed):  # passed on, it would spoil a whole roster for an older peer
-            return "the presence has fields that this run's codec lacks"
         return self._chain.refusal(signed.signer, signed.body.shown, signed.body.need)
 
     def add(self, signed: SignedPresence, firsthand: bool = False) -> bool:

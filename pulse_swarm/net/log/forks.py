@@ -6,7 +6,7 @@ from contextlib import suppress
 from pulse_swarm.concurrency import BackgroundTasks, Notice
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.log.voting import Voting
-from pulse_swarm.net.transport.rpc import Client, PeerFailure
+from pulse_swarm.net.transport.rpc import Client
 from pulse_swarm.protocol.forks import FORKED, ForkRecord, Ruling, TellFork, is_decided, proves_fork
 from pulse_swarm.protocol.records import Certificate
 from pulse_swarm.protocol.requests import Done, GetLog, LogPage
@@ -85,11 +85,9 @@ class Forks:
             await asyncio.sleep(PAUSE_SECONDS)
 
     async def _ask(self, voter: bytes, theirs: Certificate, ours: Certificate) -> str:
-        with suppress(PeerFailure):
-            await self._client.if_supported(voter, TellFork(certificate=theirs), Ruling)
-            if ruling := await self._client.if_supported(voter, TellFork(certificate=ours), Ruling):
-                return ruling.on
-        return "open"
+        await self._client.attempt(voter, TellFork(certificate=theirs), Ruling)
+        ruling = await self._client.attempt(voter, TellFork(certificate=ours), Ruling)
+        return ruling.on if ruling else "open"
 
     async def run(self) -> None:
         """Ends the peer once the organiser has given up its history, since all its state is of that one."""

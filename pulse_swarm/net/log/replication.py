@@ -11,10 +11,11 @@ from typing import cast
 from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal
 from pulse_swarm.net.limits import GOSSIP_PER_SECOND, MAX_REPLY_BYTES, MAX_REQUEST_BYTES, Rates
 from pulse_swarm.net.transport.daemon import Daemon
-from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure
+from pulse_swarm.net.transport.rpc import Client, PeerFailure
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.records import Certificate, Seal
 from pulse_swarm.protocol.requests import MAX_PAGE, Done, GetLog, Head, Heartbeat, LogPage
+from pulse_swarm.protocol.spec import topic
 from pulse_swarm.protocol.wire import VERSION, BadMessage, Message, decode, pack, unpack
 from pulse_swarm.storage.history import History
 
@@ -23,10 +24,6 @@ log = logging.getLogger(__name__)
 MAX_PULLS = 4
 PROGRESS_SECONDS = 3.0
 GOSSIP_FANOUT = 12  # past this many subscribers, GossipSub forwards at once to only half as many
-
-
-def topic(run: bytes, name: str) -> str:
-    return f"pulse-swarm/1/{run.hex()}/{name}"
 
 
 class StoredLogPage(Message):
@@ -59,7 +56,6 @@ class Replication:
         self._rates = Rates(GOSSIP_PER_SECOND)
         self._background = BackgroundTasks()
         self.disk = Notice("the log can be written again")
-        self._outdated = Notice("")
         self.is_of_a_fork: Callable[[bytes, Certificate], bool] = lambda *_: False
 
     def add(self, record: Certificate | Seal) -> bool:
@@ -75,9 +71,12 @@ class Replication:
 
     def announce(self, record: Certificate | Seal) -> None:
         """Every peer has a connection to every voter, so the one that decides can tell them all."""
-        self._background.start(record.hash(), self._publish, record)
+        # The first commit names the run id as its parent, and a stranger can listen to gossip.
+        private = isinstance(record, Certificate) and record.commit.round == 1
+        if not private:
+            self._background.start(record.hash(), self._publish, record)
         members = self._members()
-        if len(members) >= GOSSIP_FANOUT:
+        if private or len(members) >= GOSSIP_FANOUT:
             for peer in members.difference(self._history.chain.voters):
                 self._untold.setdefault(peer, deque(maxlen=2)).append(record)
                 self._telling.start(peer, self._tell, peer)
@@ -142,8 +141,6 @@ class Replication:
                     head = await self._client.attempt(peer, Heartbeat(presence=None), Head)
                     log.info("reading the log: round %d%s", chain.round, f" of {head.round}" if head else "")
                     reported = time.monotonic()
-        except Outdated as error:
-            self._outdated.set(str(error))
         except PeerFailure:
             pass
         except BadMessage as error:

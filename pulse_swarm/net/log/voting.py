@@ -8,8 +8,8 @@ from typing import get_args
 from pulse_swarm.concurrency import BackgroundTasks, Notice
 from pulse_swarm.net.log.replication import Replication
 from pulse_swarm.net.transfer.transfer import Transfer
+from pulse_swarm.net.transport.router import Router
 from pulse_swarm.net.transport.rpc import Client
-from pulse_swarm.net.transport.server import Server
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.paxos import Doubts, Votes
 from pulse_swarm.protocol.presence import Presence
@@ -55,7 +55,7 @@ class Voting:
     def _new_voter(self) -> Voter:
         now = time.monotonic()
         voter = Voter(self._identity, self._chain, self._votes, self._store.holds, random.SystemRandom(), now)
-        voter.agenda.closing.arrived = self._transfer.received
+        voter.proposal.deadline.arrived = self._transfer.received
         voter.halted = self._halted
         return voter
 
@@ -70,17 +70,17 @@ class Voting:
     def is_disabled(self) -> bool:
         return self._voter.disability is not None
 
-    def route(self, server: Server) -> None:
+    def route(self, router: Router) -> None:
         for kind in get_args(VoterMessage):
-            server.route(kind, self._answer)
-        server.route(Amend, self._answer_amend)
+            router.route(kind, self._answer)
+        router.route(Amend, self._answer_amend)
 
     def wake(self) -> None:
         self._due.set()
 
     def hear(self, peer: bytes, presence: Presence) -> None:
         if self.is_voter:
-            self._voter.agenda.hear(peer, presence, time.monotonic())
+            self._voter.proposal.hear(peer, presence, time.monotonic())
             self.wake()
 
     def wanted(self) -> dict[Ref, frozenset[bytes]]:
@@ -88,7 +88,7 @@ class Voting:
         return doubted | self._voter.wanted() if self.is_voter else {}
 
     def wanted_later(self) -> dict[Ref, frozenset[bytes]]:
-        snapshot, freeze = self._voter.agenda.snapshot, self._chain.freeze
+        snapshot, freeze = self._voter.proposal.snapshot, self._chain.freeze
         if self.is_voter and snapshot and freeze:
             return dict.fromkeys((snapshot.anchor, snapshot.state), freeze.attesters)
         return {}
@@ -148,7 +148,7 @@ class Voting:
         return Done()
 
     async def _answer_amend(self, peer: bytes, request: Amend) -> Head:
-        self._voter.agenda.propose(request.amendment, peer)
+        self._voter.proposal.propose(request.amendment, peer)
         return self.head()
 
     def head(self) -> Head:
@@ -156,7 +156,7 @@ class Voting:
         if not self.is_voter:
             return Head(round=chain.round, sealed=chain.sealed_round)
         live = len(self._voter.live_voters(now))
-        paused = self._voter.agenda.lack_of_verifiers(now)
+        paused = self._voter.proposal.lack_of_verifiers(now)
         if live < chain.majority and now - self._started > SILENT_SECONDS:
             paused = f"{live} of {len(chain.voters)} voters can vote, and a round needs {chain.majority}"
         notices = (self._disk, self._replication.disk, self._transfer.disk)
@@ -167,5 +167,5 @@ class Voting:
             paused=paused,
             trouble=self._voter.disability
             or next((notice.text[:400] for notice in notices if notice.text), None),
-            candidates=self._voter.agenda.candidates,
+            candidates=self._voter.proposal.candidates,
         )

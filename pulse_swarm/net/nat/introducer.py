@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pulse_swarm.net.discovery.mesh import Mesh
 from pulse_swarm.net.discovery.roster import FRESH_SECONDS, Members
 from pulse_swarm.net.nat.reflector import Reflector
+from pulse_swarm.net.transport.router import Router
 from pulse_swarm.net.transport.rpc import Client, PeerFailure
-from pulse_swarm.net.transport.server import Server
 from pulse_swarm.protocol import nat
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.presence import Presence, SignedPresence
@@ -54,19 +54,19 @@ class Introducer:
     """With no `udp` addresses it only keeps the reports, for `status`."""
 
     def __init__(
-        self, server: Server, client: Client, mesh: Mesh, roster: Members, udp: Sequence[Address]
+        self, router: Router, client: Client, mesh: Mesh, roster: Members, udp: Sequence[Address]
     ) -> None:
-        self._client, self._roster, self._is_hub = client, roster, mesh.is_hub
+        self._client, self._roster, self._is_server = client, roster, mesh.is_server
         self.reflectors = {
             family: Reflector([address for address in udp if address.family == family])
             for family in ("ip4", "ip6")
         }
         self._seekers: dict[bytes, Seeker] = {}  # the longest silent first
-        server.route(nat.FindReflector, lambda _, request: self.reflectors[request.family].answer_find())
-        server.route(nat.Locate, lambda peer, request: self.reflectors[request.family].answer_locate(peer))
-        server.route(nat.ComparePorts, self.reflectors["ip4"].answer_compare)
-        server.route(nat.ReportLinks, self._answer_report, need="inference")
-        server.route(nat.GetLinks, self._answer_links)
+        router.route(nat.FindReflector, lambda _, request: self.reflectors[request.family].answer_find())
+        router.route(nat.Locate, lambda peer, request: self.reflectors[request.family].answer_locate(peer))
+        router.route(nat.ComparePorts, self.reflectors["ip4"].answer_compare)
+        router.route(nat.ReportLinks, self._answer_report, need="inference")
+        router.route(nat.GetLinks, self._answer_links)
 
     async def _answer_links(self, *_: object) -> nat.LinkTable:
         self._forget()
@@ -101,7 +101,7 @@ class Introducer:
             return None
         present = {signed.signer: signed for signed in self._roster.present()}
         own = present.get(peer)
-        chosen = own and not self._is_hub(peer) and self._choose(own, seeker, present)
+        chosen = own and not self._is_server(peer) and self._choose(own, seeker, present)
         if not (own and chosen):
             return None
         other = self._seekers[chosen.signer]
@@ -136,7 +136,7 @@ class Introducer:
                 and other.report.seeking
                 and len(other.report.state.links) < nat.MAX_LINKS
                 and seeker.tried.get(signed.signer, (0, 0))[0] < now
-                and not self._is_hub(signed.signer)
+                and not self._is_server(signed.signer)
                 and ways_to(other, seeker)
                 and not self._roster.refusal(signed)
             ):

@@ -12,8 +12,8 @@ from pulse_swarm.net.discovery.mesh import Mesh
 from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.nat.locating import Location, locate, own_lans
 from pulse_swarm.net.transport.daemon import Daemon
+from pulse_swarm.net.transport.router import Router
 from pulse_swarm.net.transport.rpc import Client, PeerFailure, Refused
-from pulse_swarm.net.transport.server import Server
 from pulse_swarm.protocol import nat
 from pulse_swarm.protocol.requests import Done, Refusal
 
@@ -47,27 +47,27 @@ class Linker:
         self._daemon, self._client, self._mesh, self._roster = daemon, client, mesh, roster
         self._is_hidden = is_hidden
         self.location: Location | None = None
-        self._hub: bytes | None = None
-        self._passed_over: dict[bytes, float] = {}  # until when; these bootstraps take no reports
+        self._server: bytes | None = None
+        self._passed_over: dict[bytes, float] = {}  # until when; these bootstraps could not locate us
         self._locate_at, self._unlocated = 0.0, 0
         self._seek_at, self._failed_in_a_row = 0.0, 0
         self._punched: set[bytes] = set()
         self._dials = BackgroundTasks()
         self.dialled: Counter[bool] = Counter()  # by whether a link came of it
 
-    def route(self, server: Server) -> None:
-        server.route(nat.Meet, self._answer_meet)
+    def route(self, router: Router) -> None:
+        router.route(nat.Meet, self._answer_meet)
 
     async def run(self) -> None:
         pause = SEEK_SECONDS
         try:
             while True:
-                await self._unlink_hubs()
+                await self._unlink_servers()
                 known = self._situation()
-                if hub := self._choose_hub():
-                    await self._locate(hub)
+                if server := self._choose_server():
+                    await self._locate(server)
                     known = self._situation()
-                    if await self._report(hub):
+                    if await self._report(server):
                         pause = SEEK_SECONDS
                         continue
                 for _ in range(int((pause if self._is_seeking() else REPORT_SECONDS) / TICK_SECONDS)):
@@ -86,16 +86,16 @@ class Linker:
         mesh, now = self._mesh, time.monotonic()
         return [
             peer
-            for peer in mesh.hubs()
+            for peer in mesh.servers()
             if peer in mesh.connected and mesh.is_bootstrap(peer) and self._passed_over.get(peer, 0) < now
         ]
 
-    def _choose_hub(self) -> bytes | None:
+    def _choose_server(self) -> bytes | None:
         """All peers list the bootstraps in the same order, so they meet at the same one."""
-        hub = next(iter(self._bootstraps()), None)
-        if hub and hub != self._hub:
-            self._hub, self.location, self._locate_at = hub, None, 0.0
-        return hub
+        server = next(iter(self._bootstraps()), None)
+        if server and server != self._server:
+            self._server, self.location, self._locate_at = server, None, 0.0
+        return server
 
     def _is_located(self) -> bool:
         reflectors = self.location.reflectors if self.location else None
@@ -104,16 +104,18 @@ class Linker:
     def _is_seeking(self) -> bool:
         return self._is_hidden() and self._is_located() and time.monotonic() >= self._seek_at
 
-    async def _locate(self, hub: bytes) -> None:
+    async def _locate(self, server: bytes) -> None:
         if not (self._daemon.udp and self._is_hidden()) or self._is_located():
             return
         if time.monotonic() < self._locate_at:
             return
         before = self.location
         try:
-            found: Location | None = await locate(self._daemon, self._client, hub, self._mesh.addresses(hub))
+            found: Location | None = await locate(
+                self._daemon, self._client, server, self._mesh.addresses(server)
+            )
         except PeerFailure as error:
-            if not (isinstance(error, Refused) and error.code in ("missing", "malformed")):
+            if not (isinstance(error, Refused) and error.code == "missing"):
                 return
             found = None
         self.location = found
@@ -125,11 +127,11 @@ class Linker:
             self._locate_at = time.monotonic() + _pause(self._unlocated)
             self._unlocated += 1
             if len(self._bootstraps()) > 1:  # another may have its UDP port open
-                self._passed_over[hub] = self._locate_at
+                self._passed_over[server] = self._locate_at
         if found and not (before and (before.nat, before.ipv6) == (found.nat, found.ipv6)):
             log.info("%s", found.describe())
 
-    async def _report(self, hub: bytes) -> bool:
+    async def _report(self, server: bytes) -> bool:
         """Whether it led to a dial."""
         state = nat.LinkState(
             links=tuple(sorted(self._mesh.neighbours()))[: nat.MAX_REPORTED_LINKS],
@@ -139,14 +141,10 @@ class Linker:
         )
         seeking = self._is_seeking()
         lans = own_lans(self._daemon.udp[0].port) if seeking else ()
-        try:
-            request = nat.ReportLinks(state=state, seeking=seeking, lans=lans)
-            advice = await self._client.if_supported(hub, request, nat.Advice)
-        except PeerFailure:
+        request = nat.ReportLinks(state=state, seeking=seeking, lans=lans)
+        if (advice := await self._client.attempt(server, request, nat.Advice)) is None:
             return False
-        if advice is None:
-            self._passed_over[hub] = time.monotonic() + LONGEST_PAUSE_SECONDS
-        elif advice.lost:
+        if advice.lost:
             self.location = None
         elif seeking and advice.meet and self._accepts(advice.meet):
             await self._meet(advice.meet)
@@ -154,13 +152,13 @@ class Linker:
         return False
 
     def _accepts(self, meet: nat.Meet) -> bool:
-        if self._roster.refusal(meet.presence) or self._mesh.is_hub(meet.presence.signer):
+        if self._roster.refusal(meet.presence) or self._mesh.is_server(meet.presence.signer):
             return False
         self._roster.add(meet.presence)
         return True
 
     async def _answer_meet(self, peer: bytes, meet: nat.Meet) -> Done | Refusal:
-        if peer != self._hub or not self._is_seeking() or not self._accepts(meet):
+        if peer != self._server or not self._is_seeking() or not self._accepts(meet):
             return Refusal(code="denied", text="that peer takes no such introduction")
         partner = meet.presence.signer
         if len(self._mesh.neighbours() - {partner}) + len(self._dials) >= nat.MAX_LINKS:
@@ -189,10 +187,10 @@ class Linker:
         if self._failed_in_a_row >= PATIENCE:
             self._seek_at = time.monotonic() + _pause(self._failed_in_a_row - PATIENCE)
 
-    async def _unlink_hubs(self) -> None:
-        """A peer that has become a hub is dialled over TCP, which shows its death at once and not after 30 s."""
+    async def _unlink_servers(self) -> None:
+        """A peer that has become a server is dialled over TCP, which shows its death at once and not after 30 s."""
         self._punched &= self._mesh.connected
-        for peer in list(filter(self._mesh.is_hub, self._punched)):
+        for peer in list(filter(self._mesh.is_server, self._punched)):
             self._punched.remove(peer)
             with suppress(PeerFailure):
                 await self._daemon.disconnect(peer)

@@ -61,7 +61,7 @@ def _of_version(addresses: Sequence[Address], version: str) -> list[Address]:
 
 
 async def _show(
-    daemon: Daemon, client: Client, hub: bytes, addresses: Sequence[Address], family: nat.Family
+    daemon: Daemon, client: Client, server: bytes, addresses: Sequence[Address], family: nat.Family
 ) -> tuple[nat.FoundReflector, nat.Endpoint] | None:
     """None if UDP does not get through."""
     if not addresses or not any(
@@ -69,36 +69,36 @@ async def _show(
     ):
         return None
     reflector = await client.call(
-        hub, nat.FindReflector(family=family), nat.FoundReflector, 2 * START_SECONDS
+        server, nat.FindReflector(family=family), nat.FoundReflector, 2 * START_SECONDS
     )
     with suppress(PeerFailure):
         await daemon.disconnect(reflector.peer)
         await daemon.dial_udp(reflector.peer, addresses)
-        return reflector, (await client.call(hub, nat.Locate(family=family), nat.Located)).endpoint
+        return reflector, (await client.call(server, nat.Locate(family=family), nat.Located)).endpoint
     return None
 
 
-async def locate(daemon: Daemon, client: Client, hub: bytes, addresses: Sequence[Address]) -> Location:
+async def locate(daemon: Daemon, client: Client, server: bytes, addresses: Sequence[Address]) -> Location:
     """The daemon stays connected to the reflectors, which keeps the NAT from forgetting what they saw.
 
     Raises PeerFailure if the bootstrap offers none.
     """
     over4, over6 = _of_version(addresses, "4"), _of_version(addresses, "6")
-    seen4 = await _show(daemon, client, hub, over4, "ip4")
+    seen4 = await _show(daemon, client, server, over4, "ip4")
     try:
-        seen6 = await _show(daemon, client, hub, over6, "ip6")
+        seen6 = await _show(daemon, client, server, over6, "ip6")
     except Refused as refusal:
         if not seen4 or refusal.code != "missing":
             raise
         seen6 = None
-    kind = await _classify(daemon, client, hub, over4, *seen4) if seen4 else "blocked"
+    kind = await _classify(daemon, client, server, over4, *seen4) if seen4 else "blocked"
     return Location(frozenset(seen[0].peer for seen in (seen4, seen6) if seen), kind, seen6 is not None)
 
 
 async def _classify(
     daemon: Daemon,
     client: Client,
-    hub: bytes,
+    server: bytes,
     addresses: Sequence[Address],
     reflector: nat.FoundReflector,
     seen: nat.Endpoint,
@@ -108,13 +108,13 @@ async def _classify(
     if seen.port == daemon.udp[0].port:
         return "stable"
     second = [replace(address, port=reflector.second_port or 0) for address in addresses]
-    same = await _compare(daemon, client, hub, second) if reflector.second_port else None
+    same = await _compare(daemon, client, server, second) if reflector.second_port else None
     return "unknown" if same is None else "stable" if same else "random"
 
 
-async def _compare(daemon: Daemon, client: Client, hub: bytes, second: Sequence[Address]) -> bool | None:
+async def _compare(daemon: Daemon, client: Client, server: bytes, second: Sequence[Address]) -> bool | None:
     """Only the daemon can send from its port, so it dials a peer that does not exist."""
     dialled = daemon.dial_udp(secrets.token_bytes(32), second, COMPARE_SECONDS)
-    asked = client.attempt(hub, nat.ComparePorts(), nat.Compared)
+    asked = client.attempt(server, nat.ComparePorts(), nat.Compared)
     _, compared = await asyncio.gather(dialled, asked, return_exceptions=True)
     return compared.same if isinstance(compared, nat.Compared) else None

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pulse_swarm.concurrency import Notice, Signal
+from pulse_swarm.concurrency import Notice, Signal, retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import MAX_TRACKED_PEERS
 from pulse_swarm.net.options import Options
@@ -52,15 +52,13 @@ class Reflector:
         self._trouble = Notice("peers behind NAT can be introduced again")
 
     async def run(self) -> None:
+        def failed(error: Exception) -> None:
+            self._found = None
+            self._trouble.set(f"peers behind NAT cannot be introduced to each other: {error}")
+            self._started.fire()
+
         await self._wanted.wait()
-        while True:
-            try:
-                await self._serve()
-            except (PulseError, OSError) as error:
-                self._found = None
-                self._trouble.set(f"peers behind NAT cannot be introduced to each other: {error}")
-                self._started.fire()
-                await asyncio.sleep(RETRY_SECONDS)
+        await retry(self._serve, PulseError, OSError, seconds=RETRY_SECONDS, on_error=failed)
 
     async def _serve(self) -> None:
         async with AsyncExitStack() as stack:

@@ -29,8 +29,8 @@ class Donor:
     changed: Signal = field(default_factory=Signal)
     offered: int = 0
     asking: int = 0
-    dealt: int = 0  # by a bootstrap, to us alone
-    settled: int = 0  # and those that it has dealt to anyone
+    assigned: int = 0  # by a bootstrap, to us alone
+    settled: int = 0  # and those that it has assigned to anyone
     delivered: int = 0
     won: int = 0  # second tries that arrived before the first
     queued: bool = False

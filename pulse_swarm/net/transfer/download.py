@@ -15,9 +15,8 @@ from pulse_swarm.net.limits import Bucket
 from pulse_swarm.net.transfer.donor import Donor, Donors, on_offer
 from pulse_swarm.net.transport.rpc import Client, PeerFailure, Refused
 from pulse_swarm.protocol.identity import short_name
-from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding
+from pulse_swarm.protocol.requests import MAX_ASSIGNED, Chunk, GetChunk, Have, Holding
 from pulse_swarm.protocol.spec import Ref
-from pulse_swarm.protocol.super_seeding import MAX_DEAL, Deal, Dealt
 from pulse_swarm.storage.payloads import (
     HASH,
     Store,
@@ -39,9 +38,9 @@ INSIST_SECONDS = 1.0
 STUCK_SECONDS = 5.0  # without a chunk, after which every peer is worth asking
 HEAD_START_SECONDS = 0.05  # for other donors to say what they hold before a bootstrap is used
 SPARE_SECONDS = 0.5  # for them to show their pace before a bootstrap makes up for it
-# A chunk that is dealt to another peer takes some hops to come, so larger payloads wait longer for it.
+# A chunk that is assigned to another peer takes some hops to come, so larger payloads wait longer for it.
 GRACE_SECONDS_PER_CHUNK, MAX_GRACE_SECONDS = 0.1, 2.5
-MIN_DEALT_CHUNKS = 4  # a smaller payload is not worth the hops
+MIN_ASSIGNED_CHUNKS = 4  # a smaller payload is not worth the hops
 IDLE_SECONDS = 2.0  # after which a donor with nothing to offer gives way to another
 REST_SECONDS = 0.5
 TICK_SECONDS = 0.1
@@ -59,7 +58,7 @@ def bitmap(chunks: int) -> bytes:
 
 class Download:
     """`shortfall` fills at the pace that a peer should get in all. While other donors deliver, a bootstrap
-    is asked only for the chunks that it deals to us, and for what they fall short of that pace."""
+    is asked only for the chunks that it assigns to us, and for what they fall short of that pace."""
 
     def __init__(
         self,
@@ -169,8 +168,8 @@ class Download:
     def _others(self) -> list[Donor]:
         return [donor for donor in self._donors.values() if not donor.spared]
 
-    def _deals(self, donor: Donor) -> bool:
-        return donor.spared and donor.link.deals and self._count >= MIN_DEALT_CHUNKS and bool(self._others())
+    def _super_seeds(self, donor: Donor) -> bool:
+        return donor.spared and self._count >= MIN_ASSIGNED_CHUNKS and bool(self._others())
 
     def _is_starved(self) -> bool:
         """Whether other donors have gone quiet: their links have died, or they do not fetch this payload."""
@@ -192,14 +191,14 @@ class Download:
     async def _survey(self, donor: Donor) -> None:
         while True:
             lacking, stock = self._all & ~self.have, donor.offered & ~self.have & ~donor.asking
-            if self._deals(donor) and not stock & donor.dealt and lacking & ~donor.settled:
-                await self._ask_deal(donor, lacking & ~donor.settled)
+            if self._super_seeds(donor) and not stock & donor.assigned and lacking & ~donor.settled:
+                # Shares start small, or the first peer to ask would become the only source of the others.
+                share = min(MAX_ASSIGNED, FIRST_SHARE + donor.delivered // 2)
+                await self._ask(donor, lacking & ~donor.settled, share)
             elif lacking & ~donor.offered and not (
                 stock.bit_count() > donor.link.window and self._is_in_swarm(donor)
             ):
-                request, limit = self._have(lacking & ~donor.offered), FRAMING + (HASH + 1) * self._count
-                holding = await self._client.call(donor.peer, request, Holding, _seconds(limit), limit)
-                self._note(donor, request, holding)
+                await self._ask(donor, lacking & ~donor.offered)
             else:
                 await donor.changed.wait()
                 continue
@@ -207,36 +206,30 @@ class Download:
 
     def _is_in_swarm(self, donor: Donor) -> bool:
         """Such a donor keeps gaining chunks, and asking after each would take more requests than they do."""
-        return not donor.spared and any(map(self._deals, self._donors.values()))
+        return not donor.spared and any(map(self._super_seeds, self._donors.values()))
 
-    def _have(self, wanted: int) -> Have:
-        return Have(payload=self.ref, wanted=bitmap(wanted), hashes=not self.hashes, insist=self._insisting)
-
-    def _note(self, donor: Donor, request: Have, holding: Holding) -> int:
+    async def _ask(self, donor: Donor, wanted: int, assign: int = 0) -> None:
+        """Find out which of the wanted chunks the donor offers, and have it assign up to `assign` of them to us."""
+        request = Have(
+            payload=self.ref,
+            wanted=bitmap(wanted),
+            hashes=not self.hashes,
+            insist=self._insisting,
+            assign=assign,
+        )
+        limit = FRAMING + (HASH + 1) * self._count
+        holding = await self._client.call(donor.peer, request, Holding, _seconds(limit), limit)
         if holding.hashes and not self.hashes:
             self._learn(donor, holding.hashes)
-        chunks = int.from_bytes(holding.chunks, "little") & int.from_bytes(request.wanted, "little")
-        if not (self.hashes and chunks):
-            return 0
-        donor.offered |= chunks
-        donor.changed.fire()
-        return chunks
-
-    async def _ask_deal(self, donor: Donor, wanted: int) -> None:
-        """Hands start small, or the first peer to ask would become the only source of the others."""
-        count, limit = min(MAX_DEAL, FIRST_SHARE + donor.delivered // 2), FRAMING + (HASH + 1) * self._count
-        request = Deal(have=self._have(wanted), count=count)
-        try:
-            reply = await self._client.call(donor.peer, request, Dealt, _seconds(limit), limit)
-        except Refused as refusal:
-            if refusal.code != "malformed":
-                raise
-            donor.link.deals = False
+        offered = int.from_bytes(holding.chunks, "little") & wanted
+        if not (self.hashes and offered):
             return
-        offered = self._note(donor, request.have, reply.holding)
-        hand = int.from_bytes(reply.chunks, "little") & offered
-        donor.dealt |= hand
-        donor.settled |= hand if hand.bit_count() == count else offered
+        donor.offered |= offered
+        if assign:
+            ours = int.from_bytes(holding.assigned, "little") & offered
+            donor.assigned |= ours
+            donor.settled |= ours if ours.bit_count() == assign else offered
+        donor.changed.fire()
 
     def _learn(self, donor: Donor, hashes: bytes) -> None:
         if len(hashes) != HASH * self._count or name_payload(self.ref.size, hashes) != self.ref:
@@ -278,7 +271,7 @@ class Download:
             return None
         usual = donor.link.seconds or max(other.link.seconds for other in self._donors.values())
         before = time.monotonic() - max(SECOND_TRY_SECONDS, 2 * usual)
-        if self._deals(donor) and not self._is_starved():
+        if self._super_seeds(donor) and not self._is_starved():
             before -= self._grace
         return next(
             (index for index, at in self._asked_at.items() if at < before and chunks >> index & 1), None
@@ -290,12 +283,12 @@ class Download:
         if others and age < HEAD_START_SECONDS:
             return 0
         unique = free = chunks & ~on_offer(others)
-        if deals := self._deals(donor):
+        if super_seeds := self._super_seeds(donor):
             if self._is_starved():
                 return unique or chunks
-            free = unique & donor.dealt
-            donor.dealt &= unique | ~chunks  # one that a link offers is on its way round already
-        if free or age < (self._grace if deals else SPARE_SECONDS) or self._shortfall.backlog():
+            free = unique & donor.assigned
+            donor.assigned &= unique | ~chunks  # one that a link offers is on its way round already
+        if free or age < (self._grace if super_seeds else SPARE_SECONDS) or self._shortfall.backlog():
             return free
         if take:
             self._shortfall.spend(self._chunk)

@@ -7,7 +7,7 @@ from collections import deque
 
 FIRST_WINDOW = 4
 MAX_WINDOW = 16
-QUEUE_SECONDS = 0.25  # of chunks that may wait on a link; check-ins and votes wait behind them
+QUEUE_SECONDS = 0.25  # of chunks that may wait on a link; heartbeats and votes wait behind them
 
 
 class Link:
@@ -18,7 +18,6 @@ class Link:
         self.window = FIRST_WINDOW
         self.seconds = 0.0  # that the latest chunk took
         self.delivered_at = 0.0
-        self.deals = True  # until it refuses to, as a bootstrap of the first release does
         self._quickest = math.inf
         self._in_flight = 0
         self._queues: tuple[deque[asyncio.Future[None]], ...] = (deque(), deque())

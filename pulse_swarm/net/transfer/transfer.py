@@ -6,18 +6,17 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal
+from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal, retry
 from pulse_swarm.net.limits import MAX_UPLOAD_BACKLOG_SECONDS, Bucket
 from pulse_swarm.net.transfer.donor import Donors
 from pulse_swarm.net.transfer.download import Download, Unavailable, bitmap
 from pulse_swarm.net.transport.rpc import Client
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding, Refusal
 from pulse_swarm.protocol.spec import Ref
-from pulse_swarm.protocol.super_seeding import Deal, Dealt
 from pulse_swarm.storage.payloads import PASSING_ERRORS, Store, chunk_count, chunk_size, is_chunk
 
 log = logging.getLogger(__name__)
@@ -40,7 +39,8 @@ class _Served(NamedTuple):
 
 class Transfer:
     """A volunteer offers each chunk twice and then leaves it to those who got it, unless asked to insist.
-    A bootstrap (`generous`) offers everything always, deals each chunk to one peer, and is asked last."""
+    A bootstrap (`generous`) offers everything always and is asked last. It also super-seeds: it assigns each
+    chunk to one peer, which passes it on to the others."""
 
     def __init__(
         self, store: Store, client: Client, peers: Donors, generous: bool, max_upload: float | None
@@ -53,7 +53,7 @@ class Transfer:
         self._room = asyncio.Semaphore(MAX_DOWNLOADS)
         self._arrivals: WeakValueDictionary[Ref, Signal] = WeakValueDictionary()
         self._served: dict[Ref, _Served] = {}
-        self._dealt: dict[Ref, tuple[int, float]] = {}  # the chunks, and when the last was asked for
+        self._assigned: dict[Ref, tuple[int, float]] = {}  # the chunks, and when the last was asked for
         self._background = BackgroundTasks()
         self.uploaded: Counter[Ref] = Counter()
         self.stored = Signal()
@@ -162,13 +162,8 @@ class Transfer:
         self._background.cancel(unless=lambda key: key[0] != purpose or key[1] in wanted)
         for ref, hints in wanted.items():
             if not self._store.holds(ref):
-                self._background.start((purpose, ref), self._keep_trying, ref, hints, background)
-
-    async def _keep_trying(self, ref: Ref, hints: frozenset[bytes], background: bool) -> None:
-        while not self._store.holds(ref):
-            with suppress(Unavailable, OSError):
-                return await self.fetch(ref, hints, background)
-            await asyncio.sleep(1)
+                fetch = partial(self.fetch, ref, hints, background)
+                self._background.start((purpose, ref), retry, fetch, Unavailable, OSError)
 
     # Serving
 
@@ -198,11 +193,8 @@ class Transfer:
         return self._store.cached_hashes(ref)
 
     async def _verify(self, ref: Ref) -> None:
-        while True:
-            with suppress(OSError):
-                await asyncio.to_thread(self._store.verify, ref)
-                return self.stored.fire()
-            await asyncio.sleep(WAIT_SECONDS)
+        await retry(partial(asyncio.to_thread, self._store.verify, ref), OSError, seconds=WAIT_SECONDS)
+        self.stored.fire()
 
     def _is_capped(self) -> bool:
         return self._uplink is not None and self._uplink.backlog() > MAX_UPLOAD_BACKLOG_SECONDS
@@ -222,21 +214,22 @@ class Transfer:
             if self._is_capped():
                 return _CAPPED
             await self._pace(len(hashes))
-        return Holding(chunks=bitmap(self._offered(ref, request.insist) & wanted), hashes=hashes)
+        offered = self._offered(ref, request.insist) & wanted
+        assigned = self._assign(ref, offered, request.assign) if request.assign and offered else 0
+        return Holding(chunks=bitmap(offered), hashes=hashes, assigned=bitmap(assigned))
 
-    async def answer_deal(self, peer: bytes, request: Deal) -> Dealt | Refusal:
-        holding = await self.answer_have(peer, request.have)
-        if isinstance(holding, Refusal):
-            return holding
-        ref, now = request.have.payload, time.monotonic()
-        self._dealt = {ref: dealt for ref, dealt in self._dealt.items() if now - dealt[1] < SPREAD_SECONDS}
-        dealt, hand = self._dealt.get(ref, (0, now))[0], 0
-        left = int.from_bytes(holding.chunks, "little") & ~dealt
-        while left and hand.bit_count() < request.count:
-            hand, left = hand | left & -left, left & left - 1
-        if holding.chunks:
-            self._dealt[ref] = (dealt | hand, now)
-        return Dealt(holding=holding, chunks=bitmap(hand))
+    def _assign(self, ref: Ref, offered: int, count: int) -> int:
+        """The first `count` of the offered chunks that have not lately been assigned to anyone."""
+        now = time.monotonic()
+        self._assigned = {
+            ref: known for ref, known in self._assigned.items() if now - known[1] < SPREAD_SECONDS
+        }
+        taken, chosen = self._assigned.get(ref, (0, now))[0], 0
+        left = offered & ~taken
+        while left and chosen.bit_count() < count:
+            chosen, left = chosen | left & -left, left & left - 1
+        self._assigned[ref] = (taken | chosen, now)
+        return chosen
 
     async def answer_chunk(self, _: bytes, request: GetChunk) -> Chunk | Refusal:
         ref, index = request.payload, request.index

@@ -18,7 +18,7 @@ from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, read_pbmsg_sa
 from hivemind.proto import p2pd_pb2 as pb
 from hivemind.utils.multiaddr import Multiaddr
 
-from pulse_swarm.concurrency import keeping_cancellation
+from pulse_swarm.concurrency import keeping_cancellation, retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import MAX_REQUEST_BYTES, MAX_STREAMS
 from pulse_swarm.net.options import Options
@@ -109,17 +109,17 @@ class Daemon:
         self._running = False
 
     async def start(self) -> None:
-        for attempt in range(1, START_ATTEMPTS + 1):
+        async def attempt() -> None:
             try:
                 with keeping_cancellation():
-                    return await self._launch()
+                    await self._launch()
             except (P2PDaemonError, ControlFailure, OSError, EOFError) as error:
                 await self.stop()
-                if attempt == START_ATTEMPTS:
-                    raise PulseError(self._explain(str(error))) from None
                 if "seconds" in str(error):
-                    log.warning("the libp2p daemon is slow to start; trying again")
-                await asyncio.sleep(0.5)
+                    log.warning("the libp2p daemon is slow to start")
+                raise PulseError(self._explain(str(error))) from None
+
+        await retry(attempt, PulseError, seconds=0.5, attempts=START_ATTEMPTS)
 
     def _explain(self, error: str) -> str:
         if "seconds" in error:
@@ -314,12 +314,13 @@ class Daemon:
 
     async def subscribe(self, topic: str, receive: Callable[[bytes, bytes], Awaitable[None]]) -> None:
         """Pass each (origin, data) on the topic to `receive`, across restarts of the daemon."""
-        while True:
-            with suppress(PeerFailure):
-                async with aclosing(self._messages(topic)) as messages:
-                    async for origin, data in messages:
-                        await receive(origin, data)
-            await asyncio.sleep(0.5)
+
+        async def listen() -> None:
+            async with aclosing(self._messages(topic)) as messages:
+                async for origin, data in messages:
+                    await receive(origin, data)
+
+        await retry(listen, PeerFailure, until=lambda _: False, seconds=0.5)
 
     async def _messages(self, topic: str) -> AsyncGenerator[tuple[bytes, bytes], None]:
         request = pb.PSRequest(type=pb.PSRequest.SUBSCRIBE, topic=topic)

@@ -1,17 +1,20 @@
 """Requests and replies over libp2p streams, each a 4-byte big-endian length and a message."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import logging
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
-from pulse_swarm.net.transport.versions import NEWER, OLDER, Mismatches
+from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.requests import Hello, Refusal, Welcome
-from pulse_swarm.protocol.wire import BadMessage, Extension, M, Message, NewerFormat, UnknownField, decode
+from pulse_swarm.protocol.wire import BadMessage, M, Message, decode
 
-PROTOCOL = "/pulse-swarm/1"
+log = logging.getLogger(__name__)
+
+PROTOCOL = "/pulse-swarm/1"  # the same in every release, so that any two peers can exchange a greeting
 CALL_SECONDS = 10.0
 REUSE_SECONDS = 1.0  # an idle stream is kept this long, which saves a round trip between chunks
 
@@ -29,8 +32,8 @@ class Refused(PeerFailure):
         self.code = refusal.code
 
 
-class Outdated(PeerFailure):
-    """The peer answered in a format that only a later release reads."""
+class ProtocolMismatch(PeerFailure):
+    """The peer runs a release with another protocol number. The text says which side has to upgrade."""
 
 
 def printable(text: str) -> str:
@@ -71,9 +74,9 @@ class Client:
     def __init__(self, open_stream: Callable[[bytes, str], Awaitable[Streams]], hello: Hello) -> None:
         self._open_stream = open_stream
         self.hello = hello
-        self.codec = 1  # the run's, once it is known
         self.traffic = Traffic()
-        self.mismatches = Mismatches()
+        self.mismatches: dict[bytes, str] = {}  # why a peer of another release refused our last greeting
+        self._greeted: set[bytes] = set()
         self._idle: dict[bytes, dict[Streams, asyncio.TimerHandle]] = {}
 
     async def call(
@@ -84,19 +87,19 @@ class Client:
         seconds: float = CALL_SECONDS,
         limit: int = MAX_REPLY_BYTES,
     ) -> M:
-        """Ask a peer, greeting it first if it does not know us. Every failure is a PeerFailure."""
+        """Ask a peer, greeting it first unless it already knows us. Every failure is a PeerFailure."""
         try:
             async with asyncio.timeout(seconds):
-                try:
-                    return await self._exchange(peer, request, reply, limit)
-                except Refused as refusal:
-                    if refusal.code != "stranger":
-                        raise
-                await self._exchange(peer, self.hello, Welcome, limit)
+                if peer in self._greeted and not isinstance(request, Hello):
+                    try:
+                        return await self._exchange(peer, request, reply, limit)
+                    except Refused as refusal:
+                        if refusal.code != "stranger":  # which it says after a restart
+                            raise
+                welcome = await self._greet(peer, request if isinstance(request, Hello) else self.hello)
+                if isinstance(welcome, reply):
+                    return welcome
                 return await self._exchange(peer, request, reply, limit)
-        except (NewerFormat, UnknownField) as error:
-            self.mismatches.note(peer, NEWER, type(request))
-            raise Outdated(str(error)) from error
         except (OSError, EOFError, BadMessage) as error:
             raise PeerFailure(str(error) or "no answer") from error
 
@@ -105,20 +108,29 @@ class Client:
             return await self.call(peer, request, reply)
         return None
 
-    async def if_supported(
-        self, peer: bytes, request: Extension, reply: type[M], seconds: float = CALL_SECONDS
-    ) -> M | None:
-        """None if the peer does not know this kind of request. Any other failure is a PeerFailure."""
+    def mismatch(self, peers: Iterable[bytes]) -> str | None:
+        """Who has to upgrade, if one of these peers has refused us for our protocol number."""
+        found = (
+            f"peer {short_name(peer)}: {self.mismatches[peer]}" for peer in peers if peer in self.mismatches
+        )
+        return next(found, None)
+
+    async def _greet(self, peer: bytes, hello: Hello) -> Welcome:
+        self._greeted.discard(peer)
         try:
-            return await self.call(peer, request, reply, seconds)
+            welcome = await self._exchange(peer, hello, Welcome, MAX_REPLY_BYTES)
         except Refused as refusal:
-            if refusal.code != "malformed":
+            if refusal.code not in ("protocol", "malformed"):
                 raise
-        return None
+            if peer not in self.mismatches:
+                log.warning("peer %s: %s", short_name(peer), refusal)
+            self.mismatches[peer] = str(refusal)
+            raise ProtocolMismatch(str(refusal)) from None
+        self.mismatches.pop(peer, None)
+        self._greeted.add(peer)
+        return welcome
 
     async def _exchange(self, peer: bytes, request: Message, reply: type[M], limit: int) -> M:
-        if not isinstance(request, Extension):
-            request = request.for_codec(self.codec)
         idle = self._idle.get(peer)
         streams = self._take(peer, next(reversed(idle))) if idle else await self._open_stream(peer, PROTOCOL)
         reader, writer = streams
@@ -134,10 +146,7 @@ class Client:
             timer = asyncio.get_running_loop().call_later(REUSE_SECONDS, self._drop, peer, streams)
             self._idle.setdefault(peer, {})[streams] = timer
         if isinstance(answer, Refusal):
-            if answer.text == OLDER and not isinstance(request, Extension):
-                self.mismatches.note(peer, OLDER, type(request))
             raise Refused(answer)
-        self.mismatches.clear(peer, type(request))
         assert isinstance(answer, reply)
         return answer
 

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pulse_swarm.node.footprint import PROMPT_TOKENS, Workload, card_bytes
+from pulse_swarm.protocol.exchanges import DITHERED
 from pulse_swarm.rl import offload
 from pulse_swarm.rl.decoder import row_bytes
 from pulse_swarm.rl.logprobs import LogprobReader
@@ -64,7 +65,7 @@ def measure(kind: str, sizes: tuple[int, ...], tied: bool, gigabytes: int) -> li
         offload.GradientsOnHost(model, None)
     rollout = Rollout([1] * PROMPT_TOKENS, [2] * TOKENS, [0.0] * TOKENS)
     Objective().backward(LogprobReader(model, 1.0, TOKENS), [rollout], [1.0], None)
-    work = Workload.guess(model.num_parameters(), dithered=True).measured(shapes)
+    work = Workload.guess(model.num_parameters(), DITHERED).measured(shapes)
     room = GPU_SAMPLING_SHARE * (gigabytes * 10**9 - card_bytes(weights))
     peaks = card.peak - before, work.needs("host", "adamw8bit", "host").gpu
     rows = int(room // row_bytes(model, PROMPT_TOKENS + TOKENS))

@@ -4,8 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from random import Random
 
-from pulse_swarm.protocol.presence import Offer, Presence, Score, SignedOffer, SignedPresence
+from pulse_swarm.protocol.presence import Offer, Presence, SignedOffer, SignedPresence
 from pulse_swarm.protocol.records import Certificate, Seal
+from pulse_swarm.protocol.reports import Score
 from pulse_swarm.protocol.requests import Done, Head, Heartbeat
 from pulse_swarm.protocol.wire import Message
 from scripts.experiments.simulator.keys import found_run, issue_pass, name, signing

@@ -113,7 +113,7 @@ class Oracle:
             line = (commit.sealed.round, commit.sealed.base) == (round, max(self.sealed, default=0))
             _require(line, "seal fork", f"round {round} has a wrong base")
             self.sealed[round] = commit.sealed
-        blind = self._spec.is_dithered and commit.entries and round and round not in self.sealed
+        blind = self._spec.exchange.needs_verifiers and commit.entries and round and round not in self.sealed
         _require(not blind, "blind contribution", f"round {commit.round} follows one that is not sealed")
 
     def _follow_owner(self, commit: Commit, voters: tuple[bytes, ...]) -> None:

@@ -8,7 +8,7 @@ from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.paxos import Doubts, Votes
 from pulse_swarm.protocol.presence import Presence
 from pulse_swarm.protocol.records import Certificate, Seal, SignedAmendment
-from pulse_swarm.protocol.round_deadline import CHECK_IN_SECONDS
+from pulse_swarm.protocol.round_deadline import HEARTBEAT_SECONDS
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.protocol.voter import Beat, Output, Voter, VoterMessage
 from scripts.experiments.simulator.oracle import Violation
@@ -126,12 +126,12 @@ class Server(Peer):
 
     def hear(self, sender: Peer, presence: Presence) -> None:
         if self.id in self.chain.voters:
-            self.voter.agenda.hear(sender.id, presence, self.world.now)
+            self.voter.proposal.hear(sender.id, presence, self.world.now)
         if presence.round > self.round:
             self._pull(sender)
 
     def amend(self, amendment: SignedAmendment) -> None:
-        self.voter.agenda.propose(amendment)
+        self.voter.proposal.propose(amendment)
 
     # The log
 
@@ -184,7 +184,7 @@ class Server(Peer):
     def _check_in(self) -> None:
         world = self.world
         if world.now >= self._next_check_in:
-            self._next_check_in = world.now + 2 * CHECK_IN_SECONDS
+            self._next_check_in = world.now + 2 * HEARTBEAT_SECONDS
             for id in self.chain.voters:
                 voter = world.peers[id]
                 assert isinstance(voter, Server)
@@ -203,7 +203,7 @@ class Server(Peer):
         wanted: set[bytes] = set()
         if self.id in chain.voters:
             wanted = {ref.id for ref in voter.wanted()}
-            if snapshot := voter.agenda.snapshot:
+            if snapshot := voter.proposal.snapshot:
                 wanted |= {snapshot.state.id, snapshot.anchor.id}
         archivist = self.id in chain.voters or self.id in world.candidates
         for id in sorted((wanted | needed if archivist else wanted) - self.store - self._fetching):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pulse_swarm.protocol.invites import Pass
 from pulse_swarm.protocol.presence import Offer, Presence, Role
 from pulse_swarm.protocol.records import Certificate, Seal, Snapshot, Version
-from pulse_swarm.protocol.round_deadline import CHECK_IN_SECONDS
+from pulse_swarm.protocol.round_deadline import HEARTBEAT_SECONDS
 from pulse_swarm.protocol.spec import Ref
 from scripts.experiments.simulator.keys import name
 from scripts.experiments.simulator.server import Server
@@ -37,7 +37,7 @@ def _snapshot(round: int, digest: bytes, size: int) -> Snapshot:
 
 class Follower(Peer):
     role: Role = "inference"
-    period = 2 * CHECK_IN_SECONDS
+    period = 2 * HEARTBEAT_SECONDS
 
     def __init__(self, world: World, id: bytes, shown: Pass) -> None:
         super().__init__(world, id)
@@ -147,7 +147,7 @@ class Trainer(Follower):
     """
 
     role = "trainer"
-    period = CHECK_IN_SECONDS
+    period = HEARTBEAT_SECONDS
 
     def __init__(self, world: World, id: bytes, shown: Pass, work: Work) -> None:
         self.work = work
@@ -169,7 +169,7 @@ class Trainer(Follower):
     def _awaits_seal(self) -> bool:
         world = self.world
         sealed = self._sealed >= self.round or world.views[self.round].rolled_back
-        return world.run.spec.is_dithered and not sealed
+        return world.run.spec.exchange.needs_verifiers and not sealed
 
     def _learn_seal(self, round: int) -> None:
         if round == self.round and self._awaits_seal:
@@ -190,7 +190,7 @@ class Trainer(Follower):
             entries = world.oracle.log[self._offer.round - 1].commit.entries
             self._carrying = all(entry.peer != self.id for entry in entries)
             self._offer = None
-        if world.run.spec.is_dithered:
+        if world.run.spec.exchange.needs_verifiers:
             self.store.clear()
             super()._follow()
         else:

@@ -15,7 +15,7 @@ from pulse_swarm.net.discovery.clock import MAX_SKEW_SECONDS
 from pulse_swarm.net.discovery.reach import ask_to_dial
 from pulse_swarm.net.nat.locating import locate
 from pulse_swarm.net.transport.daemon import DIAL_SECONDS, Daemon
-from pulse_swarm.net.transport.rpc import Client, Outdated, PeerFailure, Refused, printable
+from pulse_swarm.net.transport.rpc import Client, PeerFailure, ProtocolMismatch, Refused, printable
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.forks import FORKED
 from pulse_swarm.protocol.joincode import JoinCode
@@ -86,22 +86,22 @@ async def visit(address: Address, code: JoinCode, daemon: Daemon, client: Client
         if spec is None:
             raise PeerFailure("it sent no run spec")
         run = Run.open(spec, code.run)
+    except ProtocolMismatch as error:
+        return failed(f"speaks another protocol: {error}", "use the same release as the organiser")
     except Refused as refusal:
-        remedy = {"denied": NEW_CODE, "malformed": "use the same release as the organiser"}.get(refusal.code)
-        return failed(f"refuses us: {refusal}", remedy or "try again in a minute")
-    except PulseError as error:
-        newer = isinstance(error, Outdated) or "upgrade" in str(error)
         return failed(
-            f"cannot be understood: {printable(str(error))}", "upgrade pulse-swarm" if newer else NEW_CODE
+            f"refuses us: {refusal}", NEW_CODE if refusal.code == "denied" else "try again in a minute"
         )
+    except PulseError as error:
+        return failed(f"cannot be understood: {printable(str(error))}", NEW_CODE)
     text = f"{address.of(None)} admits us, and answers in {1000 * (after - before):.0f} ms"
     return Visit(address, Finding("ok", "bootstrap", text), run, clock - (before + after) / 2, after - before)
 
 
-async def check_run(run: Run, hub: bytes, client: Client) -> Finding:
+async def check_run(run: Run, server: bytes, client: Client) -> Finding:
     model = run.spec.model
     text = f"{run.id.hex()[:12]} on {printable(model.name)} ({model.parameters:,} parameters), in formats that we read"
-    head = await client.attempt(hub, Heartbeat(presence=None), Head)
+    head = await client.attempt(server, Heartbeat(presence=None), Head)
     if head and (trouble := head.trouble or head.paused):
         return Finding(
             "FAIL" if trouble.startswith(FORKED) else "warn",
@@ -160,14 +160,14 @@ async def check_inbound(visit: Visit, client: Client, port: int | None, needed: 
 
 
 async def check_nat(visit: Visit, code: JoinCode, daemon: Daemon, client: Client) -> Finding:
-    hub = visit.address.peer
-    assert hub
+    server = visit.address.peer
+    assert server
     try:
-        location = await locate(daemon, client, hub, [entry for entry in code.addresses if entry.peer == hub])
+        location = await locate(
+            daemon, client, server, [entry for entry in code.addresses if entry.peer == server]
+        )
     except PeerFailure as error:
-        older = isinstance(error, Refused) and error.code == "malformed"
-        reason = "the bootstrap runs an older pulse-swarm" if older else error
-        return Finding("skip", "NAT", f"no direct links: {reason}")
+        return Finding("skip", "NAT", f"no direct links: {error}")
     if location.allows_links:
         return Finding("ok", "NAT", location.describe())
     remedy = "IPv6 or an open TCP port would take load off the bootstrap"

@@ -12,6 +12,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.driver import is_wsl
 from pulse_swarm.node.disk_needs import disk_needs
 from pulse_swarm.node.footprint import REPLICA, MemoryNeeds, Workload, verifying_needs
+from pulse_swarm.protocol.exchanges import DITHERED, ExchangeRules
 
 WSL_REMEDY = r"raise `memory` under [wsl2] in %UserProfile%\.wslconfig, then run `wsl --shutdown`"
 
@@ -25,7 +26,7 @@ def check_memory(
     parameters: int,
     device: str | None,
     home: Path,
-    dithered: bool = False,
+    exchange: ExchangeRules = DITHERED,
     verifying: bool = False,
     peers: int = 1,
 ) -> tuple[Finding, int]:
@@ -49,7 +50,7 @@ def check_memory(
             raise PulseError(f"verifying this run needs {shortage}; free some, or use a larger machine")
         left = replace(room, host=room.host - duty.host, disk=max(0, room.disk - duty.disk))
         if role == "trainer":
-            work = Workload.guess(parameters, dithered)
+            work = Workload.guess(parameters, exchange)
             placement = memory.place_trainer(work, left, default_optimizer(chosen))
             notes, mapped = [*notes, str(placement)], mapped + placement.needs.disk
         elif role == "inference":
@@ -68,13 +69,18 @@ def check_memory(
 
 
 def check_disk(
-    role: str, parameters: int, home: Path, mapped: int = 0, dithered: bool = False, verifying: bool = False
+    role: str,
+    parameters: int,
+    home: Path,
+    mapped: int = 0,
+    exchange: ExchangeRules = DITHERED,
+    verifying: bool = False,
 ) -> Finding:
     room = shutil.disk_usage(_existing(home)).free
     for payload in (home / "payloads").glob("*"):  # what the peer holds already counts towards its needs
         with suppress(OSError):
             room += payload.stat().st_size
-    needs = disk_needs(role, dithered, verifying)
+    needs = disk_needs(role, exchange, verifying)
     least, most = needs.least_disk * parameters + mapped, needs.disk * parameters + mapped
     text = f"the run needs about {decimal(most)}; there is room for {decimal(room)} at {home}"
     if room < least:

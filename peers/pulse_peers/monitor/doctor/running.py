@@ -21,7 +21,7 @@ from pulse_swarm.node.flags import split_devices
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.invites import Grant
 from pulse_swarm.protocol.joincode import JoinCode
-from pulse_swarm.protocol.requests import Hello
+from pulse_swarm.protocol.requests import PROTOCOL_NUMBER, Hello
 from pulse_swarm.protocol.spec import Run
 from pulse_swarm.storage.home import Home, HomeInUse
 
@@ -80,15 +80,15 @@ class Doctor:
 
     def _check_room(self, run: Run, home: Path, has_device: bool) -> None:
         role, parameters, peers = self._patient.role, run.spec.model.parameters, len(self._devices)
-        dithered, mapped = run.spec.is_dithered, 0
+        exchange, mapped = run.spec.exchange, 0
         holds_model = self._verifying if role == "bootstrap" else has_device
         for index, device in enumerate(self._devices if holds_model else ()):
             verifying = self._verifying and not index
-            finding, own = room.check_memory(role, parameters, device, home, dithered, verifying, peers)
+            finding, own = room.check_memory(role, parameters, device, home, exchange, verifying, peers)
             mapped += 0 if self._running else own  # a running peer's are already off what is free
             held = self._running and finding.verdict == "FAIL"
             self._show(replace(finding, verdict="warn", remedy="your peer holds some") if held else finding)
-        self._show(room.check_disk(role, peers * parameters, home, mapped, dithered, self._verifying))
+        self._show(room.check_disk(role, peers * parameters, home, mapped, exchange, self._verifying))
 
     def _take_home(self, stack: ExitStack) -> tuple[Home, bool]:
         """The peer's own home where it is free, since a spent invite admits only that identity.
@@ -135,7 +135,9 @@ class Doctor:
 
             need: Grant | None = None if running else "trainer" if role == "trainer" else "inference"
             shown = code.invite.pass_for(code.run, home.identity().id) if code.invite else None
-            client = Client(daemon.open_stream, Hello(run=code.run, shown=shown, need=need))
+            client = Client(
+                daemon.open_stream, Hello(protocol=PROTOCOL_NUMBER, run=code.run, shown=shown, need=need)
+            )
             stack.callback(client.close)
             visits = await asyncio.gather(
                 *(network.visit(address, code, daemon, client) for address in code.addresses)
@@ -157,7 +159,7 @@ class Doctor:
                 finding, named = await verifiers.check_verifiers(
                     good.run, good.address.peer, client, own.identity().id
                 )
-                self._verifying = named and good.run.spec.is_dithered and role != "verifier"
+                self._verifying = named and good.run.spec.exchange.verifies_beside(role)
                 self._show(finding)
             needed = role == "bootstrap" or home.identity().id in good.run.spec.voters
             self._show(await network.check_inbound(good, client, self._patient.port, needed))

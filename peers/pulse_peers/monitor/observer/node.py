@@ -31,12 +31,12 @@ from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.identity import Identity, multihash
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.records import Certificate, Seal
-from pulse_swarm.protocol.requests import GetLog, Hello, LogPage, Refusal, Welcome
-from pulse_swarm.protocol.spec import Run
-from pulse_swarm.protocol.wire import BadMessage, M, Message, NewerFormat, decode
+from pulse_swarm.protocol.requests import PROTOCOL_NUMBER, GetLog, Hello, LogPage, Refusal, Welcome
+from pulse_swarm.protocol.spec import Run, topic
+from pulse_swarm.protocol.wire import BadMessage, M, Message, decode
 
 CALL_SECONDS = 15.0
-POLL_SECONDS = 10.0  # gossip can be lost, and a hub that has restarted has to be dialled again
+POLL_SECONDS = 10.0  # gossip can be lost, and a server that has restarted has to be dialled again
 LAST_SEAL_SECONDS = 30.0
 say = partial(print, flush=True)
 
@@ -47,7 +47,7 @@ class Observer:
         self._code = code
         self._host = new_host(create_new_key_pair(seed), enable_mDNS=False, enable_upnp=False)
         shown = code.invite.pass_for(code.run, Identity(seed).id) if code.invite else None
-        self._hello = Hello(run=code.run, shown=shown, need=None, spec=True)
+        self._hello = Hello(protocol=PROTOCOL_NUMBER, run=code.run, shown=shown, need=None, spec=True)
         self._addresses = list(code.addresses)
         self._gap = trio.Event()
         self._silence = Notice("a bootstrap answers again")
@@ -65,7 +65,7 @@ class Observer:
         pubsub = Pubsub(self._host, router)
         async with self._host.run([]), background_trio_service(pubsub), background_trio_service(router):
             await pubsub.wait_until_ready()
-            yield await pubsub.subscribe(f"pulse-swarm/1/{self._code.run.hex()}/log")
+            yield await pubsub.subscribe(topic(self._code.run, "log"))
 
     async def run(self) -> None:
         async with self._subscribed() as subscription, trio.open_nursery() as nursery:
@@ -127,6 +127,8 @@ class Observer:
                 if spec := (await self._call(self._addresses[0], self._hello, Welcome)).spec:
                     return Run.open(spec, self._code.run)
             except PeerFailure as error:
+                if isinstance(error, Refused) and error.code in ("protocol", "malformed"):
+                    raise PulseError(f"the bootstrap refuses us: {error}") from None
                 if isinstance(error, Refused) and error.code == "denied":
                     raise PulseError(f"{error}; ask the organiser for a new join code") from None
             self._addresses.append(self._addresses.pop(0))
@@ -154,8 +156,6 @@ class Observer:
                 finally:
                     await stream.close()
             answer: Message = decode(bytes(body), reply, Refusal)
-        except NewerFormat:
-            raise
         except (BaseLibp2pError, BadMessage, OSError, trio.TooSlowError) as error:
             raise PeerFailure("a bootstrap has stopped answering") from error
         if isinstance(answer, Refusal):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pulse_swarm.loco import MAX_STEPS_FACTOR
 from pulse_swarm.node.disk_needs import NEEDS, VERIFIER_BYTES_PER_PARAMETER, disk_needs
 from pulse_swarm.protocol.chain import SNAPSHOT_BYTES_PER_PARAMETER
+from pulse_swarm.protocol.exchanges import DITHERED
 from pulse_swarm.protocol.records import MAX_ENTRIES
 
 GOODPUT = 0.93  # of a link's rate, after the headers of Ethernet, TCP and libp2p
@@ -160,7 +161,7 @@ def _predict_dithered(setup: Setup, contribution: float, patch: float) -> Cost:
     least = setup.inner_steps * setup.step_seconds
     stepping = min(max(least, exchange), MAX_STEPS_FACTOR * least)
     seconds = max(least, exchange) + setup.coding_seconds
-    disk = {role: float(disk_needs(role, dithered=True).disk * setup.parameters) for role in NEEDS}
+    disk = {role: float(disk_needs(role, DITHERED).disk * setup.parameters) for role in NEEDS}
     disk["bootstrap"] += VERIFIER_BYTES_PER_PARAMETER * setup.parameters
     return Cost(
         contribution_bytes=contribution,

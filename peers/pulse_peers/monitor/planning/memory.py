@@ -7,14 +7,15 @@ from rich.text import Text
 
 from pulse_peers.terminal import table
 from pulse_swarm.node.footprint import MemoryNeeds, Workload, card_bytes, serving_needs, verifying_needs
+from pulse_swarm.protocol.exchanges import DITHERED, ExchangeRules
 from pulse_swarm.rl.arrangement import ARRANGEMENTS, Arrangement
 
 CARDS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 80, 96, 141)  # in GB
 
 
-def plan_memory(parameters: int, dithered: bool = True) -> dict[str, Any]:
+def plan_memory(parameters: int, exchange: ExchangeRules = DITHERED) -> dict[str, Any]:
     """A GPU's figure is the size of the card, the driver's share included."""
-    work = Workload.guess(parameters, dithered)
+    work = Workload.guess(parameters, exchange)
 
     def trainer(arrangement: Arrangement) -> dict[str, int]:
         place: Any = "disk" if arrangement == "disk" else "host"
@@ -42,8 +43,8 @@ def memory_table(memory: dict[str, Any]) -> Text:
     return table(["memory", "GPU", "host", "mapped files"], rows, left={"memory"})
 
 
-def cards_that_can_join(parameters: int, dithered: bool) -> str:
-    memory = plan_memory(parameters, dithered)
+def cards_that_can_join(parameters: int, exchange: ExchangeRules) -> str:
+    memory = plan_memory(parameters, exchange)
     in_memory, on_disk = (memory["trainer"][name] for name in ("host", "disk"))
     return (
         f"A trainer needs {_card(memory['least_gpu_bytes'])} and {decimal(in_memory['host_bytes'])} of host memory, "

@@ -50,7 +50,9 @@ class _Chain(_Attributes):
     contributors: frozenset[bytes]
     voters: tuple[bytes, ...]
     verifiers: tuple[bytes, ...]
-    handing_over: bool
+    voters_since: int
+    former_voters: tuple[bytes, ...]
+    bootstraps: tuple[bytes, ...] | None
     attesters: frozenset[bytes]
     base: Version | None
     seal: Seal | None
@@ -71,7 +73,6 @@ class _Chain(_Attributes):
 class _Account(_Attributes):
     counted: int
     patched: int
-    learned: int
     totals: Counter[str]
     reward_names: set[str]
 
@@ -134,11 +135,11 @@ def _path(swarm: Swarm) -> Path:
 
 
 async def _is_in_the_log(swarm: Swarm, bookmark: Bookmark) -> bool:
-    """It is not if the run has gone on from a backup, and the hub's account is then the one to show."""
+    """It is not if the run has gone on from a backup, and the server's account is then the one to show."""
     mesh = swarm.mesh
-    await mesh.changed.until(lambda: mesh.connected.intersection(mesh.hubs()), 5)
-    for hub in filter(mesh.connected.__contains__, mesh.hubs()):
-        page = await swarm.client.attempt(hub, GetLog(after=bookmark.chain.round - 1), LogPage)
+    await mesh.changed.until(mesh.connected_servers, 5)
+    for server in mesh.connected_servers():
+        page = await swarm.client.attempt(server, GetLog(after=bookmark.chain.round - 1), LogPage)
         if page and page.certificates:
             return page.certificates[0].commit.hash() == bookmark.chain.head
     return False

@@ -1,22 +1,14 @@
-"""Everyone who ever contributed: what the log shows of each, and what a hub has kept."""
+"""Everyone who ever contributed: what the log shows of each, and what a server has kept."""
 
 from collections import Counter
 from collections.abc import Collection
-from typing import Any, Protocol
+from typing import Any
 
 from pulse_peers.monitor.watching.text import line
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.protocol.records import Commit
-from pulse_swarm.protocol.reports import Credit, CreditPage, GetCredits
-from pulse_swarm.protocol.wire import M, Message
-
-MAX_PAGES = 64
-
-
-class Ask(Protocol):
-    """Puts a request to one hub. None if the hub does not know its kind; PeerFailure if it does not answer."""
-
-    async def __call__(self, request: Message, reply: type[M], /) -> M | None: ...
+from pulse_swarm.protocol.reports import Credit
+from pulse_swarm.telemetry.reading import Ask, credit_pages
 
 
 class Contributors:
@@ -32,16 +24,9 @@ class Contributors:
             self._first.setdefault(entry.peer, commit.round)
             self._last[entry.peer] = commit.round
 
-    async def read(self, ask: Ask) -> bool:
-        """False if the hub is of a release that keeps no credits."""
-        after = b""
-        for _ in range(MAX_PAGES):
-            page = await ask(GetCredits(after=after), CreditPage)
-            for credit in page.credits if page else ():
-                self._credits[after := credit.peer] = credit
-            if not page or not page.more:
-                break
-        return page is not None
+    async def read(self, ask: Ask) -> None:
+        async for records in credit_pages(ask):
+            self._credits |= {record.credit.peer: record.credit for record in records}
 
     def rows(self, present: Collection[bytes] | None) -> list[dict[str, Any]]:
         """Most contributions first. `present` is None while no one can say who is."""

@@ -12,7 +12,7 @@ SHOWN = 32
 
 
 def kept_status(chain: Chain, kept: Kept | None) -> dict[str, Any]:
-    """None stands for hubs of a release that keeps no versions."""
+    """`kept` is None while no server has answered."""
     rules, best = (kept or Kept()).rules, kept and kept.best
     return {
         "best": best and {"round": best.round, "digest": best.digest.hex(), "accuracy": best.accuracy},
@@ -21,7 +21,7 @@ def kept_status(chain: Chain, kept: Kept | None) -> dict[str, Any]:
             "every": rules.every,
             "pinned": list(rules.pinned),
             "budget_bytes": rules.budget_for(chain.run.spec),
-            "all_from": chain.snapshot.round if chain.snapshot else 0,
+            "all_from": chain.snapshot_round,
         },
         "kept": [
             {

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from pulse_peers.monitor.watching.summary import Status
+from pulse_swarm.net.interfaces import Messaging
 from pulse_swarm.net.transport.rpc import PeerFailure
-from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.protocol.nat import GetLinks, LinkState, LinkTable
 
@@ -16,13 +16,13 @@ class Links:
     def __init__(self) -> None:
         self._states: dict[bytes, LinkState] = {}
 
-    async def read(self, swarm: Swarm, hubs: Iterable[bytes]) -> None:
+    async def read(self, swarm: Messaging, servers: Iterable[bytes]) -> None:
         """A peer reports to the first bootstrap that it reaches, so that one's word counts over the others'."""
         states: dict[bytes, LinkState] = {}
-        for hub in filter(swarm.mesh.is_bootstrap, hubs):
+        for server in filter(swarm.mesh.is_bootstrap, servers):
             with suppress(PeerFailure):
-                if table := await swarm.client.if_supported(hub, GetLinks(), LinkTable, ASK_SECONDS):
-                    states = dict(table.peers) | states
+                table = await swarm.client.call(server, GetLinks(), LinkTable, ASK_SECONDS)
+                states = dict(table.peers) | states
         self._states = states
 
     def of(self, peer: bytes) -> Status:

@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 
 from pulse_peers.monitor.watching.summary import Status, phase_seconds
 from pulse_peers.monitor.watching.text import line
-from pulse_swarm.node.swarm import Swarm
+from pulse_swarm.net.interfaces import Messaging
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.protocol.presence import Presence, SignedPresence
+from pulse_swarm.protocol.reports import PeerActivity
 from pulse_swarm.protocol.requests import Head
 
 _ROLES = ("bootstrap", "trainer", "verifier", "inference")
@@ -31,7 +32,11 @@ def waiting(chain: Chain, live: Mapping[bytes, Presence]) -> str | None:
             if needed > 1
             else f"no trainer is ready{coming}"
         )
-    if chain.verifiers and not chain.run.spec.is_dithered and live.keys().isdisjoint(chain.verifiers):
+    if (
+        chain.verifiers
+        and not chain.run.spec.exchange.needs_verifiers
+        and live.keys().isdisjoint(chain.verifiers)
+    ):
         return "no verifier is present, so rounds close but none is sealed"
     return None
 
@@ -40,15 +45,15 @@ def too_few_verifiers(chain: Chain, live: Collection[bytes]) -> str | None:
     """Dithered trainers go on only from a sealed round. Voters say so too, but not until a seal is overdue."""
     named = set(chain.verifiers) - chain.revoked
     up, needed = len(named.intersection(live)), len(named) // 2 + 1
-    short = chain.run.spec.is_dithered and up < needed
+    short = chain.run.spec.exchange.needs_verifiers and up < needed
     return f"{up} of {len(named)} verifiers are up, and a seal needs {needed}" if short else None
 
 
-def left_out(present: Collection[SignedPresence]) -> list[Status]:
+def left_out(activity: Collection[PeerActivity]) -> list[Status]:
     reports: dict[tuple[int, bytes, str], list[str]] = {}
-    for signed in present:
-        for entry in signed.body.left_out:
-            reports.setdefault((entry.round, entry.peer, entry.reason), []).append(peer_name(signed.signer))
+    for reporter in activity:
+        for entry in reporter.left_out:
+            reports.setdefault((entry.round, entry.peer, entry.reason), []).append(peer_name(reporter.peer))
     return [
         {"round": round, "id": peer_name(peer), "reason": line(reason), "reported_by": reporters}
         for (round, peer, reason), reporters in sorted(reports.items())
@@ -76,9 +81,11 @@ def verifier_row(verifier: bytes, presence: Presence | None, up: bool | None) ->
     }
 
 
-def peer_row(swarm: Swarm, signed: SignedPresence, state: str, contributions: Mapping[bytes, int]) -> Status:
-    chain, presence, score, work = swarm.chain, signed.body, signed.body.score, signed.body.work
-    sealed = swarm.history.version(presence.round) if presence.round else chain.run.spec.model
+def peer_row(
+    swarm: Messaging, signed: SignedPresence, state: str, activity: PeerActivity, contributions: int
+) -> Status:
+    chain, presence, score = swarm.chain, signed.body, activity.score
+    sealed = swarm.history.digest(presence.round)
     goal = chain.sealed_round if presence.role == "inference" else chain.round
     # This peer listens nowhere, so a connection is one that it dialled.
     dialled = signed.signer in swarm.mesh.connected
@@ -90,10 +97,10 @@ def peer_row(swarm: Swarm, signed: SignedPresence, state: str, contributions: Ma
         "round": presence.round,
         "lag": max(0, goal - presence.round),
         "reachable": (dialled or None) if presence.reachable is None else presence.reachable,
-        "contributions": contributions.get(signed.signer, 0),
+        "contributions": contributions,
         "digest": presence.digest and presence.digest.hex(),
-        "digest_sealed": presence.digest == sealed.digest if presence.digest and sealed else None,
-        "reward": presence.reward,
+        "digest_sealed": presence.digest == sealed if presence.digest and sealed else None,
+        "reward": activity.reward,
         "score": score and {"round": score.round, "digest": score.digest.hex(), "accuracy": score.accuracy},
-        "phase_seconds": work and phase_seconds(work.milliseconds),
+        "phase_seconds": activity.milliseconds and phase_seconds(activity.milliseconds),
     }

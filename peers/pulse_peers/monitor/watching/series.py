@@ -5,13 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pulse_swarm.protocol.presence import PHASES
-from pulse_swarm.protocol.reports import LEARNING_FIGURES
+from pulse_swarm.protocol.reports import LEARNING_METRICS, PHASES
 
 RECENT_ROUNDS = 100
 MAX_STRETCHES = 400
 STARTING_ROUNDS = 2  # round 0 has the first accuracy and round 1 the first reward, so neither joins a mean
-KEYS = ("contributions", "contribution_bytes", "patch_bytes", "reward", "sent", "accuracy", *LEARNING_FIGURES)
+KEYS = ("contributions", "contribution_bytes", "patch_bytes", "reward", "sent", "accuracy", *LEARNING_METRICS)
 TRENDS = ("reward", "accuracy")
 NAMED = "rewards/"  # begins the key of one reward's figure
 

@@ -1,25 +1,24 @@
-"""A run as its hub's folder remembers it, for when no hub is up."""
+"""A run as its server's folder remembers it, for when no server is up."""
 
 import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import cast
 
 from pulse_peers.monitor.watching import members
-from pulse_peers.monitor.watching.contributors import Ask
 from pulse_peers.monitor.watching.kept import kept_status
 from pulse_peers.monitor.watching.summary import RunSummary, Status
 from pulse_swarm.net.discovery.heartbeat import pause_reason
-from pulse_swarm.protocol.reports import GetCredits, GetLearning
-from pulse_swarm.protocol.requests import GetFigures
+from pulse_swarm.protocol.reports import GetCredits, GetMetrics
 from pulse_swarm.protocol.retention import Kept
 from pulse_swarm.protocol.wire import M, Message
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import KEPT, Home
 from pulse_swarm.telemetry.credit import CreditBook
-from pulse_swarm.telemetry.learning import LearningBook
-from pulse_swarm.telemetry.rounds import FILE, RoundMetricsBook
+from pulse_swarm.telemetry.reading import Ask
+from pulse_swarm.telemetry.rounds import FILE, RoundBook
 from pulse_swarm.telemetry.trackers import Track
 
 
@@ -37,15 +36,10 @@ def _copies(*paths: Path) -> Iterator[Path]:
 def asking_home(home: Home, history: History) -> Iterator[Ask]:
     """Answers as the home's peer would."""
 
-    async def ask(request: Message, reply: type[M]) -> M | None:
-        answer: Message | None = None
-        if isinstance(request, GetFigures):
-            answer = await RoundMetricsBook(folder / FILE, history, lambda: False).answer(b"", request)
-        elif isinstance(request, GetLearning):
-            answer = LearningBook(folder / FILE, history.chain).page(request)
-        elif isinstance(request, GetCredits):
-            answer = CreditBook(folder / FILE, history).page(request)
-        return answer if isinstance(answer, reply) else None
+    async def ask(request: Message, reply: type[M]) -> M:
+        if isinstance(request, GetMetrics):
+            return cast(M, RoundBook(folder / FILE, history).page(request))
+        return cast(M, CreditBook(folder / FILE, history).page(cast(GetCredits, request)))
 
     with _copies(home.path / FILE) as folder:
         yield ask
@@ -61,8 +55,7 @@ async def stored_status(home: Home, run_id: bytes, track: Track | None = None) -
         asking_home(home, history) as ask,
     ):
         account, chain = RunSummary(history), history.chain
-        await account.read_figures(ask)
-        await account.read_learning(ask)
+        await account.read_metrics(ask)
         await account.contributors.read(ask)
         account.count()
         if track and chain.ended:

@@ -4,18 +4,16 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from pulse_peers.monitor.watching.contributors import Ask, Contributors
+from pulse_peers.monitor.watching.contributors import Contributors
 from pulse_peers.monitor.watching.series import NAMED, Series
 from pulse_peers.monitor.watching.text import line, passage
 from pulse_swarm.protocol import reports as r
 from pulse_swarm.protocol.identity import peer_name
-from pulse_swarm.protocol.presence import PHASES
 from pulse_swarm.protocol.records import Version
-from pulse_swarm.protocol.requests import MAX_FIGURES, FiguresPage, GetFigures
 from pulse_swarm.rl.metrics.advice import no_signal
 from pulse_swarm.rl.metrics.learning import Learning
 from pulse_swarm.storage.history import History
-from pulse_swarm.telemetry.rounds import KEPT_ROUNDS, OPEN_ROUNDS
+from pulse_swarm.telemetry.reading import Ask, metric_pages
 
 Status = dict[str, Any]
 
@@ -23,7 +21,7 @@ MAX_REWARD_NAMES = 4 * r.MAX_REWARDS  # in a whole run, whose task may change
 
 
 def phase_seconds(milliseconds: tuple[int, ...]) -> dict[str, float]:
-    return {phase: spent / 1000 for phase, spent in zip(PHASES, milliseconds, strict=True)}
+    return {phase: spent / 1000 for phase, spent in zip(r.PHASES, milliseconds, strict=True)}
 
 
 class RunSummary:
@@ -32,46 +30,27 @@ class RunSummary:
         self.series = Series()
         self.contributors = Contributors()
         self._counted = self._patched = 0  # the newest commit and version in the totals
-        self._learned = 0  # hubs take no more reports of rounds up to this one
         self._totals = Counter(contributions=0, contribution_bytes=0, patches=0, patch_bytes=0)
         self._reward_names: set[str] = set()
         self._excerpts: tuple[r.HeardExcerpt, ...] = ()
 
-    async def read_figures(self, ask: Ask) -> None:
-        after = self.series.folded
-        for _ in range(KEPT_ROUNDS // MAX_FIGURES + 1):
-            page = await ask(GetFigures(after=after), FiguresPage)
-            for figures in page.rounds if page else ():
-                if (after := figures.round) <= self._chain.round:
-                    seconds = phase_seconds(figures.milliseconds) if figures.milliseconds else {}
-                    claimed = {"reward": figures.reward, "sent": figures.sent, "accuracy": figures.accuracy}
-                    self.series.put(figures.round, **claimed, **seconds)
-            if not page or not page.more:
-                break
+    async def read_metrics(self, ask: Ask) -> None:
+        async for rounds in metric_pages(ask, self.series.folded):
+            for row in (row for row in rounds if row.round <= self._chain.round):
+                seconds = phase_seconds(row.milliseconds) if row.milliseconds else {}
+                values = {
+                    key: getattr(row, key) for key in ("reward", "sent", "accuracy", *r.LEARNING_METRICS)
+                }
+                self.series.put(row.round, **values, **seconds, **self._named(row))
 
-    async def read_learning(self, ask: Ask) -> bool:
-        """False if the hub is of a release that keeps no reports."""
-        newest, after = self._chain.round, self._learned
-        for _ in range(KEPT_ROUNDS // r.MAX_LEARNING_PAGE + 1):
-            if (page := await ask(r.GetLearning(after=after), r.LearningPage)) is None:
-                return False
-            for learning in page.rounds:
-                if (after := learning.round) <= newest:
-                    figures = {key: getattr(learning, key) for key in r.LEARNING_FIGURES}
-                    self.series.put(learning.round, **figures, **self._named(learning))
-            if not page.more:
-                break
-        self._learned = max(0, newest - OPEN_ROUNDS - 1)
-        return True
-
-    def _named(self, learning: r.RoundLearning) -> dict[str, float]:
+    def _named(self, learning: r.RoundMetrics) -> dict[str, float]:
         if len(self._reward_names) < MAX_REWARD_NAMES:
             self._reward_names.update(name for name, _ in learning.rewards)
         return {NAMED + line(name): mean for name, mean in learning.rewards if name in self._reward_names}
 
     async def read_excerpts(self, ask: Ask) -> None:
         excerpts = await ask(r.GetExcerpts(), r.Excerpts)
-        self._excerpts = excerpts.recent if excerpts and excerpts.recent else self._excerpts
+        self._excerpts = excerpts.recent or self._excerpts
 
     def count(self) -> None:
         """Take in the commits that have come since the last call."""

@@ -14,7 +14,7 @@ from rich.text import Text
 from pulse_peers.monitor.watching.kept import describe_kept
 from pulse_peers.terminal import plain_console, table
 from pulse_swarm.node.config import PeerConfig
-from pulse_swarm.protocol.presence import PHASES
+from pulse_swarm.protocol.reports import PHASES
 from pulse_swarm.storage.home import Home
 
 if TYPE_CHECKING:

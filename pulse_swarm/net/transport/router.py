@@ -1,6 +1,7 @@
 """The answering side of the streams: who may ask what, and how much."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -9,25 +10,32 @@ from typing import Any
 
 from pulse_swarm.net import limits
 from pulse_swarm.net.transport.rpc import Streams, Traffic
-from pulse_swarm.net.transport.versions import NEWER, OLDER, Mismatches
 from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.invites import Grant, Pass
-from pulse_swarm.protocol.requests import Hello, Refusal, Welcome
-from pulse_swarm.protocol.wire import BadMessage, Extension, M, Message, NewerFormat, UnknownField, decode
+from pulse_swarm.protocol.requests import PROTOCOL_NUMBER, Hello, Refusal, Welcome
+from pulse_swarm.protocol.wire import BadMessage, M, Message, decode
 
+log = logging.getLogger(__name__)
+
+UPGRADE_HERE = (
+    "that peer runs a newer pulse-swarm; upgrade this one, with the line that the organiser's "
+    "`pulse-swarm invite` prints"
+)
+UPGRADE_THERE = "that peer runs an older pulse-swarm; ask the organiser or its owner to upgrade it"
 IDLE_SECONDS = 10.0
 WRITE_SECONDS = 60.0
 _BUSY = Refusal(code="busy", text="too many requests")
 
 
-class Server:
+class Router:
     def __init__(self, chain: Chain, traffic: Traffic) -> None:
         self._chain, self._traffic = chain, traffic
         self._routes: dict[
             type[Message], tuple[Callable[[bytes, Any], Awaitable[Message]], Grant | None]
         ] = {}
-        self._mismatches = Mismatches()
-        self._passes: dict[bytes, Pass] = {}
+        self._greeted: dict[bytes, Pass | None] = {}  # with the invite that each peer showed
+        self._mismatched: set[bytes] = set()  # members whose protocol differs, so that each is logged once
         self._streams: Counter[bytes] = Counter()
         self._strangers: dict[Streams, bytes] = {}  # oldest first
         self._rates = limits.Rates(limits.REQUESTS_PER_SECOND)
@@ -39,7 +47,7 @@ class Server:
         self._routes[kind] = (handler, need)
 
     def _is_known(self, peer: bytes) -> bool:
-        return peer in self._passes or self._chain.is_member(peer, "inference")
+        return peer in self._greeted or self._chain.is_member(peer, "inference")
 
     async def serve(self, peer: bytes, streams: Streams) -> None:
         self._streams[peer] += 1
@@ -81,25 +89,16 @@ class Server:
                     data = await self._traffic.read(streams[0], limits.MAX_REQUEST_BYTES)
                 if not (self._rates if self._is_known(peer) else self._stranger_rates).allow(peer):
                     return await self._write(streams, _BUSY)
-                request = decode(data, Hello, *self._routes)
-                reply = await self._answer_unless_left(peer, request, streams[0])
-                if not isinstance(request, Extension):
-                    reply = reply.for_codec(self._chain.run.spec.codec)
+                reply = await self._answer_unless_left(peer, data, streams[0])
                 if self._is_known(peer):
                     self._strangers.pop(streams, None)
                 await self._write(streams, reply)
-        except (NewerFormat, UnknownField):
-            if self._is_known(peer):
-                self._mismatches.note(peer, NEWER)
-            await self._write(streams, Refusal(code="malformed", text=OLDER))
         except BadMessage as error:
             await self._write(streams, Refusal(code="malformed", text=str(error)[:400]))
 
-    async def _answer_unless_left(
-        self, peer: bytes, request: Message, reader: asyncio.StreamReader
-    ) -> Message:
+    async def _answer_unless_left(self, peer: bytes, data: bytes, reader: asyncio.StreamReader) -> Message:
         """An abandoned request ends at once, or a quick run of downloads would use up its peer's streams."""
-        answer = asyncio.create_task(self._answer(peer, request))
+        answer = asyncio.create_task(self._answer(peer, data))
         left = asyncio.create_task(reader.read(1))  # a caller sends nothing more until it has the reply
         try:
             await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
@@ -111,14 +110,17 @@ class Server:
             raise EOFError
         return answer.result()
 
-    async def _answer(self, peer: bytes, request: Message) -> Message:
+    async def _answer(self, peer: bytes, data: bytes) -> Message:
+        if peer not in self._greeted:
+            with suppress(BadMessage):
+                return self._greet(peer, decode(data, Hello))
+            return Refusal(code="stranger")
+        request = decode(data, Hello, *self._routes)
         if isinstance(request, Hello):
             return self._greet(peer, request)
-        if not self._is_known(peer):
-            return Refusal(code="stranger")
         handler, need = self._routes[type(request)]
-        if reason := self._chain.refusal(peer, self._passes.get(peer), need):
-            self._passes.pop(peer, None)  # it may come back with another invite
+        if reason := self._chain.refusal(peer, self._greeted[peer], need):
+            self._greeted.pop(peer, None)  # it may come back with another invite
             return Refusal(code="denied", text=reason)
         return await handler(peer, request)
 
@@ -128,8 +130,20 @@ class Server:
             return Refusal(code="denied", text="that address now serves another run")
         if reason := self._chain.refusal(peer, hello.shown, hello.need):
             return Refusal(code="denied", text=reason)
-        if hello.shown:
-            self._passes[peer] = hello.shown
-            if len(self._passes) > limits.MAX_TRACKED_PEERS:
-                del self._passes[next(iter(self._passes))]
+        if hello.protocol != PROTOCOL_NUMBER:
+            return self._refuse_protocol(peer, hello.protocol)
+        self._greeted[peer] = hello.shown
+        if len(self._greeted) > limits.MAX_TRACKED_PEERS:
+            del self._greeted[next(iter(self._greeted))]
         return Welcome(clock=time.time(), spec=run.signed if hello.spec else None)
+
+    def _refuse_protocol(self, peer: bytes, theirs: int) -> Refusal:
+        """Both sides learn who has to upgrade: we from our log, and the other peer from the reply."""
+        ours, reply = (
+            (UPGRADE_HERE, UPGRADE_THERE) if theirs > PROTOCOL_NUMBER else (UPGRADE_THERE, UPGRADE_HERE)
+        )
+        self._greeted.pop(peer, None)
+        if peer not in self._mismatched and len(self._mismatched) < limits.MAX_TRACKED_PEERS:
+            self._mismatched.add(peer)
+            log.warning("peer %s: %s", short_name(peer), ours)
+        return Refusal(code="protocol", text=reply)

@@ -1,16 +1,14 @@
 """SparseAverager: trainers offer sparse contributions, and all receive the same committed list of them."""
 
-from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from pulse_swarm.net.limits import GOSSIP_PER_SECOND, Rates
-from pulse_swarm.net.log.replication import topic
 from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.node.swarm import Swarm
-from pulse_swarm.protocol.presence import LeftOut, Offer, SignedOffer, State
+from pulse_swarm.protocol.presence import Offer, SignedOffer, State
 from pulse_swarm.protocol.records import MAX_ENTRIES, Commit, Snapshot, Version
-from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.protocol.spec import Ref, topic
 from pulse_swarm.protocol.wire import BadMessage, decode
 
 
@@ -28,15 +26,15 @@ class SparseAverager:
         self._rates = Rates(GOSSIP_PER_SECOND)
         self._overheard: dict[tuple[int, bytes], Ref] = {}
         self._gathered: list[Ref] = []
-        swarm.archive.pins += [self._overheard.values, lambda: self._gathered]
+        swarm.store.pins += [self._overheard.values, lambda: self._gathered]
 
     def overhear_offers(self) -> None:
         """For a peer that will need every contribution."""
         self._swarm.spawn(self._swarm.daemon.subscribe(self._topic, self._overhear))
 
     async def agree(self, offer: Offer) -> Commit:
-        """The voters hear of the offer by check-in, and others by gossip."""
-        self._swarm.update(state="ready", offer=offer)
+        """The voters hear of the offer by heartbeat, and others by gossip."""
+        self._swarm.presence.update(state="ready", offer=offer)
         with suppress(PeerFailure):
             signed = SignedOffer.by(self._swarm.identity, self._swarm.run.id, offer)
             await self._swarm.daemon.publish(self._topic, signed.encode())
@@ -63,32 +61,26 @@ class SparseAverager:
         await self._swarm.transfer.fetch_all([(ref, ())], what)
 
     def announce(self, state: State, round: int, digest: bytes) -> None:
-        self._swarm.update(state=state, round=round, digest=digest)
+        self._swarm.presence.update(state=state, round=round, digest=digest)
         if self._is_far_behind():
             self._swarm.transfer.want("offers", {})
 
     def _is_far_behind(self) -> bool:
         """Such a peer needs all of its link for older rounds. A bootstrap fetches for others."""
-        return self._swarm.heartbeats.presence.state == "catching up" and self._swarm.role != "bootstrap"
+        return self._swarm.presence.current.state == "catching up" and self._swarm.role != "bootstrap"
 
     def is_attester(self) -> bool:
         return self._swarm.identity.id in self._chain.attesters
 
     def attest(self, version: Version | None) -> None:
         if version:
-            self._swarm.update(version=version)
+            self._swarm.presence.update(version=version)
 
     def attest_snapshot(self, snapshot: Snapshot) -> None:
-        self._swarm.update(snapshot=snapshot)
-
-    def report_left_out(self, left_out: Sequence[LeftOut]) -> None:
-        self._swarm.update(left_out=(*self._swarm.heartbeats.presence.left_out, *left_out)[-8:])
-
-    def pin(self, payloads: Callable[[], Iterable[Ref]]) -> None:
-        self._swarm.archive.pins.append(payloads)
+        self._swarm.presence.update(snapshot=snapshot)
 
     def make_room(self, size: int) -> None:
-        self._swarm.archive.make_room(size)
+        self._swarm.pruner.make_room(size)
 
     async def _overhear(self, origin: bytes, data: bytes) -> None:
         """Start on a contribution before its commit, so that the exchange overlaps the vote."""

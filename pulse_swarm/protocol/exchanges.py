@@ -1,0 +1,69 @@
+"""The exchanges that a run can use, each with the rules that follow from it.
+
+An exchange is the method by which trainers' work becomes the next version of the weights. Code that depends
+on the exchange reads the rule that it needs here, and does not compare names. The arithmetic is in
+`pulse_swarm.loco`, and docs/design/exchange.md explains it.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+ExchangeName = Literal["pulse", "pulse-fp32", "dense", "publish", "dither"]
+
+PATCH_BYTES_PER_PARAMETER = 2.02  # of a patch that stores every block raw, which is the largest
+
+
+@dataclass(frozen=True)
+class ExchangeRules:
+    has_outer_step: bool
+    """False where one trainer publishes whole versions, so that there is nothing to sum, verify or roll back."""
+    trainers_step: bool
+    """Whether every trainer holds the outer state, fetches all contributions and takes the outer step itself."""
+    needs_verifiers: bool
+    """Whether only the verifiers take the outer step. No trainer can then go on until they have sealed a round."""
+    anchor_is_patch: bool
+    """Whether a snapshot's BF16 weights are stored as a patch from the base model, or as a safetensors file."""
+    patch_weight: int
+    """How many times a patch's bytes count towards the next snapshot."""
+    dispute_rounds: int
+    """Unsealed rounds in a row, after which attesters assume that their states differ."""
+    saved_bytes_per_parameter: int
+    """What a trainer writes to its home at a clean stop."""
+
+    def verifies_beside(self, role: str) -> bool:
+        """Whether a peer that is named as a verifier needs an outer state apart from what its role holds."""
+        return role != "verifier" and not (role == "trainer" and self.trainers_step)
+
+    @property
+    def anchor_bytes_per_parameter(self) -> float:
+        return PATCH_BYTES_PER_PARAMETER if self.anchor_is_patch else 2
+
+
+DITHERED = ExchangeRules(
+    has_outer_step=True,
+    trainers_step=False,
+    needs_verifiers=True,
+    anchor_is_patch=True,
+    # Every newcomer fetches the patches since the anchor. This keeps them smaller than the BF16 weights.
+    patch_weight=4,
+    dispute_rounds=1,
+    saved_bytes_per_parameter=14,  # the sealed weights, the FP32 weights and AdamW
+)
+GATED = ExchangeRules(
+    has_outer_step=True,
+    trainers_step=True,
+    needs_verifiers=False,
+    anchor_is_patch=False,
+    patch_weight=1,
+    dispute_rounds=3,
+    saved_bytes_per_parameter=22,  # the outer state, the sealed weights, the error buffer and AdamW
+)
+PUBLISHED = replace(GATED, has_outer_step=False, trainers_step=False)
+
+EXCHANGES: dict[ExchangeName, ExchangeRules] = {
+    "dither": DITHERED,
+    "pulse": GATED,
+    "pulse-fp32": GATED,
+    "dense": GATED,
+    "publish": PUBLISHED,
+}
