@@ -16,6 +16,7 @@ CONTEXT_BYTES = 600 * 10**6
 # For what the driver, cuBLAS and bitsandbytes load later. They cannot make torch give up cached blocks.
 SPARE_BYTES = 400 * 10**6
 
+TORCH = "torch>=2.9,<2.15"  # as in pyproject.toml
 TORCH_INDEX = "https://download.pytorch.org/whl"
 # The least driver, and the compute capabilities, of the default build (CUDA 13) and of the one for older machines.
 _BUILDS = {None: (580, 7.5, 99.0), "cu126": (525, 5.0, 9.9)}
@@ -54,7 +55,7 @@ def torch_build() -> str | None:
 
 
 def torch_remedy() -> str:
-    """For a machine whose torch can't use its GPU."""
+    """The command to run on a machine whose torch can't use its GPU."""
     try:
         build = torch_build()
     except PulseError as error:
@@ -64,7 +65,9 @@ def torch_remedy() -> str:
     if not find_spec("pip"):  # as under uvx
         return f"the same command with uv's --torch-backend {build or 'auto'}"
     index = f" --index-url {TORCH_INDEX}/{build}" if build else ""
-    return f"{sys.executable} -m pip install --force-reinstall torch{index}"
+    # Debian 12's own pip can't install from PyTorch's index.
+    install = f"{sys.executable} -m pip install"
+    return f"{install} --upgrade pip && {install} --force-reinstall '{TORCH}'{index}"
 
 
 if __name__ == "__main__":

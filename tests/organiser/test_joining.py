@@ -9,11 +9,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
+from pulse_peers.cli.main import app
 from pulse_peers.organiser import join_line
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models import driver
 from pulse_swarm.node.flags import split_devices
+from tests.swarm.installs import run
 
 ROOT = Path(__file__).parents[2]
 PINNED = next(line for line in (ROOT / "constraints.txt").read_text().split() if line.startswith("torch=="))
@@ -43,7 +46,7 @@ def with_cards(tmp_path, monkeypatch):
 )
 def test_the_driver_and_the_oldest_card_pick_the_build(with_cards, cards, build):
     with_cards(cards)
-    assert driver.torch_build() == build and driver.torch_remedy().endswith(build or "torch")
+    assert driver.torch_build() == build and driver.torch_remedy().endswith(build or f"'{driver.TORCH}'")
 
 
 def test_the_remedy_suits_the_way_of_installing(with_cards, monkeypatch):
@@ -103,41 +106,94 @@ def test_setup_installs_that_build_and_keeps_a_chosen_one(
     subprocess.run([tmp_path / "scripts/setup"], env=environment, check=True)
     *torch, rest = (tmp_path / "asked").read_text().splitlines()
     wanted = f"-m pip install --no-compile {PINNED}+{build} --index-url {driver.TORCH_INDEX}/{build}"
-    assert torch == [wanted] * bool(build) and rest.endswith("-c .venv/constraints.txt -e .[data]")
+    assert torch == ["-m pip install --no-compile --upgrade pip", wanted] * bool(build)
+    assert rest.endswith("-c .venv/constraints.txt -e .[data]")
     assert (PINNED in (tmp_path / ".venv/constraints.txt").read_text().split()) == pinned
+
+
+@pytest.fixture
+def installed_from(monkeypatch):
+    def record(recorded):
+        installed = SimpleNamespace(read_text=lambda _: json.dumps(recorded), version="0.2.0")
+        monkeypatch.setattr(join_line.metadata, "distribution", lambda _: installed)
+
+    return record
 
 
 @pytest.mark.parametrize(
     ("repository", "source"),
     [
-        ("https://me:secret@example.org/us/swarm.git", "git+https://example.org/us/swarm.git"),
+        (None, "git+https://example.org/s@ab12"),
+        ("https://me:secret@example.org/us/swarm.git", "git+https://example.org/us/swarm.git@ab12"),
         ("git+https://example.org/us/swarm@v1", "git+https://example.org/us/swarm@v1"),
-        ("git@example.org:us/swarm.git", "git+ssh://git@example.org/us/swarm.git"),
-        ("/srv/my swarm", "git+file:///srv/my%20swarm"),
-        ("https://example.org/a;b", "'git+https://example.org/a;b'"),
+        ("git@example.org:us/swarm.git", "git+ssh://git@example.org/us/swarm.git@ab12"),
+        ("/srv/my swarm", "git+file:///srv/my%20swarm@ab12"),
+        ("/srv/swarm@v1", "git+file:///srv/swarm@v1"),
+        ("https://example.org/a;b", "'git+https://example.org/a;b@ab12'"),
     ],
 )
-def test_the_line_names_the_repository_as_installers_take_it(repository, source):
-    assert join_line.join_line("uvx", repository, "train", "CODE").endswith(
-        f" --from {source} pulse-swarm train CODE"
-    )
-    assert f"/pip install {source} && " in join_line.join_line("pip", repository, "train", "CODE")
+def test_the_line_pins_a_repository_as_installers_take_it(repository, source, installed_from):
+    installed_from({"url": "https://example.org/s", "vcs_info": {"vcs": "git", "commit_id": "ab12"}})
+    pinned = join_line.pinned_repository(repository)
+    assert join_line.join_line("uvx", pinned, "train", "CODE").endswith(f" --from {source} pulse-swarm train")
+    assert f"/pip install {source} && " in join_line.join_line("pip", pinned, "train", "CODE")
 
 
-@pytest.mark.parametrize(
-    ("recorded", "repository"),
-    [
-        (
-            {"url": "https://example.org/s", "vcs_info": {"vcs": "git", "commit_id": "ab12"}},
-            "https://example.org/s@ab12",
-        ),
-        ({"url": "file:///tmp/s.whl", "archive_info": {}}, None),
-    ],
-)
-def test_volunteers_get_the_organisers_own_version(recorded, repository, monkeypatch):
-    installed = SimpleNamespace(read_text=lambda _: json.dumps(recorded))
-    monkeypatch.setattr(join_line.metadata, "distribution", lambda _: installed)
-    assert join_line.own_repository() == repository
+@pytest.mark.parametrize("editable", [True, False])
+def test_a_clone_pins_its_commit(editable, installed_from, tmp_path, caplog):
+    def git(*arguments):
+        named = [
+            "git",
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@localhost",
+            "-c",
+            "commit.gpgsign=false",
+        ]
+        return run(*named, *arguments, cwd=tmp_path).strip()
+
+    def release(version):
+        (tmp_path / "pyproject.toml").write_text(f'[project]\nversion = "{version}"\nname = "pulse-swarm"\n')
+        git("add", "-A")
+        git("commit", "-m", version, "--no-verify")
+        return git("rev-parse", "HEAD")
+
+    git("init")
+    git("remote", "add", "origin", "https://token@example.org/s")
+    commit = release("0.2.0")
+    git("update-ref", "refs/remotes/origin/main", commit)
+    installed_from({"url": tmp_path.as_uri(), "dir_info": {"editable": editable}})
+    assert join_line.pinned_repository() == f"https://example.org/s@{commit}" and not caplog.text
+    later = release("0.3.0")
+    if editable:
+        assert join_line.pinned_repository().endswith(later) and f"push commit {later[:12]}" in caplog.text
+    else:
+        with pytest.raises(PulseError, match="URL@COMMIT"):
+            join_line.pinned_repository()
+
+
+def test_a_wheel_never_gives_an_unpinned_line(installed_from):
+    installed_from({"url": "file:///tmp/s.whl", "archive_info": {}})
+    with pytest.raises(PulseError, match="give --repository URL@COMMIT"):
+        join_line.pinned_repository("https://example.org/s")
+    assert join_line.pinned_repository("https://example.org/s@v1") == "https://example.org/s@v1"
+
+
+@pytest.mark.parametrize("installer", ["uvx", "pip"])
+def test_the_code_is_in_no_programs_arguments(installer, tmp_path):
+    for program in "bin/uvx", "bin/python3", "pulse-swarm-env/bin/pip", "pulse-swarm-env/bin/pulse-swarm":
+        write_program(tmp_path / program, 'echo "$@" >> arguments; echo "$PULSE_SWARM_JOIN" > given')
+    line = join_line.join_line(installer, "https://example.org/s@v1", "train", "SECRET")
+    subprocess.run(["/bin/sh"], input=line.encode(), cwd=tmp_path, env={"PATH": "bin"}, check=True)
+    assert "SECRET" not in (tmp_path / "arguments").read_text()
+    assert (tmp_path / "given").read_text() == "SECRET\n"
+
+
+@pytest.mark.parametrize("command", ["train", "serve", "doctor"])
+def test_commands_take_the_code_from_the_environment(command):
+    result = CliRunner().invoke(app, [command], env={"PULSE_SWARM_JOIN": "nonsense"})
+    assert isinstance(result.exception, PulseError) and "join code" in str(result.exception)
 
 
 @pytest.mark.parametrize("text", ["cuda:0,", "cuda,cuda:0", "cuda:1, cuda:1"])

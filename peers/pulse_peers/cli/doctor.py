@@ -24,7 +24,11 @@ class Role(StrEnum):
 def doctor(
     join: Annotated[
         str | None,
-        typer.Argument(metavar="[JOIN]", help="Also check the way to this run, and the room for it."),
+        typer.Argument(
+            metavar="[JOIN]",
+            envvar="PULSE_SWARM_JOIN",
+            help="Also check the way to this run, and the room for it.",
+        ),
     ] = None,
     role: Annotated[Role, typer.Option(help="The peer that you mean to start.")] = Role.trainer,
     home: o.HomeFolder = None,

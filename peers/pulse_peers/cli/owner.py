@@ -1,6 +1,7 @@
 """The commands that take the owner's key."""
 
 import sys
+from contextlib import nullcontext, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -50,22 +51,21 @@ def invite(
     ] = None,
     repository: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="What that line installs. By default where ours came from."),
+        typer.Option(metavar="URL[@COMMIT]", help="What that line installs. By default the same as ours."),
     ] = None,
 ) -> None:
     """Print a new join code."""
-    from pulse_peers.organiser.join_line import join_line, own_repository
+    from pulse_peers.organiser.join_line import join_line, pinned_repository
     from pulse_peers.organiser.owner import Owner
 
-    source = repository or own_repository()
-    if line and not source:
-        raise PulseError(
-            "this pulse-swarm was not installed from a git repository; give its URL with --repository"
-        )
+    source = None
+    if line or sys.stdout.isatty():  # a script gets the code alone
+        with nullcontext() if line else suppress(PulseError):
+            source = pinned_repository(repository)
     code = Owner(folder).invite("trainer" if role is Grant.trainer else "inference", uses).encode()
     pasted = source and join_line(line or "uvx", source, "train" if role is Grant.trainer else "serve", code)
     print(pasted if line else code)
-    if pasted and not line and sys.stdout.isatty():  # a script gets the code alone
+    if pasted and not line:
         print(
             f"\nA volunteer who has uv joins with this line; --line pip gives one for pip:\n{pasted}",
             file=sys.stderr,

@@ -19,12 +19,7 @@ app = typer.Typer()
 @app.command(rich_help_panel=o.TAKE_PART)
 @o.peer_options
 def train(
-    join: Annotated[
-        str,
-        typer.Argument(
-            metavar="JOIN", envvar="PULSE_SWARM_JOIN", help="A join code, or a file that holds one."
-        ),
-    ],
+    join: o.Join,
     home: o.HomeFolder = None,
     device: Annotated[
         str | None,
@@ -33,7 +28,7 @@ def train(
         ),
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(help="Fixes this trainer's prompts; no two should share one.")
+        int | None, typer.Option(help="Makes the prompts repeatable from a copy of this home.")
     ] = None,
     max_gpu_memory: o.MaxGpuMemory = None,
     arrangement: Annotated[

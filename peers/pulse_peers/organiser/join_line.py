@@ -1,49 +1,77 @@
-"""The one line that installs pulse-swarm and joins a run, for a volunteer with no clone."""
+"""The one line that installs the organiser's release of pulse-swarm and joins a run."""
 
 import json
+import logging
 import shlex
 import subprocess
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
-Installer = Literal["uvx", "pip"]
+from pulse_swarm.errors import PulseError
+
+log = logging.getLogger(__name__)
 
 
-def join_line(installer: Installer, repository: str, command: str, code: str) -> str:
-    source = shlex.quote(f"git+{_public(repository.removeprefix('git+'))}")
+def join_line(installer: Literal["uvx", "pip"], repository: str, command: str, code: str) -> str:
+    """The code goes in the environment, because every user of a machine can read a process's arguments."""
+    source, variable = shlex.quote(f"git+{repository}"), f"PULSE_SWARM_JOIN={code}"
     if installer == "uvx":
-        return f"uvx --torch-backend auto --from {source} pulse-swarm {command} {code}"
+        return f"{variable} uvx --torch-backend auto --from {source} pulse-swarm {command}"
     tools = "pulse-swarm-env/bin"
-    return f"python3 -m venv pulse-swarm-env && {tools}/pip install {source} && {tools}/pulse-swarm {command} {code}"
+    install = f"python3 -m venv --upgrade-deps pulse-swarm-env && {tools}/pip install {source}"
+    return f"{install} && {variable} {tools}/pulse-swarm {command}"
 
 
-def own_repository() -> str | None:
-    """Where this installation came from: the git URL that pip recorded, or its clone's origin."""
+def pinned_repository(given: str | None = None) -> str:
+    """URL@COMMIT of this installation. `given` replaces the URL, and the commit too if it names one."""
+    url = given and _public(given.removeprefix("git+"))
+    if url and "@" in urlsplit(url).path:
+        return url
+    origin, commit = _own_source()
+    if not (commit and (url := url or (origin and _public(origin)))):
+        raise PulseError(
+            f"can't tell which git {'repository' if commit else 'commit'} this pulse-swarm came from; "
+            f"give --repository {'URL' if commit else 'URL@COMMIT'}"
+        )
+    return f"{url}@{commit}"
+
+
+def _own_source() -> tuple[str, str]:
+    """The URL and the commit that pip recorded, or those of the clone that it installed. Empty where unknown."""
     recorded = json.loads(metadata.distribution("pulse-swarm").read_text("direct_url.json") or "{}")
     if "vcs_info" in recorded:
-        return f"{recorded['url']}@{recorded['vcs_info']['commit_id']}"
-    if not recorded.get("dir_info", {}).get("editable"):
-        return None
-    try:
-        ask = ["git", "remote", "get-url", "origin"]
-        return (
-            subprocess.run(ask, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip()
-            or None
-        )
-    except OSError:
-        return None
+        return recorded["url"], recorded["vcs_info"]["commit_id"]
+    if "dir_info" not in recorded:
+        return "", ""
+    clone = unquote(urlsplit(recorded["url"]).path)
+
+    def git(*arguments: str) -> str:
+        try:
+            return subprocess.check_output(
+                ["git", "-C", clone, *arguments], text=True, stderr=subprocess.DEVNULL
+            ).strip()
+        except (OSError, subprocess.CalledProcessError):
+            return ""
+
+    # `pip install .` makes a copy, and the clone may have moved to another release since.
+    release = f'\nversion = "{metadata.version("pulse-swarm")}"\n'
+    if not recorded["dir_info"].get("editable") and release not in git("show", "HEAD:pyproject.toml"):
+        return "", ""
+    origin, commit = git("remote", "get-url", "origin"), git("rev-parse", "HEAD")
+    if origin and not git("branch", "--remotes", "--contains", commit):
+        log.warning("warning: push commit %s, or volunteers can't install it", commit[:12])
+    return origin, commit
 
 
 def _public(url: str) -> str:
-    """In the form that pip and uv take, and with no password or token of the organiser's."""
+    """The URL in the form that pip and uv take, and with no password or token of the organiser's."""
     if "://" not in url:
         host, colon, path = url.partition(":")
-        return f"ssh://{host}/{path}" if colon and "/" not in host else Path(url).absolute().as_uri()
+        if colon and "/" not in host:
+            return f"ssh://{host}/{path}"
+        return Path(url).absolute().as_uri().replace("%40", "@")
     parts = urlsplit(url)
-    return (
-        parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-        if parts.scheme.startswith("http")
-        else url
-    )
+    host = parts.netloc.rpartition("@")[2]
+    return parts._replace(netloc=host).geturl() if parts.scheme.startswith("http") else url

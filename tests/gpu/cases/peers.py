@@ -71,8 +71,10 @@ def test_the_compose_file_runs_a_trainer_on_each_card_from_one_download(cluster,
 
     cluster.init(exchange="pulse", start_trainers=2, slack_seconds=100.0, inner_steps=1)
     bootstrap = cluster.bootstrap()
-    line = cluster.command("invite", cluster.run, "--uses", 2, "--line", "uvx", "--repository", "/repository")
-    environment[next(iter(service["environment"]))] = line.split()[-1]
+    line = cluster.command("invite", cluster.run, "--uses", 2, "--line", "uvx", "--repository", "/repo@v1")
+    variable, code = line.split()[0].split("=", 1)
+    assert variable in service["environment"]
+    environment[variable] = code
     flags = ("--arrangement", "host", "--metrics", cluster.folder / "card.jsonl")
     both = cluster.spawn(*command, *flags, prepare=[*with_gpu, partial(as_in_the_container, environment)])
     both.expected = True
