@@ -2,8 +2,8 @@
 
 pulse-swarm init run --model Qwen/Qwen3-0.6B --task external --lr 3e-6 --rounds 20
 pulse-swarm bootstrap run &
-python examples/swarm_trl.py run/join.txt --home first --seed 1 &
-torchrun --nproc-per-node 2 examples/swarm_trl.py run/join.txt --home second --seed 2
+python examples/swarm_trl.py run/join.txt --home first &
+torchrun --nproc-per-node 2 examples/swarm_trl.py run/join.txt --home second
 """
 
 import argparse
@@ -20,7 +20,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("join", help="a join code, or a file that holds one")
 parser.add_argument("--model", default="Qwen/Qwen3-0.6B", help="the run's model, which must know tool calls")
 parser.add_argument("--home", help="each trainer on one machine needs its own")
-parser.add_argument("--seed", type=int, default=0, help="trainers with the same seed do the same work")
+parser.add_argument("--seed", type=int, default=0, help="picks the example's data")
 parser.add_argument("--lr", type=float, default=3e-6)
 parser.add_argument("--max-tokens", type=int, default=128)
 parser.add_argument("--out", default="trained")
@@ -52,7 +52,6 @@ rows = [
 ]
 config = GRPOConfig(
     arguments.out,
-    seed=arguments.seed,
     max_steps=1_000_000,  # the run's end stops it
     learning_rate=arguments.lr,
     lr_scheduler_type="constant",

@@ -24,7 +24,7 @@ async def verify(config: PeerConfig, device_name: str | None) -> None:
         if me not in chain.verifiers:
             log.info("the run does not name %s as a verifier, so it audits the seals", peer_name(me))
         room = memory.Room.here(device, swarm.home.path)
-        place = memory.place_outer_state(swarm.run.spec.model.parameters, room, 0, memory.REPLICA, None)
+        place = memory.place_verifier(swarm.run.spec.model.parameters, room)
         log.info("verifying on %s; outer state: %s", device, place)
         averager = SparseAverager(swarm)
         averager.overhear_offers()

@@ -1,12 +1,14 @@
 """Hooks into transformers' Trainer, and so into TRL's."""
 
 import math
+import secrets
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
-from transformers import TrainerCallback, TrainerControl
+from transformers import TrainerCallback, TrainerControl, set_seed
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.integrations.background import PathLike
@@ -41,7 +43,8 @@ class SwarmCallback(TrainerCallback):
     """Makes a transformers Trainer, such as TRL's GRPOTrainer, a trainer of a run. It stops when the run ends.
 
     The arguments are `SwarmOptimizer`'s. It joins as training begins, since only then has the Trainer wrapped or
-    sharded its model and made its optimizer.
+    sharded its model and made its optimizer. It replaces the Trainer's seed by a random one, because trainers with
+    the same seed would draw the same prompts and completions.
     """
 
     def __init__(
@@ -63,6 +66,9 @@ class SwarmCallback(TrainerCallback):
         )
         self._optimizer: SwarmOptimizer | None = None
 
+    def on_init_end(self, args: Any, *_: Any, **__: Any) -> None:
+        args.seed = _job_seed()  # a streamed dataset is shuffled by this before training begins
+
     def on_train_begin(self, args: Any, state: Any, control: TrainerControl, **given: Any) -> None:
         # Both step the optimizer by a path of their own, which would go around ours.
         if args.deepspeed or args.fp16:
@@ -71,6 +77,7 @@ class SwarmCallback(TrainerCallback):
         accelerated = given["optimizer"]
         if isinstance(accelerated.optimizer, SwarmOptimizer):
             raise PulseError("this Trainer has joined a run already; make a new one, with one SwarmCallback")
+        _reseed(args, given["train_dataloader"])
         self._optimizer = accelerated.optimizer = self._wrap(given["model"], accelerated.optimizer)
         if self._optimizer.ended:
             self._optimizer.close()
@@ -88,3 +95,22 @@ class SwarmCallback(TrainerCallback):
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._optimizer:
             self._optimizer.close()
+
+
+def _job_seed() -> int:
+    """A random seed. All ranks of a job get the same, since they split one shuffled order between them."""
+    seed = [secrets.randbits(31)]
+    if dist.is_available() and dist.is_initialized():
+        dist.broadcast_object_list(seed)
+    return seed[0]
+
+
+def _reseed(args: Any, loader: Any) -> None:
+    """The Trainer has seeded torch and made its sampler already, so both are seeded again."""
+    args.seed = _job_seed()
+    set_seed(args.seed + args.process_index)
+    sampler: Any = loader.get_sampler() if hasattr(loader, "get_sampler") else None
+    if hasattr(sampler, "initial_seed"):  # Accelerate's seeds its generator from this at each epoch
+        sampler.initial_seed = args.seed
+    if generator := getattr(sampler, "generator", None):
+        generator.manual_seed(args.seed)

@@ -11,12 +11,11 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.integrations import lora
 from pulse_swarm.integrations.background import Background, PathLike, before_exit, config_for
 from pulse_swarm.integrations.binding import bind, like, shapes_of
-from pulse_swarm.integrations.job_weights import JobWeights
 from pulse_swarm.integrations.masters import Masters
 from pulse_swarm.integrations.ranks import Ranks
 from pulse_swarm.integrations.turns import Turns
 from pulse_swarm.node.base_model import fetch_base_model
-from pulse_swarm.node.memory import Place
+from pulse_swarm.node.memory import Place, Room, place_own_loop
 from pulse_swarm.node.process import compute
 from pulse_swarm.trainer.building import build_trainer
 from pulse_swarm.trainer.lifecycle import LAST_SEAL_SECONDS, take_part
@@ -28,12 +27,13 @@ class SwarmOptimizer(torch.optim.Optimizer):
 
     Making one joins the run and sets the module's parameters to the run's. At the end of each round, `step`
     waits for the other trainers and sets them again. `join` is a join code or a file that holds one; `home`,
-    `listen`, `max_upload` and `outer_state` are the command line's options of those names.
+    `listen` and `max_upload` are the command line's options of those names. `outer_state` is where the exchange
+    keeps its state; "device" falls back to "host" and then "disk" if there is no room.
 
     In a torch.distributed job every rank makes one and calls it alike, and the job is one trainer.
     """
 
-    # Else GradScaler would find a fused optimizer's True, and leave its scale here, where nothing reads it.
+    # Otherwise a fused inner optimizer's True would show through, and GradScaler would not unscale gradients.
     _step_supports_amp_scaling = False
 
     def __init__(
@@ -73,8 +73,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
         before_exit(self.close)
 
     def _bind(self, run: Mapping[str, Tensor]) -> None:
-        self._masters = Masters(bind(self._module, run), self._inner)
-        self._job = JobWeights(self._masters, self._ranks)
+        self._masters = Masters(bind(self._module, run), self._inner, self._ranks)
 
     async def _run(self) -> None:
         metrics, notify = self._config.metrics, self._background.notify
@@ -86,10 +85,12 @@ class SwarmOptimizer(torch.optim.Optimizer):
             await compute(self._bind, base.weights())
             lora.require_runs_scaling(self._module, base.folder)
             lora.warn_of_another_base(self._module, swarm.run.spec)
-            devices = [weight.device for weight in self._job.weights.values()]
+            devices = [weight.device for weight in self._masters.weights.values()]
             device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
-            self._turns = Turns(self._job, notify)
-            self._trainer = await build_trainer(swarm, base, self._turns, device, self._place, metrics)
+            self._turns = Turns(self._masters, notify)
+            spec, room = swarm.run.spec, Room.for_peer(swarm, "trainer", device)
+            place = place_own_loop(spec.model.parameters, spec.exchange, room, self._place)
+            self._trainer = await build_trainer(swarm, base, self._turns, device, place, metrics)
             await swarm.sync(5)
             self._swarm = swarm
             swarm.changed.listeners.append(notify)
@@ -108,10 +109,10 @@ class SwarmOptimizer(torch.optim.Optimizer):
             task, self._round, self._ended = self._ranks.from_leader("step", self._next_task)
             if task != "gather":
                 break
-            self._job.gather()
+            self._masters.gather()
             self._hand_back()
         if task == "spread":
-            self._job.spread()
+            self._masters.spread()
 
     def _next_task(self) -> tuple[str, int, bool]:
         turns = self._turns

@@ -10,27 +10,27 @@ from typing import BinaryIO, Literal
 
 from torch import Tensor
 
-from pulse_swarm.integrations.job_weights import JobWeights
+from pulse_swarm.integrations.masters import Masters
 from pulse_swarm.trainer.interfaces import Step
 
 
 class Turns:
-    """The loop keeps its own learning rate, and saves its own optimizer."""
+    """A trainer's `Steps`, each of which is one step of the loop. The loop keeps its own rate and optimizer."""
 
-    def __init__(self, job: JobWeights, notify: Callable[[], None]) -> None:
-        self._job, self._notify = job, notify
+    def __init__(self, masters: Masters, notify: Callable[[], None]) -> None:
+        self._masters, self._notify = masters, notify
         self._handed_back = asyncio.Event()
         self._step = Step()
         self.grants = self.taken = self._gathered_at = 0
         self.task: Literal["step", "gather"] = "step"  # what the newest grant is for
-        self.touched = False  # by the peer, since the loop last looked
+        self.touched = False  # whether the peer may have changed the weights since the loop's last turn
 
     @property
     def weights(self) -> Mapping[str, Tensor]:
-        return self._job.weights
+        return self._masters.weights
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self._job.load(weights)
+        self._masters.load(weights)
         self.touched = True
 
     def begin_round(self, lr: float) -> None:
@@ -41,7 +41,7 @@ class Turns:
         return self._step
 
     async def hand_over(self) -> None:
-        if self._job.is_sharded and self.taken > self._gathered_at:
+        if self._masters.is_sharded and self.taken > self._gathered_at:
             await self._grant("gather")
             self._gathered_at = self.taken
         self.touched = True
@@ -61,7 +61,7 @@ class Turns:
 
     def forget_ungathered(self) -> None:
         """Steps that are still in the shards are lost at a stop, so the next contribution must not claim them."""
-        if self._job.is_sharded:
+        if self._masters.is_sharded:
             self.taken = self._gathered_at
 
     def save_optimizer(self, file: BinaryIO) -> None:

@@ -3,16 +3,14 @@
 Peers that never compute with the model use this module, so it imports torch and transformers only on need.
 """
 
-import os
 import re
-import secrets
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from blake3 import blake3
 
-from pulse_swarm.disk import TEMPORARY_SUFFIX, sync_folder
+from pulse_swarm.disk import atomic_path
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.downloads import download, resolve_revision
 from pulse_swarm.models.files import (
@@ -128,18 +126,13 @@ def _cached(path: Path, make: Callable[[], dict[str, "Tensor"]]) -> dict[str, "T
     from safetensors.torch import save_file
 
     if not path.is_file():
-        weights, temporary = make(), path.with_name(f".{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+        weights = make()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            save_file(weights, temporary)
-            with temporary.open("rb") as file:
-                os.fsync(file.fileno())
-            temporary.replace(path)
-            sync_folder(path.parent)
+            with atomic_path(path) as temporary:
+                save_file(weights, temporary)
         except (OSError, SafetensorError) as error:
             raise PulseError(f"Can't write {path} ({error}). Make room there.") from None
-        finally:
-            temporary.unlink(missing_ok=True)
     return map_tensors([path])
 
 

@@ -61,7 +61,7 @@ def open_base_model(model: Model, home: Home, store: Store, place: str = "model"
     if model.chat_template_kwargs:
         write_atomically(folder / TEMPLATE_OPTIONS, json.dumps(dict(model.chat_template_kwargs)).encode())
     base = BaseModel(folder, home.path / "converted", model.is_bare)
-    # The first release left a head out of the run if the config called it tied, even where it was not.
+    # Some stored runs leave out an output layer that the config calls tied, even where it differs.
     base = replace(base, without_head=len(base.weights()) == model.tensors + 1)
     if digest(base.weights()) != model.digest:
         raise PulseError(
@@ -79,12 +79,12 @@ def _link(folder: Path, targets: dict[str, Path]) -> None:
 
 
 async def fetch_base_model(swarm: "PayloadAccess") -> BaseModel:
-    """What the run trains."""
+    """The starting point of what the run trains: a whole model, or in a LoRA run the adapter."""
     return await _fetch(swarm, swarm.run.spec.model, "model")
 
 
 async def fetch_whole_model(swarm: "PayloadAccess") -> BaseModel:
-    """The same, or if the run trains an adapter, the model that it adapts."""
+    """The run's whole base model. In a LoRA run, that is the frozen model under the adapter."""
     adapted = swarm.run.spec.adapts
     return await (_fetch(swarm, adapted, "model/adapted") if adapted else fetch_base_model(swarm))
 

@@ -12,7 +12,7 @@ VERIFIER_BYTES_PER_PARAMETER = 14  # mapped files: the outer state, two BF16 ver
 
 @dataclass(frozen=True)
 class DiskNeeds:
-    least_disk: int  # with --max-disk
+    least_disk: int  # if --max-disk makes the peer drop history
     disk: int
 
 

@@ -1,4 +1,4 @@
-"""The memory that a trainer needs in each arrangement, by arithmetic."""
+"""Estimates of the GPU memory, host memory and disk that each kind of peer needs."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -16,7 +16,7 @@ Place = Literal["device", "host", "disk"]
 BF16, FP32 = 2, 4
 OPTIMIZER = {"adamw": 8, "adamw8bit": 2}
 REPLICA, ERROR_BUFFER = 8, 4
-BF16_COPIES = 4  # the visible and the sealed weights, which are never on a GPU
+BF16_COPIES = 4  # the current and the last sealed BF16 weights, which are never on a GPU
 CODING = 1  # decoded contributions and a patch, always in host memory; a dithered trainer needs half
 
 # For blocks under way, and on a GPU a chunk of logits and one sequence's activations.
@@ -34,6 +34,8 @@ class MemoryNeeds(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """The sizes of a model and of a training step that decide how much memory a trainer needs."""
+
     parameters: int
     exchange: ExchangeRules
     embeddings: int
@@ -41,19 +43,19 @@ class Workload:
     largest: int
     """The largest tensor's parameters."""
     token_bytes: int
-    """Of keys and values."""
+    """The KV cache's bytes for one token."""
     rows: int = 64
     new_tokens: int = 1024
 
     @classmethod
     def guess(cls, parameters: int, exchange: ExchangeRules) -> Self:
-        """For a model shaped like Qwen's of that size, with their vocabulary."""
+        """From the parameter count alone, assuming the shape and the vocabulary of a Qwen model."""
         width = 1536 * math.sqrt(parameters / 1.54e9)
         table = int(min(152_000 * width, 0.3 * parameters))
         return cls(parameters, exchange, table, table, int(32 * width))
 
     def measured(self, shapes: Mapping[str, Sequence[int]], tied: Collection[str] = ()) -> Self:
-        """With what the tensors' names and shapes tell."""
+        """Replace the guessed sizes by those of the model's real tensors."""
         sizes = {name: math.prod(shape) for name, shape in shapes.items() if name not in tied}
         tables = sum(size for name, size in sizes.items() if "embed" in name or "wte" in name)
         cached = sum(
@@ -67,7 +69,7 @@ class Workload:
         )
 
     def needs(self, arrangement: Arrangement | None, optimizer: str, place: Place) -> MemoryNeeds:
-        """`arrangement` is None on a CPU. `place` is the outer state's, or in a dithered run its BF16 base's."""
+        """`arrangement` is None on a CPU. `place` is where the exchange keeps its state."""
         half, whole = BF16 * self.parameters, FP32 * self.parameters
         state = whole + OPTIMIZER[optimizer] * self.parameters
         state += (OPTIMIZER["adamw"] - OPTIMIZER[optimizer]) * self.embeddings
@@ -80,13 +82,11 @@ class Workload:
             "host": (model, half + state, 0),
             "disk": (model, half, state),
         }[arrangement]
-        gpu, host, disk = (
-            own + int(size * self.parameters) for own, size in zip(learner, self._outer(place), strict=True)
-        )
-        return MemoryNeeds(gpu, host + WORKING_BYTES, disk)
+        gpu, host, disk = exchange_needs(self.parameters, self.exchange)[place]
+        return MemoryNeeds(gpu + learner[0], host + learner[1], disk + learner[2])
 
     def sampling_bytes(self, arrangement: Arrangement, optimizer: str, place: Place) -> int:
-        """On the GPU, while it samples a whole step at once. It holds no gradients then."""
+        """The GPU memory needed to sample a whole step at once. No gradients are held meanwhile."""
         gradients = FP32 * self.parameters if arrangement in ("device", "split") else 0
         caches = min(self.rows, ENOUGH_ROWS) * (PROMPT_TOKENS + self.new_tokens) * self.token_bytes
         return (
@@ -96,19 +96,23 @@ class Workload:
             + int(1.25 * caches)
         )
 
-    def _outer(self, place: Place) -> tuple[float, float, float]:
-        if not self.exchange.trainers_step:
-            return (0, CODING / 2, BF16) if place == "disk" else (0, CODING / 2 + BF16, 0)
-        return outer_sizes(REPLICA + ERROR_BUFFER)[place]
 
-
-def outer_sizes(state: int) -> dict[Place, tuple[int, int, int]]:
-    """Bytes a parameter of GPU, host and disk in each place, for so many of FP32 outer state."""
+def outer_state_needs(parameters: int, state: int = REPLICA) -> dict[Place, MemoryNeeds]:
+    """What each place needs, fastest first, for `state` bytes a parameter of FP32 state."""
+    host, fp32, bf16 = CODING * parameters + WORKING_BYTES, state * parameters, BF16_COPIES * parameters
     return {
-        "device": (state, CODING + BF16_COPIES, 0),
-        "host": (0, CODING + BF16_COPIES + state, 0),
-        "disk": (0, CODING, BF16_COPIES + state),
+        "device": MemoryNeeds(fp32, host + bf16, 0),
+        "host": MemoryNeeds(0, host + bf16 + fp32, 0),
+        "disk": MemoryNeeds(0, host, bf16 + fp32),
     }
+
+
+def exchange_needs(parameters: int, exchange: ExchangeRules) -> dict[Place, MemoryNeeds]:
+    """The same for a trainer. A dithered one keeps only the sealed BF16 weights, and never on the GPU."""
+    if exchange.trainers_step:
+        return outer_state_needs(parameters, REPLICA + ERROR_BUFFER)
+    host, sealed = CODING * parameters // 2 + WORKING_BYTES, BF16 * parameters
+    return {"host": MemoryNeeds(0, host + sealed, 0), "disk": MemoryNeeds(0, host, sealed)}
 
 
 def serving_needs(parameters: int, on_gpu: bool) -> MemoryNeeds:
@@ -118,10 +122,10 @@ def serving_needs(parameters: int, on_gpu: bool) -> MemoryNeeds:
 
 
 def verifying_needs(parameters: int) -> MemoryNeeds:
-    """Of a verifier whose state lies on disk, as it does in a peer that has another role."""
+    """What verifying adds to a peer of another role, which keeps the verifier's state on disk."""
     return MemoryNeeds(0, CODING * parameters + WORKING_BYTES, VERIFIER_BYTES_PER_PARAMETER * parameters)
 
 
 def card_bytes(needed: int) -> int:
-    """The size of a card on which torch can allocate so much."""
+    """The size of the smallest GPU on which torch can allocate `needed` bytes."""
     return needed + CONTEXT_BYTES + SPARE_BYTES

@@ -4,10 +4,10 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import psutil
 import torch
@@ -16,28 +16,33 @@ from rich.filesize import decimal
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.devices import free_gpu_memory, limit_gpu_memory, pick_device, require_working
 from pulse_swarm.models.driver import torch_remedy
-from pulse_swarm.node.footprint import REPLICA as REPLICA
 from pulse_swarm.node.footprint import (
+    FP32,
+    OPTIMIZER,
     WORKING_BYTES,
     MemoryNeeds,
     Workload,
     card_bytes,
-    outer_sizes,
+    exchange_needs,
+    outer_state_needs,
     serving_needs,
+    verifying_needs,
 )
 from pulse_swarm.node.footprint import Place as Place
+from pulse_swarm.protocol.exchanges import ExchangeRules
 from pulse_swarm.rl.arrangement import ARRANGEMENTS, Arrangement
+
+if TYPE_CHECKING:
+    from pulse_swarm.net.interfaces import Membership
 
 log = logging.getLogger(__name__)
 
 LARGE_PARAMETERS = 500_000_000
-# Beside a model whose shape is not known.
-GPU_WORKING_BYTES, HOST_WORKING_BYTES = 2 * WORKING_BYTES, WORKING_BYTES
 
 
 @dataclass(frozen=True)
 class Room:
-    """Bytes free. `gpu` is None when the model runs on the CPU."""
+    """The bytes that are free on this machine. `gpu` is None when the model runs on the CPU."""
 
     host: int
     gpu: int | None
@@ -48,16 +53,29 @@ class Room:
         gpu = free_gpu_memory(device) if device.type == "cuda" else None
         return cls(free_host_memory(), gpu, shutil.disk_usage(home).free)
 
+    @classmethod
+    def for_peer(cls, swarm: "Membership", role: str, device: torch.device) -> Self:
+        """What is left for a peer's own role, since the run may have it verify in the same process."""
+        room, spec = cls.here(device, swarm.home.path), swarm.run.spec
+        verifies = spec.exchange.verifies_beside(role) and swarm.identity.id in swarm.chain.verifiers
+        return room.beside_verifier(spec.model.parameters) if verifies else room
+
+    def beside_verifier(self, parameters: int) -> Self:
+        needs = verifying_needs(parameters)
+        if shortage := self.shortage(needs._replace(disk=0)):
+            raise PulseError(f"verifying this run needs {shortage}; free some, or use a larger machine")
+        return replace(self, host=self.host - needs.host, disk=max(0, self.disk - needs.disk))
+
     def shared_by(self, peers: int) -> Self:
         return type(self)(self.host // peers, self.gpu, self.disk // peers)
 
     @property
     def device(self) -> int:
-        """Where the model runs."""
+        """The free memory of the device that runs the model."""
         return self.host if self.gpu is None else self.gpu
 
     def shortage(self, needs: MemoryNeeds) -> str | None:
-        """What is lacking, if anything. With no GPU, the host holds its share."""
+        """Describe what is lacking, if anything. With no GPU, `needs.gpu` counts as host memory."""
         wanted = [("memory", needs.host + (needs.gpu if self.gpu is None else 0), self.host)]
         wanted[:0] = [] if self.gpu is None else [("GPU memory", needs.gpu, self.gpu)]
         for what, needed, free in [*wanted, ("disk", needs.disk, self.disk)]:
@@ -82,7 +100,7 @@ class Placement(NamedTuple):
 
 
 def free_host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """In a container the system's figure is the whole machine's."""
+    """Within the container's limit, if there is one: psutil reports the whole machine's memory."""
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError, KeyError):
         limit = int((cgroup / "memory.max").read_text())
@@ -141,13 +159,13 @@ def place_trainer(
 def _preferences(
     work: Workload, room: Room, optimizer: str, arrangement: Arrangement | None, outer_state: Place | None
 ) -> Iterator[tuple[Arrangement | None, Place]]:
-    """The last needs the least memory."""
+    """The choices to try, in order. The last needs the least memory."""
     places: list[Place] = [outer_state] if outer_state else ["host", "disk"]
     if room.gpu is None:
         yield from product([None], places)
         return
     choices = [arrangement] if arrangement else list(ARRANGEMENTS)
-    # Sampling takes most of a step, so whatever would stay on the card meanwhile yields to the caches.
+    # Sampling takes most of a step, so first try only the choices that leave the GPU room for its KV caches.
     with_card: list[Place] = places if outer_state or not work.exchange.trainers_step else ["device", *places]
     for choice, place in product(choices, with_card):
         crowds = choice == "device" or place == "device"
@@ -156,15 +174,26 @@ def _preferences(
     yield from product(choices, places)
 
 
-def place_outer_state(parameters: int, room: Room, learner: int, outer: int, asked: Place | None) -> Place:
-    """The fastest place that fits, for a peer that samples nothing. `learner` and `outer` are bytes a parameter."""
-    sizes = outer_sizes(outer)
-    for place in [asked] if asked else sizes:
-        gpu, host, disk = (size * parameters for size in sizes[place])
-        gpu += learner * parameters + (0 if room.gpu is None else GPU_WORKING_BYTES)
-        if not (shortage := room.shortage(MemoryNeeds(gpu, host + HOST_WORKING_BYTES, disk))):
+def place_verifier(parameters: int, room: Room) -> Place:
+    """The fastest place for a verifier's outer state that fits."""
+    return _first_fit(outer_state_needs(parameters), room, 2 * WORKING_BYTES * (room.gpu is not None))
+
+
+def place_own_loop(parameters: int, exchange: ExchangeRules, room: Room, asked: Place) -> Place:
+    """Where a SwarmOptimizer keeps its exchange's state. "device" stands for the fastest place that fits."""
+    places = exchange_needs(parameters, exchange)
+    # The loop has taken no step yet, so its gradients and its optimizer's state are still to come.
+    to_come = (FP32 + OPTIMIZER["adamw"]) * parameters + WORKING_BYTES
+    return _first_fit(places if asked == "device" else {asked: places[asked]}, room, to_come)
+
+
+def _first_fit(places: dict[Place, MemoryNeeds], room: Room, spare: int) -> Place:
+    """A place in the computing device's own memory must leave `spare` bytes there, unless it is the last."""
+    for place, needs in places.items():
+        competes = (place == "device" or room.gpu is None) and place != list(places)[-1]
+        if not (shortage := room.shortage(needs._replace(gpu=needs.gpu + spare * competes))):
             return "host" if place == "device" and room.gpu is None else place
-    remedy = "leave --outer-state out" if asked and asked != "disk" else "free some"
+    remedy = "free some" if place == "disk" else "leave outer_state out"
     raise PulseError(f"this run needs {shortage}; {remedy}, or use a larger machine")
 
 

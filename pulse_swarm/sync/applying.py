@@ -2,29 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import cast
+from itertools import groupby, islice, product
+from typing import Any, cast
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pulse_kernels.blocks import Buffer
 from pulse_kernels.ranks import Ints
 from pulse_swarm.sync.chain import PatchChain
-from pulse_swarm.sync.changes import BlockChanges, by_tensor
+from pulse_swarm.sync.container import is_made_for, read_header
 from pulse_swarm.sync.errors import PatchError
-from pulse_swarm.sync.layout import Block, Bytes
-from pulse_swarm.sync.mirror import mirror_source
-from pulse_swarm.sync.tensors import TensorSource, Weights
+from pulse_swarm.sync.layout import DTYPES, Block, Bytes, Layout
+from pulse_swarm.sync.tensors import TensorSource, Weights, mirror_source
+
+# A block, the changed entries counted from its start (None for all), and their new bits as integers.
+_BlockChanges = tuple[Block, Ints | None, NDArray[Any]]
 
 
 class PreparedPatch:
     """Verified changes, not yet written. They hold only while the weights stay as `prepare` saw them."""
 
     def __init__(
-        self,
-        base: bytes,
-        result: bytes,
-        writes: list[Callable[[], None]],
-        changes: Sequence[BlockChanges] = (),
+        self, base: bytes, result: bytes, writes: list[Callable[[], None]], changes: Sequence[_BlockChanges]
     ) -> None:
         self.base = base
         self.result = result
@@ -35,7 +37,10 @@ class PreparedPatch:
 
         Both are new CPU tensors. Where much of a tensor changes, some of the values may equal the old ones.
         """
-        return by_tensor(self._changes)
+        ordered = sorted(self._changes, key=lambda change: (change[0].spec.name, change[0].start))
+        for spec, blocks in groupby(ordered, key=lambda change: change[0].spec):
+            indices, values = map(np.concatenate, zip(*(_rising(*block) for block in blocks), strict=True))
+            yield spec.name, torch.from_numpy(indices), torch.from_numpy(values).view(DTYPES[spec.dtype])
 
     def apply(self) -> bytes:
         """Write the changes into the weights and return their new digest. A second call writes nothing."""
@@ -49,6 +54,32 @@ class PreparedPatch:
                 write()
             raise
         return self.result
+
+
+def _rising(block: Block, entries: Ints | None, values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    indices = np.arange(len(values), dtype=np.int64) if entries is None else entries.astype(np.int64)
+    if (indices[1:] <= indices[:-1]).any():  # a chain lists each patch's entries in turn
+        indices, firsts = np.unique(indices, return_index=True)
+        values = values[firsts]
+    return indices + block.start // block.spec.itemsize, values
+
+
+def _unsaved_names(source: TensorSource, patch: Buffer, label: str) -> set[str]:
+    """The names of tied tensors that the patch leaves out.
+
+    A state dict lists a tied tensor under each of its names, and a checkpoint stores it under only one. A patch
+    holds a hash of its names and not the names, so each way of choosing is tried against that hash.
+    """
+    groups: dict[str, list[str]] = {}
+    for first, other in source.tied():
+        groups.setdefault(first, [first]).append(other)
+    info, tied = read_header(patch, label), {name for group in groups.values() for name in group}
+    if info.tensors < len(source.layout.specs):
+        for saved in islice(product(*groups.values()), 256):
+            unsaved = tied.difference(saved)
+            if is_made_for(info, Layout(spec for spec in source.layout.specs if spec.name not in unsaved)):
+                return unsaved
+    return set()
 
 
 def prepare(
@@ -69,10 +100,14 @@ def prepare(
     targets = [TensorSource(weights)]
     if mirror is not None:
         targets.append(mirror_source(mirror, targets[0]))
+    if patches and (unsaved := _unsaved_names(targets[0], patches[0], labels[0])):
+        # The caller's digest may cover the names that are dropped here. The result's is verified all the same.
+        saved = [{name: each[name] for name in each.keys() - unsaved} for each in (weights, mirror or {})]
+        return prepare(saved[0], patches, mirror=saved[1] or None)
     chain = PatchChain(targets[-1], patches, labels)
     tied = [pair for target in targets for pair in target.tied()]
 
-    changes: list[BlockChanges] = []
+    changes: list[_BlockChanges] = []
 
     def plan(block: Block, result: Bytes, changed: Ints | None) -> list[Callable[[], None]]:
         if changed is not None and not len(changed):
@@ -83,7 +118,7 @@ def prepare(
             changed, values = None, entries.copy()
         else:
             values = entries.take(changed)
-        changes.append(BlockChanges(block, changed, values))
+        changes.append((block, changed, values))
         return [target.writer(block, changed, values) for target in targets]
 
     outputs = chain.replay(base_digest, plan)

@@ -86,7 +86,7 @@ class PatchChain:
         """
         require_digest(base_digest)
         layout = self._source.layout
-        # Changes are relative, so the right result vouches for the base, except under raw blocks.
+        # Changes are relative, so the right result proves the right base. A raw block overwrites its base unseen.
         if base_digest is None and any(
             len(part) == block.size
             for parts in self._parts

@@ -4,8 +4,9 @@ import json
 import mmap
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,11 +15,11 @@ import torch
 from pulse_kernels.blocks import Buffer
 from pulse_swarm.disk import atomic_file, atomic_path
 from pulse_swarm.sync.chain import PatchChain
-from pulse_swarm.sync.container import PatchInfo
-from pulse_swarm.sync.diffing import write_patch
+from pulse_swarm.sync.container import HEADER_SIZE, PatchInfo
+from pulse_swarm.sync.diffing import encode_blocks, write_patch
 from pulse_swarm.sync.errors import PatchError
-from pulse_swarm.sync.layout import DTYPES, Block, Bytes, Progress, blocks_of
-from pulse_swarm.sync.shards import FileSource, read_shards
+from pulse_swarm.sync.layout import DTYPES, Block, Bytes, Progress, TensorSpec, blocks_of
+from pulse_swarm.sync.shards import FileSource, as_bf16, read_shards
 from pulse_swarm.sync.tensors import TensorSource, Weights
 
 # Copied into a patched folder, these would hold the old weights.
@@ -38,11 +39,12 @@ def read_checkpoint(path: Path | str) -> dict[str, torch.Tensor]:
     return dict(sorted(weights.items()))
 
 
-def write_safetensors(file: BinaryIO, weights: Weights, metadata: dict[str, str] | None = None) -> None:
-    """Stream the weights to `file`. The same tensors and metadata always give the same bytes."""
-    source = TensorSource(weights)
+def _header(
+    specs: Iterable[TensorSpec], metadata: dict[str, str] | None
+) -> tuple[bytes, dict[TensorSpec, int]]:
+    """The start of a safetensors file, and each tensor's offset in that file, in order."""
     # The widest dtypes go first, which aligns every tensor.
-    specs = sorted(source.layout.specs, key=lambda spec: -spec.itemsize)
+    specs, starts = sorted(specs, key=lambda spec: -spec.itemsize), {}
     table: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))} if metadata else {}
     end = 0
     for spec in specs:
@@ -51,11 +53,18 @@ def write_safetensors(file: BinaryIO, weights: Weights, metadata: dict[str, str]
             "shape": spec.shape,
             "data_offsets": [end, end + spec.nbytes],
         }
-        end += spec.nbytes
+        starts[spec], end = end, end + spec.nbytes
     header = json.dumps(table, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
-    file.write(len(header).to_bytes(8, "little") + header)
-    for spec in specs:
+    return len(header).to_bytes(8, "little") + header, {s: 8 + len(header) + at for s, at in starts.items()}
+
+
+def write_safetensors(file: BinaryIO, weights: Weights, metadata: dict[str, str] | None = None) -> None:
+    """Stream the weights to `file`. The same tensors and metadata always give the same bytes."""
+    source = TensorSource(weights)
+    header, offsets = _header(source.layout.specs, metadata)
+    file.write(header)
+    for spec in offsets:
         for block in blocks_of(spec):
             file.write(source.read(block).data)
 
@@ -83,12 +92,37 @@ def _require_output(out: Path, inputs: Sequence[Path], folder: bool) -> None:
         raise PatchError(f"{out} exists and is not a regular file; give the name of a file to write")
 
 
-def diff_checkpoints(old: Path, new: Path, out: Path, progress: Progress | None = None) -> PatchInfo:
+def diff_checkpoints(
+    old: Path, new: Path, out: Path, progress: Progress | None = None, bf16: bool = False
+) -> PatchInfo:
     """Write the patch between two checkpoints to `out`, streaming from disk."""
-    with FileSource(old) as before, FileSource(new) as after:
+    with FileSource(old, bf16) as before, FileSource(new, bf16) as after:
         _require_output(out, [shard.path for shard in before.shards + after.shards], folder=False)
         with atomic_file(out) as file:
             return write_patch(file, before, after, None, progress)
+
+
+@dataclass
+class ChangeCount:
+    entries: int
+    weight_bytes: int
+    changed: int = 0
+    patch_bytes: int = 0
+
+
+def count_changes(
+    old: Path, new: Path, progress: Progress | None = None, bf16: bool = False
+) -> tuple[ChangeCount, dict[str, ChangeCount]]:
+    """How much differs between two checkpoints, overall and by tensor, and the exact size of their patch."""
+    with FileSource(old, bf16) as before, FileSource(new, bf16) as after:
+        layout = after.layout
+        tensors = {spec.name: ChangeCount(spec.entries, spec.nbytes) for spec in layout.specs}
+        for block, (framed, changed, *_) in encode_blocks(before, after, False, progress):
+            tensors[block.spec.name].changed += changed
+            tensors[block.spec.name].patch_bytes += len(framed)
+    body = min(sum(tensor.patch_bytes for tensor in tensors.values()), layout.nbytes)
+    changed = sum(tensor.changed for tensor in tensors.values())
+    return ChangeCount(layout.entries, layout.nbytes, changed, HEADER_SIZE + body), tensors
 
 
 def _companions(folder: Path) -> list[Path]:
@@ -104,14 +138,14 @@ def _companions(folder: Path) -> list[Path]:
 
 
 def apply_to_checkpoint(
-    base: Path, patches: Sequence[Path], out: Path, progress: Progress | None = None
+    base: Path, patches: Sequence[Path], out: Path, progress: Progress | None = None, bf16: bool = False
 ) -> bytes:
     """Write `base` with the patches applied to `out`, streaming from disk, and return its digest.
 
     A file gives a file, and a folder a folder with the same shards and companion files. `out` appears
     only once it is whole and verified.
     """
-    with FileSource(base) as source, ExitStack() as stack:
+    with FileSource(base, bf16) as source, ExitStack() as stack:
         chain = PatchChain(source, [map_patch(path) for path in patches], [str(path) for path in patches])
         _require_output(out, [base, *patches], folder=base.is_dir())
         targets = [out]
@@ -127,9 +161,11 @@ def apply_to_checkpoint(
         places: dict[str, tuple[int, int]] = {}
         for shard, target in zip(source.shards, targets, strict=True):
             file = stack.enter_context(atomic_file(target))
-            file.write(shard.header)
+            rounded = bf16 and _header(map(as_bf16, shard.offsets), {"format": "pt"})
+            header, offsets = rounded or (shard.header, shard.offsets)
+            file.write(header)
             file.flush()
-            places |= {spec.name: (file.fileno(), offset) for spec, offset in shard.offsets.items()}
+            places |= {spec.name: (file.fileno(), offset) for spec, offset in offsets.items()}
 
         def write(block: Block, result: Bytes, _: object) -> None:
             descriptor, offset = places[block.spec.name]

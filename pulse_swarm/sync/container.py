@@ -88,10 +88,14 @@ def read_whole(patch: Buffer, label: str) -> PatchInfo:
     return info
 
 
+def is_made_for(info: PatchInfo, layout: Layout) -> bool:
+    made_for = (info._layout_check, info.tensors, info.entries, info.weight_bytes)
+    return made_for == (layout.hash[:CHECK_SIZE], len(layout.specs), layout.entries, layout.nbytes)
+
+
 def split_blocks(patch: Buffer, info: PatchInfo, layout: Layout, label: str) -> list[memoryview]:
     """The patch's part for each block of `layout`. Every size comes from the layout, none from the header."""
-    made_for = (info._layout_check, info.tensors, info.entries, info.weight_bytes)
-    if made_for != (layout.hash[:CHECK_SIZE], len(layout.specs), layout.entries, layout.nbytes):
+    if not is_made_for(info, layout):
         raise PatchError(
             f"{label} is for other tensor names, shapes or dtypes ({info.tensors:,} tensors, "
             f"{info.weight_bytes:,} bytes) than these weights have ({len(layout.specs):,} tensors, "

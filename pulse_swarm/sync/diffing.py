@@ -1,18 +1,19 @@
 """Making a patch."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+import numpy as np
 from blake3 import blake3
 
 from pulse_kernels.pool import map_ordered
 from pulse_swarm.sync.codec import encode_block
 from pulse_swarm.sync.container import HEADER_SIZE, PatchInfo, inspect, pack_header, pack_length
 from pulse_swarm.sync.hashing import block_hash, combine, require_digest
-from pulse_swarm.sync.layout import Block, BlockSource, Progress, require_same_layout
-from pulse_swarm.sync.mirror import RebuiltSource, mirror_source
-from pulse_swarm.sync.tensors import TensorSource, Weights
+from pulse_swarm.sync.layout import Block, BlockSource, Bytes, Progress, require_same_layout
+from pulse_swarm.sync.tensors import TensorSource, Weights, device_kernels, mirror_source
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,24 @@ class Patch:
     """How many entries differ in their bits."""
 
 
+def encode_blocks(
+    old: BlockSource, new: BlockSource, hash_old: bool, progress: Progress | None
+) -> Iterator[tuple[Block, tuple[bytes, int, bytes, bytes]]]:
+    """For each block: its part of the patch, how many entries changed, its old hash (if `hash_old`) and its new."""
+    require_same_layout(old.layout, new.layout)
+
+    def encode(block: Block) -> tuple[bytes, int, bytes, bytes]:
+        before, after = old.read(block), new.read(block)
+        data, changed = encode_block(block.spec, before, after)
+        new_hash = block_hash(after)  # second, since BLAKE3 is a quarter faster on what is in cache
+        if progress:
+            progress(block.size, new.layout.nbytes)
+        old_hash = block_hash(before) if changed and hash_old else new_hash
+        return pack_length(len(data)) + data, changed, old_hash, new_hash
+
+    return zip(new.layout.blocks, map_ordered(encode, new.layout.blocks), strict=True)
+
+
 def write_patch(
     file: BinaryIO,
     old: BlockSource,
@@ -36,28 +55,16 @@ def write_patch(
 ) -> PatchInfo:
     """Write the patch into an empty, seekable file, holding only a few blocks at a time."""
     require_digest(base_digest)
-    require_same_layout(old.layout, new.layout)
     layout = new.layout
-
-    def encode(block: Block) -> tuple[bytes, int, bytes, bytes]:
-        before, after = old.read(block), new.read(block)
-        data, changed = encode_block(block.spec, before, after)
-        new_hash = block_hash(after)  # second, since BLAKE3 is a quarter faster on what is in cache
-        return data, changed, block_hash(before) if changed and not base_digest else new_hash, new_hash
-
     file.write(bytes(HEADER_SIZE))
     body, size, total = blake3(), 0, 0
     old_hashes, new_hashes = [], []
-    results = map_ordered(encode, layout.blocks)
-    for block, (data, changed, old_hash, new_hash) in zip(layout.blocks, results, strict=True):
-        framed = pack_length(len(data)) + data
+    for _, (framed, changed, old_hash, new_hash) in encode_blocks(old, new, not base_digest, progress):
         file.write(framed)
         body.update(framed)
         size, total = size + len(framed), total + changed
         old_hashes.append(old_hash)
         new_hashes.append(new_hash)
-        if progress:
-            progress(block.size, layout.nbytes)
     if size >= layout.nbytes:
         # Without the lengths, a patch exceeds the weights by its header at most.
         file.seek(HEADER_SIZE)
@@ -74,6 +81,24 @@ def write_patch(
     return inspect(header)
 
 
+class _RebuiltSource:
+    """`new`, rebuilt on the host from the mirror of `old` and a diff taken on the device."""
+
+    def __init__(self, mirror: TensorSource, old: TensorSource, new: TensorSource) -> None:
+        require_same_layout(old.layout, new.layout)
+        self.layout = new.layout
+        self._mirror, self._old, self._new = mirror, old, new
+
+    def read(self, block: Block) -> Bytes:
+        old, new = self._old.entries(block), self._new.entries(block)
+        if old.device != new.device:
+            return self._new.read(block)
+        changes = device_kernels(old.device).diff(old, new)
+        entries = self._mirror.read(block).view(changes.words.dtype).copy()
+        entries[changes.positions] = changes.words
+        return entries.view(np.uint8)
+
+
 def diff(
     old: Weights, new: Weights, *, base_digest: bytes | None = None, mirror: Weights | None = None
 ) -> Patch:
@@ -88,5 +113,5 @@ def diff(
         info = write_patch(file, before, after, base_digest)
     else:
         host = mirror_source(mirror, before)
-        info = write_patch(file, host, RebuiltSource(host, before, after), base_digest)
+        info = write_patch(file, host, _RebuiltSource(host, before, after), base_digest)
     return Patch(file.getvalue(), info.base, info.result, info.changed)

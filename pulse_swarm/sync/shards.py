@@ -7,11 +7,12 @@ streaming block by block needs both.
 import json
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from pulse_swarm.sync.errors import PatchError
 from pulse_swarm.sync.layout import DTYPES, Block, Bytes, Layout, TensorSpec
@@ -106,19 +107,26 @@ def read_shards(path: Path) -> list[Shard]:
     return shards
 
 
-class FileSource:
-    """A checkpoint as blocks of bytes, each read from disk when asked for. Use it in a `with`."""
+def as_bf16(spec: TensorSpec) -> TensorSpec:
+    return replace(spec, dtype="BF16") if spec.dtype in ("F16", "F32", "F64") else spec
 
-    def __init__(self, path: Path) -> None:
+
+class FileSource:
+    """A checkpoint as blocks of bytes, each read from disk when asked for. Use it in a `with`.
+
+    With `bf16`, its FP16, FP32 and FP64 tensors are rounded to BF16 as they are read.
+    """
+
+    def __init__(self, path: Path, bf16: bool = False) -> None:
         self.shards = read_shards(path)
-        self.layout = Layout(spec for shard in self.shards for spec in shard.offsets)
-        self._places: dict[str, tuple[Path, int, int]] = {}
+        self.layout = Layout(
+            as_bf16(spec) if bf16 else spec for shard in self.shards for spec in shard.offsets
+        )
+        self._places: dict[str, tuple[TensorSpec, Path, int, int]] = {}
         with ExitStack() as files:
             for shard in self.shards:
                 descriptor = files.enter_context(open(shard.path, "rb", buffering=0)).fileno()
-                self._places |= {
-                    spec.name: (shard.path, descriptor, at) for spec, at in shard.offsets.items()
-                }
+                self._places |= {s.name: (s, shard.path, descriptor, at) for s, at in shard.offsets.items()}
             self._files = files.pop_all()
 
     def __enter__(self) -> Self:
@@ -128,11 +136,14 @@ class FileSource:
         self._files.close()
 
     def read(self, block: Block) -> Bytes:
-        path, descriptor, offset = self._places[block.spec.name]
-        data, done = np.empty(block.size, np.uint8), 0
-        while done < block.size:
-            count = os.preadv(descriptor, [data[done:].data], offset + block.start + done)
+        stored, path, descriptor, offset = self._places[block.spec.name]
+        scale = stored.itemsize // block.spec.itemsize
+        data, done = np.empty(block.size * scale, np.uint8), 0
+        while done < len(data):
+            count = os.preadv(descriptor, [data[done:].data], offset + block.start * scale + done)
             if not count:
                 raise PatchError(f"{path} shrank while it was read; try again once it is fully written")
             done += count
-        return data
+        if stored.dtype == block.spec.dtype:
+            return data
+        return torch.from_numpy(data).view(DTYPES[stored.dtype]).bfloat16().view(torch.uint8).numpy()

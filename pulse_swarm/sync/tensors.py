@@ -141,3 +141,11 @@ class TensorSource:
             bits[index] = torch.from_numpy(values).to(bits.device)
 
         return write
+
+
+def mirror_source(mirror: Weights, weights: TensorSource) -> TensorSource:
+    """A host copy of weights that are on a GPU. Coding and hashing read it, so only changes cross the bus."""
+    source = TensorSource(mirror)
+    if source.layout.specs != weights.layout.specs or not all(tensor.is_cpu for tensor in mirror.values()):
+        raise PatchError("the mirror does not match the weights; give a CPU copy of each of their tensors")
+    return source

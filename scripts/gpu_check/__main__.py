@@ -13,7 +13,7 @@ from pulse_swarm.models.driver import avoid_fragmentation
 from pulse_swarm.rl.arrangement import ARRANGEMENTS
 from scripts.gpu_check.outcome import PartlySkipped, Skipped
 
-PARTS = ("kernels", "sampling", *ARRANGEMENTS)
+PARTS = ("kernels", "attention", "sampling", *ARRANGEMENTS)
 VERDICTS = {0: "passed"} | {kind.code: kind.verdict for kind in (Skipped, PartlySkipped)}  # by exit code
 
 

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pulse_kernels import changes, codec_reference, ranks, tables
+from pulse_kernels import changes, ranks, tables
 from pulse_kernels.blocks import (
     BLOCK,
     decode_entries,
@@ -18,6 +18,7 @@ from pulse_kernels.blocks import (
     encode_signed,
     max_encoded_size,
 )
+from tests.kernels import codec_reference
 from tests.kernels.fuzz_blocks import random_entries
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from pulse_kernels.codec_reference import decode
 from pulse_swarm.loco import DitheredWeights, Replica, UnreadableContribution, signs
+from tests.kernels.codec_reference import decode
 from tests.loco import golden, plain
 from tests.loco.dithering import SETTINGS, Trainer
 from tests.loco.rounds import EXCHANGES, STEP, flat, make_weights, settings_for, state, train, write

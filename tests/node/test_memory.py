@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,8 +15,9 @@ from pulse_swarm.node.memory import (
     Room,
     choose_device,
     free_host_memory,
-    place_outer_state,
+    place_own_loop,
     place_trainer,
+    place_verifier,
     require_room_to_serve,
 )
 from pulse_swarm.protocol.exchanges import DITHERED, GATED
@@ -24,27 +26,53 @@ GB, QWEN = 10**9, 1_543_714_304
 
 
 @pytest.mark.parametrize(
-    ("host", "gpu", "disk", "learner", "asked", "expected"),
+    ("host", "gpu", "disk", "exchange", "asked", "expected"),
     [
-        (64, 80, 0, 12, None, "device"),
-        (32, 24, 0, 12, None, "host"),
-        (10, 24, 30, 12, None, "disk"),
-        (64, 80, 30, 12, "disk", "disk"),
-        (64, None, 0, 18, None, "host"),
-        (32, None, 30, 18, None, "disk"),
-        (10, 16, 30, 12, None, "20.5 GB of GPU memory, and 16.0 GB is free"),
-        (10, 24, 20, 12, None, "24.7 GB of disk"),
-        (10, 24, 30, 12, "host", "27.2 GB of memory, and 10.0 GB is free; leave --outer-state out"),
-        (16, None, 30, 18, None, "30.3 GB of memory"),
+        (64, 80, 0, GATED, "device", "device"),
+        (32, 24, 0, GATED, "device", "host"),  # the state would fit the GPU, but then AdamW's would not
+        (10, 24, 30, GATED, "device", "disk"),
+        (64, 80, 30, GATED, "disk", "disk"),
+        (64, None, 0, GATED, "device", "host"),
+        (32, None, 30, GATED, "device", "disk"),
+        (10, 1, 0, DITHERED, "device", "host"),
+        (3, 24, 30, DITHERED, "device", "disk"),
+        (10, 24, 20, GATED, "device", "24.7 GB of disk"),
+        (10, 24, 30, GATED, "host", "27.2 GB of memory, and 10.0 GB is free; leave outer_state out"),
+        (1, None, 30, DITHERED, "device", "1.8 GB of memory"),
     ],
 )
-def test_the_outer_state_goes_to_the_fastest_place_that_fits(host, gpu, disk, learner, asked, expected):
+def test_a_loops_outer_state_goes_to_the_fastest_place_that_fits(host, gpu, disk, exchange, asked, expected):
     room = Room(host * GB, gpu and gpu * GB, disk * GB)
     if " " in expected:
         with pytest.raises(PulseError, match=expected):
-            place_outer_state(QWEN, room, learner, 12, asked)
+            place_own_loop(QWEN, exchange, room, asked)
     else:
-        assert place_outer_state(QWEN, room, learner, 12, asked) == expected
+        assert place_own_loop(QWEN, exchange, room, asked) == expected
+
+
+@pytest.mark.parametrize(
+    ("host", "gpu", "expected"), [(32, 16, "device"), (32, 13, "host"), (32, None, "host"), (8, None, "disk")]
+)
+def test_a_verifiers_state_goes_to_the_fastest_place_that_fits(host, gpu, expected):
+    assert place_verifier(QWEN, Room(host * GB, gpu and gpu * GB, 30 * GB)) == expected
+
+
+def test_a_trainer_leaves_room_for_the_verifier_in_its_process(monkeypatch):
+    def placed(verifiers, host):
+        monkeypatch.setattr(Room, "here", lambda *_: Room(host * GB, 7 * GB, 99 * GB))
+        swarm = SimpleNamespace(
+            home=SimpleNamespace(path=None),
+            identity=SimpleNamespace(id=b"me"),
+            chain=SimpleNamespace(verifiers=verifiers),
+            run=SimpleNamespace(
+                spec=SimpleNamespace(exchange=DITHERED, model=SimpleNamespace(parameters=QWEN))
+            ),
+        )
+        return place_trainer(SMALL, Room.for_peer(swarm, "trainer", None), "adamw8bit")[:2]
+
+    assert placed([b"another"], 19) == ("host", "host") and placed([b"me"], 19) == ("host", "disk")
+    with pytest.raises(PulseError, match=r"verifying this run needs 2\.5 GB of memory"):
+        placed([b"me"], 2)
 
 
 def qwen(parameters, width, cached, exchange=DITHERED):
@@ -150,7 +178,7 @@ def test_a_containers_limit_counts(tmp_path):
     (tmp_path / "memory.max").write_text("6000\n")
     assert free_host_memory(tmp_path) == 5000
     (tmp_path / "memory.max").write_text("max\n")
-    assert free_host_memory(tmp_path) > memory.HOST_WORKING_BYTES // 100
+    assert free_host_memory(tmp_path) > GB // 100
 
 
 @pytest.mark.parametrize(("size", "card", "host"), [("1.5B", 8, 24), ("4B", 12, 48), ("7.6B", 24, None)])

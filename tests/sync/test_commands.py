@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from pulse_peers.cli.main import main
 from pulse_peers.inference.folder import write_export
-from pulse_swarm import diff, digest
+from pulse_swarm import PatchError, apply, diff, digest
 from pulse_swarm.sync.checkpoint import read_checkpoint
 from tests.sync.models import bits, history
 
@@ -99,6 +99,41 @@ def test_from_pretrained_loads_a_patched_sharded_folder(run, tmp_path):
     assert run("patch diff old new -o patch")[0] == run("patch apply old patch -o out")[0] == 0
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
     assert bits(LlamaForCausalLM.from_pretrained(tmp_path / "out").state_dict()) == bits(model.state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float16])
+def test_a_patch_between_folders_applies_to_the_loaded_model_with_tied_weights(run, tmp_path, dtype):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def loaded(name):
+        return LlamaForCausalLM.from_pretrained(tmp_path / name, dtype=torch.bfloat16).state_dict()
+
+    sizes = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=True)).to(dtype)
+    model.save_pretrained(tmp_path / "old", max_shard_size="12KB")
+    for parameter in model.parameters():
+        parameter.data.view(-1)[::9] += 0.01
+    model.save_pretrained(tmp_path / "new")
+    flag = "" if dtype == torch.bfloat16 else "--bf16"
+    assert (
+        run(f"patch diff old new -o patch {flag}")[0] == run(f"patch apply old patch -o out {flag}")[0] == 0
+    )
+    patch, weights, new = (tmp_path / "patch").read_bytes(), loaded("old"), bits(loaded("new"))
+    assert apply(weights, patch, base_digest=digest(weights)) == digest(read_checkpoint(tmp_path / "out"))
+    assert bits(weights) == bits(loaded("out")) == new != bits(loaded("old"))
+    with pytest.raises(PatchError, match="already applied"):
+        apply(weights, patch)
+    with pytest.raises(PatchError, match="other tensor names"):  # an untied head would be left behind
+        apply({name: tensor.clone() for name, tensor in loaded("old").items()}, patch)
+
+
+@pytest.mark.parametrize("saved", ["a", "b", "c"])
+def test_a_tied_tensor_may_be_saved_under_any_of_its_names(saved):
+    old, new = (version["w"] for version in history(2, {"w": (40, 50)}))
+    weights = dict.fromkeys("abc", old.clone())
+    mirror = dict.fromkeys("abc", old.clone())
+    apply(weights, diff({saved: old}, {saved: new}).data, mirror=mirror)
+    assert bits(weights) == bits(mirror) == bits(dict.fromkeys("abc", new))
 
 
 def test_the_commands_import_neither_hivemind_nor_transformers(versions, tmp_path):

@@ -6,8 +6,8 @@ import pytest
 import torch
 from blake3 import blake3
 
-from pulse_kernels import codec_reference
 from pulse_swarm import apply, diff, digest
+from tests.kernels import codec_reference
 from tests.sync.models import HEADER_SIZE, bits, raw
 
 FOLDER = Path(__file__).parent / "golden"

@@ -13,7 +13,7 @@ import typer
 
 if TYPE_CHECKING:
     from pulse_swarm.sync import PatchInfo
-    from pulse_swarm.sync.sparsity import ChangeCount
+    from pulse_swarm.sync.checkpoint import ChangeCount
 
 app = typer.Typer()
 patch_app = typer.Typer(no_args_is_help=True, help="Make, apply and inspect lossless weight patches.")
@@ -22,6 +22,7 @@ app.add_typer(patch_app, name="patch")
 _CHECKPOINT = "a safetensors file or a Hugging Face folder"
 Old = Annotated[Path, typer.Argument(metavar="OLD", help=f"The earlier weights: {_CHECKPOINT}.")]
 New = Annotated[Path, typer.Argument(metavar="NEW", help="The later weights, with the same tensors.")]
+AsBf16 = Annotated[bool, typer.Option("--bf16", help="Round FP16, FP32 and FP64 tensors to BF16 first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -64,12 +65,13 @@ def diff(
     old: Old,
     new: New,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="PATCH", help="The file to write.")],
+    as_bf16: AsBf16 = False,
 ) -> None:
     """Write the patch that turns OLD into NEW."""
     from pulse_swarm.sync.checkpoint import diff_checkpoints
 
     with _working("Comparing") as progress:
-        info = diff_checkpoints(old, new, out, progress)
+        info = diff_checkpoints(old, new, out, progress, as_bf16)
     print(_describe(info))
 
 
@@ -80,12 +82,13 @@ def apply(
     out: Annotated[
         Path, typer.Option("--out", "-o", metavar="OUT", help="The file or folder to write, as BASE is.")
     ],
+    as_bf16: AsBf16 = False,
 ) -> None:
     """Write BASE with the patches applied. BASE stays as it is."""
     from pulse_swarm.sync.checkpoint import apply_to_checkpoint
 
     with _working("Applying") as progress:
-        result = apply_to_checkpoint(base, patches, out, progress)
+        result = apply_to_checkpoint(base, patches, out, progress, as_bf16)
     print(f"wrote    {out}\nresult   {result.hex()}")
 
 
@@ -106,19 +109,12 @@ def inspect(
 
 
 @app.command()
-def sparsity(
-    old: Old,
-    new: New,
-    as_bf16: Annotated[
-        bool, typer.Option("--bf16", help="Round FP16, FP32 and FP64 tensors to BF16 first.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
+def sparsity(old: Old, new: New, as_bf16: AsBf16 = False, as_json: AsJson = False) -> None:
     """Show how much changed between two checkpoints, and how large their patch would be."""
-    from pulse_swarm.sync.sparsity import measure
+    from pulse_swarm.sync.checkpoint import count_changes
 
     with _working("Comparing") as progress:
-        total, tensors = measure(old, new, as_bf16, progress)
+        total, tensors = count_changes(old, new, progress, as_bf16)
     if as_json:
         by_tensor = {name: asdict(change) for name, change in tensors.items()}
         print(json.dumps({**asdict(total), "by_tensor": by_tensor}, indent=2))

@@ -37,7 +37,7 @@ def train(
     ] = None,
     outer_state: Annotated[
         Literal["device", "host", "disk"] | None,
-        typer.Option(help="Where it lives. By default the first that fits."),
+        typer.Option(help="Where the exchange keeps its state. By default the first that fits."),
     ] = None,
     optimizer: Annotated[
         Literal["adamw", "adamw8bit"] | None, typer.Option(help="By default 8-bit on a GPU only.")
@@ -67,12 +67,11 @@ def train(
     metrics.samples, metrics.trackers = samples, Trackers(report_to or (), report_dir)
     config = peer_config(join, home, "trainer", network, metrics)
     from pulse_peers.trainer import peer, several
-    from pulse_peers.trainer.options import TrainerOptions
     from pulse_swarm.node import process
     from pulse_swarm.node.flags import parse_bytes, split_devices
 
     limit = parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
-    choices = TrainerOptions(device, seed, limit, outer_state, optimizer, rollouts, arrangement)
+    choices = peer.TrainerOptions(device, seed, limit, outer_state, optimizer, rollouts, arrangement)
     if device and "," in device:
         several.train_on_each(config, choices, split_devices(device))
     else:

@@ -13,7 +13,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from pulse_peers.trainer import peer
-from pulse_peers.trainer.options import TrainerOptions
+from pulse_peers.trainer.peer import TrainerOptions
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node import process
 from pulse_swarm.node.config import PeerConfig
@@ -39,8 +39,8 @@ def train_on_each(config: PeerConfig, choices: TrainerOptions, devices: list[str
                 os.kill(trainer.pid, number)
 
     def start(index: int, sharers: int) -> bool:
-        loaded, seed = _CONTEXT.Event(), None if choices.seed is None else choices.seed + index
-        own = replace(choices, device=devices[index], seed=seed, sharers=sharers, when_loaded=loaded.set)
+        loaded = _CONTEXT.Event()
+        own = replace(choices, device=devices[index], sharers=sharers, when_loaded=loaded.set)
         trainer = running[index] = _CONTEXT.Process(target=_train, args=(config, own, index, len(devices)))
         trainer.start()
         while trainer.is_alive() and not loaded.wait(0.1):
@@ -70,7 +70,7 @@ def train_on_each(config: PeerConfig, choices: TrainerOptions, devices: list[str
 
 
 def _train(config: PeerConfig, choices: TrainerOptions, index: int, count: int) -> None:
-    # Or a Ctrl-C would come twice, from the terminal and from the parent, and the second quits without saving.
+    # Otherwise a Ctrl-C would come twice, from the terminal and from the parent, and the second quits without saving.
     os.setsid()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit())
@@ -90,7 +90,7 @@ def _end_with_parent() -> None:
 
 
 def _own_config(config: PeerConfig, index: int, count: int) -> PeerConfig:
-    """The first has the home, the ports and the files that were named. All share the caps."""
+    """The first trainer gets the home, ports and files that the user named. All share the upload and disk caps."""
     given = config.options
     options = replace(
         given,

@@ -28,9 +28,40 @@ def check(cluster, parts, *prepare):
 
 
 def test_sampling_and_every_arrangement_pass(cluster, with_gpu):
-    code, page = check(cluster, "sampling device split host disk", *with_gpu)
-    assert code == 0 and page.count(": passed") == 5 and page.count("apply a patch") == 4, page
+    code, page = check(cluster, "attention sampling device split host disk", *with_gpu)
+    assert code == 0 and page.count(": passed") == 6 and page.count("apply a patch") == 4, page
     assert " GB, sm_" in page and "| 2 | " in page
+
+
+def plant_the_attention_bug():
+    """As pytorch issue 191937 describes it: a broadcast key, a mask, and a length of 1 modulo 32."""
+    import torch
+
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def faulty(query, key, value, attn_mask=None, **options):
+        output = attend(query, key, value, attn_mask=attn_mask, **options)
+        if not key.stride(1) and attn_mask is not None and query.shape[2] % 32 == 1:
+            output[:, :, -1] = 0
+        return output
+
+    torch.nn.functional.scaled_dot_product_attention = faulty
+
+
+def broadcast_keys_as_transformers_does():
+    import pulse_swarm.models.loading as loading
+
+    loading.sdpa_attention.repeat_kv = lambda states, copies: states.expand(-1, copies, -1, -1)
+
+
+def test_the_attention_bug_is_avoided_and_would_be_caught(cluster):
+    code, page = check(cluster, "attention --device cpu", plant_the_attention_bug)
+    assert code == 0 and "attention: passed" in page, page
+    (cluster.folder / "scratch").rmdir()
+    code, page = check(
+        cluster, "attention --device cpu", plant_the_attention_bug, broadcast_keys_as_transformers_does
+    )
+    assert code == 1 and "attention gives wrong logits" in page, page
 
 
 def spoil_a_kernel():

@@ -2,7 +2,6 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -11,7 +10,7 @@ from pulse_peers.monitor.doctor.findings import Finding
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.driver import is_wsl
 from pulse_swarm.node.disk_needs import disk_needs
-from pulse_swarm.node.footprint import REPLICA, MemoryNeeds, Workload, verifying_needs
+from pulse_swarm.node.footprint import MemoryNeeds, Workload, verifying_needs
 from pulse_swarm.protocol.exchanges import DITHERED, ExchangeRules
 
 WSL_REMEDY = r"raise `memory` under [wsl2] in %UserProfile%\.wslconfig, then run `wsl --shutdown`"
@@ -46,9 +45,7 @@ def check_memory(
         else:
             chosen = pick_device(device if role == "verifier" else "cpu")
         room = memory.Room.here(chosen, _existing(home)).shared_by(peers)
-        if shortage := room.shortage(duty._replace(disk=0)):
-            raise PulseError(f"verifying this run needs {shortage}; free some, or use a larger machine")
-        left = replace(room, host=room.host - duty.host, disk=max(0, room.disk - duty.disk))
+        left = room.beside_verifier(parameters) if verifying else room
         if role == "trainer":
             work = Workload.guess(parameters, exchange)
             placement = memory.place_trainer(work, left, default_optimizer(chosen))
@@ -56,7 +53,7 @@ def check_memory(
         elif role == "inference":
             memory.require_room_to_serve(parameters, left)
         elif role == "verifier":
-            place = memory.place_outer_state(parameters, left, 0, REPLICA, None)
+            place = memory.place_verifier(parameters, left)
             notes, mapped = [f"outer state: {place}"], verifying_needs(parameters).disk * (place == "disk")
     except PulseError as error:
         cause, _, remedy = str(error).partition("; ")
