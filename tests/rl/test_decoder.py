@@ -43,7 +43,7 @@ def test_rows_that_join_and_leave_get_the_logits_of_a_plain_forward_pass(kind, t
 def test_one_kv_head_never_reaches_attention_as_a_broadcast_view(kind, monkeypatch):
     """CUDA's attention is wrong for such keys at lengths of 1 modulo 32: pytorch issue 191937."""
     shape = ARCHITECTURES.get(kind, ARCHITECTURES["llama"] | {"head_dim": 8}) | {"num_key_value_heads": 1}
-    sizes = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2} | shape | {"sliding_window": 512}
+    sizes = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2} | shape
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes)).eval()
     attend, calls = torch.nn.functional.scaled_dot_product_attention, []
 
@@ -58,7 +58,8 @@ def test_one_kv_head_never_reaches_attention_as_a_broadcast_view(kind, monkeypat
         logits = decoder.add(prompts)
         decoder.step([5, 6])
     LogprobReader(model, 1.0, 512).logprobs([Rollout(prompt, [5]) for prompt in prompts])
-    assert (65, True) in {call[:2] for call in calls} and all(stride for *_, stride in calls)
+    assert any(masked and queries % 32 == 1 for queries, masked, _ in calls)
+    assert all(stride for *_, stride in calls)
     model.set_attn_implementation("eager")
     torch.testing.assert_close(logits, torch.stack([model(torch.tensor([p])).logits[0, -1] for p in prompts]))
 
