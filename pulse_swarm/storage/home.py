@@ -21,7 +21,7 @@ KEPT, FORK = "kept", "fork"  # records that several parts of a peer read
 OWN_NAMES = (
     *("lock", "spec", "votes", "peers", "port", "parked", "log.sqlite", "log.doubt", "log.damaged"),
     *("figures.sqlite", "payloads", "model", "converted", "scratch", "bootstraps", "flags"),
-    *(KEPT, FORK, "log.forked"),
+    *(KEPT, FORK, "log.forked", "seeded-starts"),
 )
 
 

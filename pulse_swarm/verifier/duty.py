@@ -8,6 +8,7 @@ from pulse_swarm.concurrency import Notice, retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.averager import SparseAverager
 from pulse_swarm.node.base_model import fetch_base_model
+from pulse_swarm.node.memory import Room
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.telemetry.metrics import Metrics
@@ -29,6 +30,10 @@ async def verify_beside(swarm: Swarm, metrics: Metrics) -> None:
         nonlocal verifier
         await swarm.changed.until(lambda: swarm.identity.id in swarm.chain.verifiers)
         if verifier is None:
+            if swarm.role != "bootstrap":  # a peer that is named later has left no room for this
+                Room.here(torch.device("cpu"), swarm.home.path).beside_verifier(
+                    swarm.run.spec.model.parameters
+                )
             base, cpu = await fetch_base_model(swarm), torch.device("cpu")
             state = await compute(OuterState, swarm.history, swarm.store, base.weights, cpu, swarm.home.path)
             verifier = Verifier(averager, state, metrics, beside=True)
