@@ -96,8 +96,8 @@ TEN = "".join(f"Say {number},{number}\n" for number in range(10))
         ("prompt;answer\na;1\nb;1,200\n", {}, "line 3: '1,200' can be read in two ways"),
         ('prompt,answer\na,1\nb,"2,5"\n', {}, 'set data.decimal = ","'),
         (as_csv().encode("cp1252"), {}, "line 3: not utf-8 text"),
-        (b"PK\x03\x04", {}, "workbook"),
-        (b"PAR1 and no more", {}, "not a whole Parquet file"),
+        (b"PK\x03\x04\x14\x00\x08\xb5", {}, "workbook"),
+        (b"PAR1 and no more", {"name": "task.parquet"}, "not a whole Parquet file"),
         (JSONL + '{"prompt": "a",\n', {}, "line 5: the record is not valid JSON"),
         (JSONL + "[1]\n", {}, "line 5: not a JSON object"),
         (JSONL + '{"prompt": "a", "answer": [1, 2]}', {}, "line 5: the answer [1, 2] is not text"),
@@ -155,7 +155,8 @@ def test_no_held_out_prompt_is_trained_on_whatever_the_order_of_rows(tmp_path):
 
     (tmp_path / "test.jsonl").write_text('{"prompt": "Say 7", "answer": 7}\n{"prompt": "New", "answer": 0}')
     built = build(tmp_path, as_csv(rows=rows), held_out=str(tmp_path / "test.jsonl"))
-    assert (len(built.examples.held_out), len(built.examples.training), built.overlapping) == (2, 98, 2)
+    assert (len(built.examples.held_out), len(built.examples.training)) == (2, 98)
+    assert +built.account.left_out == {"training prompts that are also held out": 2}
 
 
 def test_parquet_files_and_dataset_folders(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import Reward
-from pulse_swarm.tasks.data import tables
+from pulse_swarm.tasks.data import building, tables
 from tests.tasks.test_data import as_csv, build, every, pairs
 
 LETTER = "\n\nAnswer with the letter of the right option."
@@ -60,7 +60,7 @@ SHAPES = {
     ),
     "latex": (
         as_csv(rows=[*SUMS, ("Root?", r"2\sqrt{3}"), ("Tiny?", "1e-05"), ("Huge?", "3e8")]),
-        [*SUMS, ("Root?", r"2\sqrt{3}"), ("Tiny?", "0.00001"), ("Huge?", "300000000")],
+        [*SUMS, ("Root?", r"2\sqrt{3}"), ("Tiny?", "1e-05"), ("Huge?", "3e8")],
         "math",
     ),
     "final answer": (
@@ -299,7 +299,6 @@ def test_every_row_is_accounted_for_and_doubts_are_voiced(tmp_path):
     assert (len(built.examples.training), len(built.examples.held_out)) == (54, 2)
     assert +built.account.left_out == {"rows that repeat a held-out prompt": 4}
     assert "do not say that the answer is one of 0, 1" in built.cautions[0]
-    assert "can score wrongly" in build(tmp_path, as_csv(rows=[*SUMS, ("Half?", "1/2")])).cautions[0]
     mixed = [*SUMS, ("1 + 1?", "2"), ("2 + 2?", "four"), ("1 / 0?", "none")]
     assert "are numbers, but 2 are not" in build(tmp_path, as_csv(rows=mixed)).cautions[0]
     assert not build(tmp_path, as_csv(rows=SUMS)).cautions
@@ -311,6 +310,38 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
     monkeypatch.setattr(type(path), "read_bytes", None)
     with pytest.raises(PulseError, match="513 MiB, and the limit is 512"):
         tables.read_text(path, "utf-8")
+
+
+@pytest.mark.parametrize(
+    "name", ["rows.csv", "rows.jsonl", "array.json", "inner.json", "rows.parquet", "folder"]
+)
+def test_too_many_short_rows_are_refused_before_they_are_read(tmp_path, monkeypatch, name):
+    import datasets
+
+    rows, path, read = [{"prompt": f"{n}?", "answer": n} for n in range(20_000)], tmp_path / name, []
+    texts = {
+        "rows.csv": as_csv(rows=map(dict.values, rows)),
+        "rows.jsonl": lines(*rows),
+        "array.json": json.dumps(rows),
+        "inner.json": json.dumps({"rows": rows}),
+    }
+    if name in texts:
+        path.write_text(texts[name])
+    else:
+        getattr(datasets.Dataset.from_list(rows), "to_parquet" if path.suffix else "save_to_disk")(path)
+    monkeypatch.setattr(building, "MAX_TASK_BYTES", 1 << 20)
+    with pytest.raises(PulseError, match="holds over 1 MiB of examples"):
+        building.build_task(str(path), fits=lambda example: not read.append(example))
+    assert len(read) == 1000
+
+
+def test_many_lines_or_a_filter_are_not_taken_for_too_many_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "MAX_TASK_BYTES", 1 << 20)
+    rows = [(f"{n}?" + "\na" * 30 * (n > 1000), n) for n in range(3000)]
+    assert build(tmp_path, as_csv(rows=rows) + ",\n" * 20_000).account.rows == 3000
+    rows = [(f"{n}?", n, n < 1500) for n in range(12_000)]
+    built = build(tmp_path, as_csv(("prompt", "answer", "easy"), rows), keep={"easy": True})
+    assert len(every(built)) == 1500
 
 
 def test_a_named_encoding_yields_to_a_byte_order_mark_alone(tmp_path):

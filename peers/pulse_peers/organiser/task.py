@@ -15,6 +15,7 @@ from pulse_swarm.protocol.spec import TaskSpec
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.tasks.data.building import BuiltTask, build_task
 from pulse_swarm.tasks.data.columns import listed
+from pulse_swarm.tasks.data.rows import TOO_LONG
 from pulse_swarm.tasks.task import Example
 
 if TYPE_CHECKING:
@@ -95,12 +96,8 @@ def describe(built: BuiltTask, longest: int) -> Iterator[str]:
         f"Task {built.task.name}: {len(examples.training):,} prompts, {len(examples.held_out):,} held out; "
         f"reward {rewards}."
     )
-    left_out = {
-        f"prompts of over {longest:,} tokens": built.too_long,
-        "training prompts that are also held out": built.overlapping,
-        **account.left_out,
-    }
-    yield from (f"Left out {count:,} {what}." for what, count in left_out.items() if count)
+    for what, count in (+account.left_out).items():
+        yield f"Left out {count:,} {f'prompts of over {longest:,} tokens' if what == TOO_LONG else what}."
     if account.bad:
         yield f"Left out {len(account.bad):,} bad rows, such as {': '.join(account.bad[0])}."
     if account.unused:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from decimal import Decimal
+from functools import partial
 from string import ascii_uppercase as LETTERS
 
 from pulse_swarm.errors import PulseError
@@ -12,7 +12,8 @@ from pulse_swarm.tasks.data.numbers import looks_numeric, plain_number
 from pulse_swarm.tasks.data.rows import Draft
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.data.tables import BadRow
-from pulse_swarm.tasks.rewards.notation import SCIENTIFIC, last_box
+from pulse_swarm.tasks.rewards.checks import last_match
+from pulse_swarm.tasks.rewards.notation import last_box
 
 LONGEST_EXACT_WORDS = 12
 _LATEX = re.compile(
@@ -22,33 +23,30 @@ _LATEX = re.compile(
 _NO_ANSWER = re.compile(r"#?n/a|nan|null|tbd|[-?\N{EN DASH}\N{EM DASH}]+|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
-def _after(marker: str) -> Callable[[str], str | None]:
-    pattern = re.compile(marker, re.IGNORECASE)
-    return lambda text: match[1].strip() if (match := pattern.search(text)) else None
-
-
 # How a worked solution marks its final answer.
 _ENDINGS: dict[str, Callable[[str], str | None]] = {
-    "####": _after(r"####[ \t]*([^\n#]+)$"),
+    "####": partial(last_match, r"####[ \t]*([^\n#]+)$"),
     r"\boxed{}": last_box,
-    "<answer>": _after(r"<answer>([^<]+)</answer>$"),
-    "The answer is": _after(r"(?:the (?:final )?answer is:?|\b(?:final )?answer:)\s*([^\n]{1,80}?)\.?$"),
-}
-
-
-def _index(first: int) -> Callable[[str, Options], int | None]:
-    return lambda answer, options: {str(first + i): i for i in range(len(options))}.get(answer)
-
-
-# How an answer may name an option. Each gives the option's place.
-_NAMINGS: dict[str, Callable[[str, Options], int | None]] = {
-    "labels": lambda answer, options: {k.upper(): i for i, k in enumerate(options)}.get(
-        answer.strip("().").upper()
+    "<answer>": partial(last_match, r"(?i)<answer>\s*([^<]+?)\s*</answer>$"),
+    "The answer is": partial(
+        last_match, r"(?i)(?:the (?:final )?answer is:?|\banswer:)\s*([^\n]{1,80}?)\.?$"
     ),
-    "texts": lambda answer, options: {text: i for i, text in enumerate(options.values())}.get(answer),
-    "places counted from 0": _index(0),
-    "places counted from 1": _index(1),
 }
+
+
+# The ways in which an answer may name an option. Each lists the names of a row's options, in order.
+_NAMINGS: dict[str, Callable[[Options], list[str]]] = {
+    "labels": lambda options: [label.upper() for label in options],
+    "texts": lambda options: list(options.values()),
+    "places counted from 0": lambda options: [str(place) for place in range(len(options))],
+    "places counted from 1": lambda options: [str(place + 1) for place in range(len(options))],
+}
+
+
+def _place(draft: Draft, naming: str) -> int | None:
+    names = _NAMINGS[naming](draft.options or {})
+    answer = draft.answer.strip("().").upper() if naming == "labels" else draft.answer
+    return names.index(answer) if answer in names else None
 
 
 class Answers:
@@ -65,7 +63,7 @@ class Answers:
 
     def picked(self, draft: Draft) -> str:
         if self._naming and draft.options:
-            place = _NAMINGS[self._naming](draft.answer, draft.options)
+            place = _place(draft, self._naming)
             if place is None:
                 raise BadRow(f"the answer {draft.answer[:60]!r} is none of the options; correct it")
             return LETTERS[place]
@@ -80,14 +78,12 @@ class Answers:
         return draft.answer
 
     def final(self, draft: Draft, names: set[str]) -> str:
-        """As the task file holds it for the rewards with these names."""
+        """The answer as it goes into the task file, given the names of the run's rewards."""
         answer = self.picked(draft)
         if "numeric" in names:
             return plain_number(answer, draft.decimal)
         if "math" in names and _NO_ANSWER.fullmatch(answer):
             raise BadRow(f"{answer!r} stands for no answer; fill it in, or remove the row")
-        if "math" in names and SCIENTIFIC.fullmatch(answer.removeprefix("-")):
-            return f"{Decimal(answer):f}"  # trainers of version 0.1 take the e for Euler's number
         return answer
 
     def _suitable_reward(self, drafts: Sequence[Draft]) -> Reward:
@@ -106,9 +102,8 @@ class Answers:
         odd = len(answers) - numbers
         if odd < numbers and odd <= max(1, len(answers) // 10):
             return Reward(name="numeric")
-        if 2 * sum(map(_is_long, answers)) > len(answers) or 2 * len({*filter(_is_worked, answers)}) > len(
-            answers
-        ):
+        long = sum(_words(answer) > LONGEST_EXACT_WORDS for answer in answers)
+        if 2 * max(long, len({*filter(_is_worked, answers)})) > len(answers):
             raise PulseError(
                 f"{drafts[0].place}: the answers are long texts, which no model would match word for word; "
                 "pick the final answer out with data.answer_pattern, or name a reward with --reward"
@@ -119,10 +114,6 @@ class Answers:
 def _words(answer: str) -> int:
     """Chinese and Japanese have no spaces, so there each character counts."""
     return len(re.findall("[\u3040-\u9fff]|[^\\s\u3040-\u9fff]+", answer))
-
-
-def _is_long(answer: str) -> bool:
-    return _words(answer) > LONGEST_EXACT_WORDS
 
 
 def _is_worked(answer: str) -> bool:
@@ -142,10 +133,10 @@ def _ending(answers: Sequence[str]) -> str | None:
 
 
 def _naming(drafts: Sequence[Draft], mapped: bool) -> str | None:
-    """The way of naming options that fits the most rows, unless another fits as many and picks others."""
+    """How the answers name their options. It is an error if two ways fit equally well and disagree."""
     if not drafts:
         return None
-    places = {name: [read(d.answer, d.options or {}) for d in drafts] for name, read in _NAMINGS.items()}
+    places = {name: [_place(draft, name) for draft in drafts] for name in _NAMINGS}
     misses = {name: found.count(None) for name, found in places.items()}
     best, *others = (name for name in places if misses[name] == min(misses.values()))
     if 2 * misses[best] > len(drafts):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,7 +16,7 @@ from pulse_swarm.tasks.data import columns, sources
 from pulse_swarm.tasks.data.answers import Answers
 from pulse_swarm.tasks.data.rows import Draft, ReadReport, RowReader, may_need
 from pulse_swarm.tasks.data.settings import DataSettings
-from pulse_swarm.tasks.data.tables import BadRow
+from pulse_swarm.tasks.data.tables import BadRow, Table
 from pulse_swarm.tasks.data.task_file import DataTask, Examples, decode, encode
 from pulse_swarm.tasks.data.trial import Trial, Written, cautions, try_rewards
 from pulse_swarm.tasks.rewards.checks import BUILT_IN, COMPARING
@@ -25,6 +25,8 @@ from pulse_swarm.tasks.task import Example
 
 MAX_HELD_OUT = 256
 TRIED_ROWS = 200
+_LINE_OVERHEAD = len(encode(Example([], "")))
+_SHORT_LINE_BYTES = 200
 # These scorers pass an answer to eval(), or to SymPy's parser, which does. The checker stops any that try.
 EVALUATING_SCORERS = frozenset({
     "binary_matrix", "bitwise_arithmetic", "countdown", "intermediate_integration", "n_queens",
@@ -35,7 +37,7 @@ EVALUATING_SCORERS = frozenset({
 
 class _Line(NamedTuple):
     key: bytes
-    """The prompt's hash."""
+    """The hash of the prompt, by which rows are sorted and split."""
     text: bytes
     answer: str
 
@@ -46,10 +48,6 @@ class BuiltTask:
     examples: Examples
     rewards: tuple[Reward, ...]
     account: ReadReport
-    too_long: int
-    """Rows left out for the length of their prompts."""
-    overlapping: int
-    """Training rows left out because the named held-out set has their prompts."""
     trial: Trial | None
     cautions: list[str]
 
@@ -61,21 +59,21 @@ def build_task(
     max_new_tokens: int = 256,
     fits: Callable[[Example], bool] = lambda _: True,
 ) -> BuiltTask:
-    """With no rewards, the one that suits the answers is chosen. `fits` sees each prompt as it is read."""
+    """Read and check a source. Prompts for which `fits` is false are left out as too long.
+
+    If no rewards are given, the one that suits the answers is chosen.
+    """
     settings = settings or DataSettings()
     if generated := source.startswith(sources.GYM):
         rewards = rewards or [Reward(name="gym")]
-        settings = settings.model_copy(
-            update={} if settings.template else {"prompt": settings.prompt or "question"}
-        )
-    _check_settings(settings, rewards)
-    _check_gym(source, rewards)
+        if not settings.template and not settings.prompt:  # or the scorer's columns would join the prompt
+            settings = settings.model_copy(update={"prompt": "question"})
+    _check_settings(source, settings, rewards)
     first = next((reward for reward in rewards if reward.name in COMPARING), None)
     reader = RowReader(settings, fits, rewards)
     account, parts = reader.account, _read(source, settings, reader)
     answers = Answers([d for part in parts for d in part], settings, first) if first or not rewards else None
     rewards = tuple(rewards) if rewards or not answers else (answers.reward,)
-    too_long = sum(not draft.messages for part in parts for draft in part)
     tried: list[Written] = []
     training, named = (_lines(part, settings, answers, rewards, account, tried) for part in parts)
     _check_bad_rows(account, settings, usable=bool(training))
@@ -90,15 +88,14 @@ def build_task(
         *_split(source, training, named, settings.held_out_size, account), packages_of(rewards)
     )
     _check_size(source, sum(len(line) + 1 for line in (*examples.training, *examples.held_out)))
-    name = Path(source).expanduser().resolve().name if Path(source).expanduser().exists() else source
+    name = path.resolve().name if (path := Path(source).expanduser()).exists() else source
     task = DataTask(name, examples, load_scorers(rewards), max_new_tokens)
     trial = try_rewards(task, rewards, tried)
     notes = cautions(rewards, [line.answer for line in training], tried, conflicts)
-    overlapping = len(training) - len(examples.training) if named else 0
-    return BuiltTask(task, examples, rewards, account, too_long, overlapping, trial, notes)
+    return BuiltTask(task, examples, rewards, account, trial, notes)
 
 
-def _check_settings(settings: DataSettings, rewards: Sequence[Reward]) -> None:
+def _check_settings(source: str, settings: DataSettings, rewards: Sequence[Reward]) -> None:
     if settings.template and (settings.prompt or not columns.template_columns(settings.template)):
         raise PulseError(
             "data.template takes the place of data.prompt; name columns in it alone, as {column}"
@@ -117,16 +114,10 @@ def _check_settings(settings: DataSettings, rewards: Sequence[Reward]) -> None:
             )
         if reward.name != "numeric" and reward.tolerance:
             raise PulseError(f"only the numeric reward takes a tolerance; remove it from {reward.name!r}")
-
-
-def _check_gym(source: str, rewards: Sequence[Reward]) -> None:
-    if any(reward.name == "gym" for reward in rewards):
-        if not source.startswith(sources.GYM):
+        if reward.name == "gym" and not source.startswith(sources.GYM):
             raise PulseError(f"the gym reward scores only {sources.GYM}NAME tasks; choose another reward")
-        if source.removeprefix(sources.GYM) in EVALUATING_SCORERS:
-            raise PulseError(
-                f"the scorer of {source} would run the model's text as code; choose --reward exact or math"
-            )
+        if reward.name == "gym" and source.removeprefix(sources.GYM) in EVALUATING_SCORERS:
+            raise PulseError(f"{source} would run the model's text as code; choose --reward exact or math")
 
 
 def _check_size(source: str, size: int) -> None:
@@ -137,12 +128,15 @@ def _check_size(source: str, size: int) -> None:
 def _read(source: str, settings: DataSettings, reader: RowReader) -> tuple[list[Draft], list[Draft]]:
     """The training rows, and those of the named held-out set."""
 
-    def drafts(name: str, read: Iterable[Draft]) -> list[Draft]:
-        kept, size = [], 0
-        for draft in read:
+    def drafts(name: str, table: Table) -> list[Draft]:
+        kept, size, shortest, last_row = [], 0, _SHORT_LINE_BYTES, reader.account.rows + table.length
+        for draft in reader.drafts(table.rows):
             kept.append(draft)
-            size += len(draft.messages) + len(draft.answer)
-            _check_size(name, size)
+            line = _LINE_OVERHEAD + len(draft.messages) + len(draft.answer) if draft.messages else 0
+            size, shortest = size + line, min(shortest, line or shortest)
+            # Unless a filter may drop them, the rows still to come are no smaller than the shortest so far.
+            to_come = 0 if settings.keep or len(kept) < 1000 else max(0, last_row - reader.account.rows)
+            _check_size(name, size + to_come * shortest)
         if not kept:
             _check_bad_rows(reader.account, settings, usable=False)
             reader.check_filter()
@@ -150,11 +144,11 @@ def _read(source: str, settings: DataSettings, reader: RowReader) -> tuple[list[
             raise PulseError(f"{name} has no rows{picked}; give it a prompt and an answer on each")
         return kept
 
-    training = drafts(source, reader.drafts(sources.read_rows(source, settings)))
+    training = drafts(source, sources.read_rows(source, settings))
     reader.check_filter()
     if not settings.held_out:
         return training, []
-    return training, drafts(settings.held_out, reader.drafts(sources.read_held_out(source, settings)))
+    return training, drafts(settings.held_out, sources.read_held_out(source, settings))
 
 
 def _lines(
@@ -165,7 +159,7 @@ def _lines(
     account: ReadReport,
     tried: list[Written],
 ) -> list[_Line]:
-    """Empties `drafts` as it goes, to save memory, and adds a sample of the rows to `tried`."""
+    """Encode the drafts, emptying the list to save memory, and add a sample of them to `tried`."""
     lines, names, every = list[_Line](), {reward.name for reward in rewards}, len(drafts) // TRIED_ROWS + 1
     drafts.reverse()
     while drafts:
@@ -190,21 +184,16 @@ def _lines(
 
 
 def _check_bad_rows(account: ReadReport, settings: DataSettings, usable: bool) -> None:
-    if not account.bad or (usable and settings.skip_bad_rows):
-        return
-    place, cause = account.bad[0]
-    if not usable:
-        raise PulseError(f"{place}: {cause}")
-    raise PulseError(
-        f"{place}: {cause}. Bad rows: {len(account.bad):,} of {account.rows:,}; "
-        "--skip-bad-rows, or data.skip_bad_rows = true, leaves them out"
-    )
+    if account.bad and not (usable and settings.skip_bad_rows):
+        count = f". Bad rows: {len(account.bad):,} of {account.rows:,}"
+        remedy = f"{count}; --skip-bad-rows, or data.skip_bad_rows = true, leaves them out"
+        raise PulseError(": ".join(account.bad[0]) + (remedy if usable else ""))
 
 
 def _check_conflicts(
     source: str, lines: Sequence[_Line], account: ReadReport, settings: DataSettings, prompt: str
 ) -> int:
-    """Counts rows that answer an earlier row's prompt otherwise. Many show that the prompt lacks something."""
+    """Count the rows that repeat a prompt with another answer. Many mean that the prompt lacks a column."""
     seen: dict[bytes, str] = {}
     conflicts = sum(seen.setdefault(line.key, line.answer) != line.answer for line in lines)
     if account.unused and not (settings.prompt or settings.template) and conflicts > len(lines) / 50:
@@ -218,7 +207,7 @@ def _check_conflicts(
 def _split(
     source: str, training: list[_Line], named: list[_Line], size: int, account: ReadReport
 ) -> tuple[list[bytes], list[bytes]]:
-    """By the hash of the prompt, so that no prompt is on both sides and the order of rows does not matter."""
+    """The held-out and the training lines. Splitting by the prompt's hash keeps each prompt on one side."""
     training.sort()
     candidates = {line.key: line.text for line in sorted(named) or training}
     size = size or (len(candidates) if named else min(MAX_HELD_OUT, max(1, len(candidates) // 10)))
@@ -228,6 +217,7 @@ def _split(
     if not lines:
         raise PulseError(f"every prompt of {source} is held out; add prompts, or hold fewer out")
     repeats = len(named) - len(candidates) if named else len(training) - len(lines) - len(held_out)
+    account.left_out["training prompts that are also held out"] += len(training) - len(lines) if named else 0
     account.left_out["rows that repeat a held-out prompt"] += repeats
     account.left_out["held-out rows past data.held_out_size"] += len(unseen) - len(held_out)
     return list(held_out.values()), lines

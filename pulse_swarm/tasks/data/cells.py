@@ -14,7 +14,7 @@ from pulse_swarm.tasks.data.tables import BadRow
 from pulse_swarm.tasks.task import Message
 
 Options = dict[str, str]
-"""Their texts, by the data's own labels."""
+"""The texts of a multiple-choice question's options, by the labels that the data gives them."""
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ROLES = {"system": "system", "user": "user", "assistant": "assistant", "human": "user", "gpt": "assistant"}
@@ -41,19 +41,16 @@ def as_text(cell: Any, what: str) -> str:
 
 
 def as_part(cell: Any) -> str:
-    """As a part of a prompt: a list has a line for each item, and an object is JSON."""
+    """Write a cell as part of a prompt: a list gets a line for each item, and an object becomes JSON."""
     if isinstance(cell, list):
         return "\n".join(map(as_part, cell))
     if isinstance(cell, dict):
-        try:
-            cell = json.dumps(cell, ensure_ascii=False)
-        except TypeError:
-            raise BadRow(f"{repr(cell)[:60]} is not text; leave its column out of the prompt") from None
+        cell = json.dumps(cell, ensure_ascii=False, default=lambda value: as_text(value, "prompt"))
     return as_text(cell, "prompt").strip()
 
 
 def _parsed(text: str) -> Any:
-    """A CSV cell holds a list as JSON, or from pandas as Python, or from NumPy with no commas."""
+    """Parse a list in a CSV cell: as JSON, as pandas writes it (Python), or as NumPy does (no commas)."""
     if re.fullmatch(rf"\s*\[(\s*({_QUOTED}))+\s*\]\s*", text):
         text = f"[{','.join(re.findall(_QUOTED, text))}]"
     for parse in (json.loads, ast.literal_eval):
@@ -88,7 +85,7 @@ def _message(message: Any) -> Message:
 
 
 def as_options(cell: Any) -> Options:
-    """Empty if the cell is no list of options, as when it has them in one text."""
+    """Read a cell's list of options. The result is empty if it has none, or has them all in one text."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         cell = _parsed(cell)
     with suppress(KeyError, TypeError, ValueError):

@@ -41,7 +41,7 @@ def plain(name: str) -> str:
 
 
 def find_all(names: Iterable[str], wanted: Iterable[str]) -> list[str]:
-    """Those of `wanted` that are there, whatever their letter case and spacing."""
+    """The columns among `names` that `wanted` asks for, in its order, ignoring letter case and spacing."""
     spellings = {plain(name): name for name in names} | {name: name for name in names}
     return list(filter(None, (spellings.get(name) or spellings.get(plain(name)) for name in wanted)))
 
@@ -63,30 +63,25 @@ def has_prompt(names: Iterable[str], settings: DataSettings) -> bool:
 
 
 def layout_of(names: Sequence[str], settings: DataSettings) -> ColumnLayout:
-    """Columns are joined to the prompt only if the settings name none for it."""
+    """Decide what each column is for. Others join the prompt only if the settings do not say what it is."""
     asked = find_all(names, _prompt_names(settings))
     # A column that picks the rows holds one value, and so is not their answer.
     free = [name for name in names if name not in find_all([name], settings.keep)]
     answer = find(names, [settings.answer]) if settings.answer else find(free, ANSWERS)
     if settings.template or settings.prompt:
-        layout = ColumnLayout(
-            next(iter(asked), None), answer, None, [], None, find_all(asked, OPTIONS)[:1], []
-        )
+        rest, options = [], find_all(asked, OPTIONS)[:1]
     else:
         asked = asked[:1]
         rest = [name for name in names if name not in (*asked, answer)]
-        system, given = find(rest, ["system", "system_prompt"]), find(rest, ["input"])
         options = find_all(rest, OPTIONS)[:1] or _option_columns(rest)
-        layout = ColumnLayout(
-            next(iter(asked), None), answer, system, find_all(rest, CONTEXTS), given, options, []
-        )
-    used = [*asked, answer, layout.system, *layout.contexts, layout.input, *layout.options]
-    used += find_all(names, settings.keep)
+    system, given = find(rest, ["system", "system_prompt"]), find(rest, ["input"])
+    contexts = find_all(rest, CONTEXTS)
+    used = [*asked, answer, system, *contexts, given, *options, *find_all(names, settings.keep)]
     roots = {name.split(".")[0] for name in used if name}
     opened = {name.rpartition(".")[0] for name in asked if "." in name}  # whose other fields may matter
     others = [name for name in names if name and name not in used]
     unused = [n for n in others if n.rpartition(".")[0] in opened or not _is_part(n, names, roots)]
-    return layout._replace(unused=unused)
+    return ColumnLayout(next(iter(asked), None), answer, system, contexts, given, options, unused)
 
 
 def _is_part(name: str, names: Sequence[str], roots: set[str]) -> bool:
@@ -107,7 +102,7 @@ def _option_columns(names: Sequence[str]) -> list[str]:
 
 
 def flattened(cells: Mapping[str, Any], depth: int = 3) -> dict[str, Any]:
-    """With the fields of a nested object also as `column.field`."""
+    """Add each field of a nested object as a column of its own, called `column.field`."""
     nested = {
         f"{name}.{key}": value
         for name, cell in cells.items()

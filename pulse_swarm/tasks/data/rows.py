@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from numbers import Number
@@ -30,12 +29,13 @@ from pulse_swarm.tasks.rewards.checks import BUILT_IN, COMPARING, last_match
 from pulse_swarm.tasks.task import Example, Message
 
 ASK_FOR_A_LETTER = "Answer with the letter of the right option."
+TOO_LONG = "prompts that are too long"
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|(sum|average|mean):?", re.IGNORECASE)
 _HOPELESS_ROWS = 1000
 
 
 class Draft(NamedTuple):
-    """A row whose answer is not final: what the answers are like shows only in all of them together."""
+    """A row whose prompt is finished. How to read its answer is decided later, from all the rows together."""
 
     place: str
     messages: str
@@ -51,9 +51,9 @@ class Draft(NamedTuple):
 class ReadReport:
     rows: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
-    """By the reason, which follows "Left out 7"."""
+    """How many rows were left out for each reason. A reason completes the sentence "Left out 7 ..."."""
     bad: list[tuple[str, str]] = field(default_factory=list)
-    """Places, and what is wrong there."""
+    """The place of each bad row, and what is wrong with it."""
     unused: dict[str, None] = field(default_factory=dict)
     """Columns that hold something which the model does not see."""
 
@@ -132,6 +132,7 @@ class RowReader:
         if self._needs_columns:
             others = {n: c for n, c in row.cells.items() if n and (settings.template or n != layout.prompt)}
         fits = self._fits(Example(messages, answer, settings.prefill, {}, settings.chat))
+        self.account.left_out[TOO_LONG] += not fits
         text = json.dumps(messages) if fits else ""
         return Draft(row.place, text, answer, decimal, (self._by_letter and options) or None, others)
 
@@ -178,11 +179,12 @@ class RowReader:
         settings = self._settings
         if not layout.answer and (settings.answer or (self._needs_answer and cell is None)):
             raise no_column(cells, "answer", settings.answer)
-        if not self._needs_answer and not settings.answer and isinstance(cell, list | dict):
-            with suppress(BadRow):
-                return as_text(cell, "answer").strip()
-            return ""  # a custom reward finds it among the columns
-        answer = as_text(cell, "answer").strip()
+        try:
+            answer = as_text(cell, "answer").strip()
+        except BadRow:
+            if self._needs_answer or settings.answer:
+                raise
+            return ""  # a custom reward finds a list or an object among the columns
         if settings.answer_pattern:
             picked = last_match(settings.answer_pattern, answer)
             if picked is None:
@@ -250,6 +252,6 @@ def _options(cells: dict[str, Any], layout: ColumnLayout) -> Options:
 
 
 def _key(value: Any) -> str:
-    """A cell as filters and label maps compare it: 1 is "1", and a spreadsheet's TRUE is true."""
+    """The text by which data.keep and data.labels compare a cell, so that 1 equals "1", and TRUE true."""
     text = as_part(value)
     return text.lower() if text.lower() in ("true", "false") else text

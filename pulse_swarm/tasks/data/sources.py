@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -15,7 +15,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.tasks.data import tables
 from pulse_swarm.tasks.data.columns import has_prompt
 from pulse_swarm.tasks.data.settings import DataSettings
-from pulse_swarm.tasks.data.tables import Row
+from pulse_swarm.tasks.data.tables import Row, Table
 
 GYM = "gym:"
 Kind = Literal["file", "dataset", "gym"]
@@ -42,7 +42,7 @@ def kind_of(source: str) -> Kind:
     )
 
 
-def read_rows(source: str, settings: DataSettings) -> Iterator[Row]:
+def read_rows(source: str, settings: DataSettings) -> Table:
     kind, changed = kind_of(source), set(settings.model_dump(exclude_defaults=True))
     if kind == "file":
         changed.discard("split")
@@ -50,14 +50,14 @@ def read_rows(source: str, settings: DataSettings) -> Iterator[Row]:
         if other != kind and (misplaced := sorted(keys & changed)):
             raise PulseError(f"data.{misplaced[0]} is for a {other} task, and {source} is none; remove it")
     if kind == "gym":
-        return _gym_rows(source.removeprefix(GYM), settings)
+        return Table(_gym_rows(source.removeprefix(GYM), settings), settings.size)
     if kind == "dataset":
         return _dataset_rows(source, settings.split, settings)
     chosen = settings.held_out or "split" in settings.model_fields_set
     return _file_rows(Path(source).expanduser(), settings, settings.split if chosen else None)
 
 
-def read_held_out(source: str, settings: DataSettings) -> Iterator[Row]:
+def read_held_out(source: str, settings: DataSettings) -> Table:
     path = Path(settings.held_out).expanduser()
     if path.is_file():
         return _file_rows(path, settings, None)
@@ -79,25 +79,27 @@ def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-def _file_rows(path: Path, settings: DataSettings, split: str | None) -> Iterator[Row]:
-    with path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
+def _file_rows(path: Path, settings: DataSettings, split: str | None) -> Table:
+    is_parquet = path.suffix.lower() == ".parquet"
     text = "" if is_parquet else tables.read_text(path, settings.encoding)
     is_header = partial(has_prompt, settings=settings)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text):
-        return tables.json_rows(path, text, is_header, split)
+        return tables.json_table(path, text, is_header, split)
     if split not in (None, "train"):
         raise PulseError(f"data.split is for a dataset or a JSON object, and {path} is neither; remove it")
-    return _parquet_rows(path) if is_parquet else tables.csv_rows(path, text, is_header)
+    return _parquet_rows(path) if is_parquet else tables.csv_table(path, text, is_header)
 
 
-def _cells(batch: Any) -> list[dict[str, Any]]:
-    """Of an Arrow table's rows."""
-    return [_as_written(cells, batch.schema) for cells in batch.to_pylist()]
+def _arrow_rows(place: str, batches: Iterable[Any]) -> Iterator[Row]:
+    try:
+        rows = (_as_written(cells, batch.schema) for batch in batches for cells in batch.to_pylist())
+        yield from (Row(f"{place} row {number}", cells) for number, cells in enumerate(rows, 1))
+    except (OSError, ValueError) as error:
+        raise PulseError(f"{place} data is damaged ({_one_line(error)}); save it again") from None
 
 
 def _as_written(value: Any, kind: Any) -> Any:
-    """A narrow float becomes the shortest decimal that it stands for: 0.1, and not 0.10000000149."""
+    """Turn each 16- or 32-bit float into the decimal that was saved: 0.1, and not 0.10000000149."""
     if isinstance(value, float) and str(kind) in ("halffloat", "float"):
         return float(str(np.dtype(f"float{kind.bit_width}").type(value)))
     if isinstance(value, dict) and hasattr(kind, "field"):
@@ -107,38 +109,33 @@ def _as_written(value: Any, kind: Any) -> Any:
     return value
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    parquet = _optional("pyarrow.parquet", "pyarrow")
+def _parquet_rows(path: Path) -> Table:
     try:
-        with parquet.ParquetFile(path) as file:
-            rows = (cells for batch in file.iter_batches(1024) for cells in _cells(batch))
-            yield from (Row(f"{path}, row {number}", cells) for number, cells in enumerate(rows, 1))
+        file = _optional("pyarrow.parquet", "pyarrow").ParquetFile(path)
+        return Table(_arrow_rows(f"{path},", file.iter_batches(1024)), file.metadata.num_rows)
     except (OSError, ValueError) as error:
         raise PulseError(f"{path} is not a whole Parquet file ({_one_line(error)}); save it again") from None
 
 
-def _dataset_rows(name: str, split: str, settings: DataSettings) -> Iterator[Row]:
+def _dataset_rows(name: str, split: str, settings: DataSettings) -> Table:
     datasets, folder = _optional("datasets", "datasets"), Path(name).expanduser()
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     try:
-        if (folder / "state.json").is_file():
-            splits = {"train": datasets.load_from_disk(folder)}
-        elif (folder / "dataset_dict.json").is_file():
-            splits = datasets.load_from_disk(folder)
+        if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
+            loaded = datasets.load_from_disk(folder)
         else:
-            splits = datasets.load_dataset(
-                str(folder), settings.subset or None, revision=settings.revision or None
-            )
+            revision = settings.revision or None
+            loaded = datasets.load_dataset(str(folder), settings.subset or None, revision=revision)
     except Exception as error:
         raise PulseError(
             f"cannot load the dataset {name} ({_one_line(error)}); check its name, data.subset and the network"
         ) from None
+    splits = loaded if isinstance(loaded, dict) else {"train": loaded}
     if split not in splits:
         raise PulseError(f"{name} has no split {split!r}; choose from {', '.join(map(str, splits))}")
     batches = splits[split].with_format("arrow").iter(1024)
-    rows = (cells for batch in batches for cells in _cells(batch))
-    return (Row(f"{name}, {split} row {number}", cells) for number, cells in enumerate(rows, 1))
+    return Table(_arrow_rows(f"{name}, {split}", batches), len(splits[split]))
 
 
 def _gym_rows(name: str, settings: DataSettings) -> Iterator[Row]:

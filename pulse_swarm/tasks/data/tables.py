@@ -1,10 +1,11 @@
 """Rows from JSON and CSV files, as editors and spreadsheets save them."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,15 +15,16 @@ from pulse_swarm.text import decode_text
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
-_BROKEN_RECORDS = 100  # the parser counts lines from the top for each
+_BROKEN_RECORDS = 100  # each costs a pass over the file, in which the JSON parser finds the error's line
+_COUNTED_ROWS = 6_000_000  # more than fit in a task file, so there is no need to count further
 _BETWEEN_OBJECTS = re.compile(r"[\s,\ufeff]*")
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_NO_OBJECT = 'not a JSON object; write {"prompt": ..., "answer": ...} on each line'
 
 IsHeader = Callable[[Sequence[str]], bool]
 
 
 class BadRow(PulseError):
-    """What is wrong with one row, which could be left out. Whoever catches it knows the place."""
+    """A fault in one row, which could be left out. The code that catches it adds the row's place."""
 
 
 class Row(NamedTuple):
@@ -30,9 +32,15 @@ class Row(NamedTuple):
     """Such as "sums.csv, line 7"."""
     cells: dict[str, Any]
     foreign: bool = False
-    """From a file whose cells are not split by commas, as where the comma is the decimal mark."""
+    """Whether the file's delimiter is not a comma, in which case a comma may be its decimal mark."""
     fault: str = ""
-    """Why it has no cells."""
+    """Why the row could not be read. It then has no cells."""
+
+
+class Table(NamedTuple):
+    rows: Iterator[Row]
+    length: int
+    """How many rows there are at least, found without reading each, so that a huge source is refused early."""
 
 
 def read_text(path: Path, encoding: str) -> str:
@@ -40,37 +48,32 @@ def read_text(path: Path, encoding: str) -> str:
         raise PulseError(
             f"{path} has {size >> 20} MiB, and the limit is {MAX_TASK_BYTES >> 20}; use a part of it"
         )
-    data = path.read_bytes()
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise PulseError(f"{path} is a workbook or an archive; unpack it, or save it as CSV UTF-8")
     try:
-        text = decode_text(data, encoding)
+        text = decode_text(path.read_bytes(), encoding)
     except LookupError:
         raise PulseError(f"data.encoding cannot be {encoding!r}; give a name such as cp1252") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise PulseError(
-            f"{path}, line {line}: not {error.encoding} text; "
-            'save it as UTF-8, or set data.encoding, as in "cp1252"'
+            f"{path}, line {line}: not {error.encoding} text; unpack an archive, save a workbook or a text "
+            'as CSV UTF-8, or set data.encoding, as in "cp1252"'
         ) from None
-    del data
-    return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\0\x1a")
+    return re.sub(r"\r(?:\r*\n)?", "\n", text).lstrip("\ufeff").rstrip("\0\x1a")
 
 
-def json_rows(path: Path, text: str, is_header: IsHeader, key: str | None) -> Iterator[Row]:
-    """Objects one after another, in an array, or inside one object: under `key`, if it has several lists.
+def json_table(path: Path, text: str, is_header: IsHeader, key: str | None) -> Table:
+    """Read objects that follow one another, or fill an array, or are listed inside one outer object.
 
-    The key "train" is the default, and need not be there.
+    If the outer object has several lists, `key` picks one. "train" is the default, and need not be there.
     """
     rows = _records(path, text)
     first = list(islice(rows, 2))
-    if len(first) == 1 and (inner := _inner_rows(path, first[0].cells, is_header, key)):
-        yield from inner
-    elif key not in (None, "train"):
+    if len(first) == 1 and (inner := _inner_table(path, first[0].cells, is_header, key)):
+        return inner
+    if key not in (None, "train"):
         raise PulseError(f"{path} has no list of rows called {key!r}; check data.split and data.held_out")
-    else:
-        yield from first
-        yield from rows
+    names = [name for row in first[:1] for name in row.cells][:8]
+    return Table(chain(first, rows), min((text.count(f'"{name}"') for name in names), default=0))
 
 
 def _records(path: Path, text: str) -> Iterator[Row]:
@@ -87,49 +90,52 @@ def _records(path: Path, text: str) -> Iterator[Row]:
             fault, broken = f"the record is not valid JSON ({error}); correct or remove it", broken + 1
             position = text.find("\n", start) + 1 or end
             # Only where each record has a line is it clear where the next one starts.
-            if (
-                broken > _BROKEN_RECORDS
-                or not re.compile(r"\s*(\{|\Z)").match(text, position)
-                or text[start] == "["
-            ):
+            one_line = text[start] != "[" and re.compile(r"\s*(\{|\Z)").match(text, position)
+            if broken > _BROKEN_RECORDS or not one_line:
                 raise PulseError(f"{place}: {fault}") from None
             yield Row(place, {}, fault=fault)
             continue
-        fault = 'not a JSON object; write {"prompt": ..., "answer": ...} on each line'
-        yield Row(place, cells) if isinstance(cells, dict) else Row(place, {}, fault=fault)
+        yield Row(place, cells) if isinstance(cells, dict) else Row(place, {}, fault=_NO_OBJECT)
 
 
-def _inner_rows(path: Path, outer: dict[str, Any], is_header: IsHeader, key: str | None) -> list[Row]:
-    lists = {
-        name: rows
-        for name, rows in outer.items()
-        if isinstance(rows, list) and rows and isinstance(rows[0], dict)
-    }
+def _inner_table(path: Path, outer: dict[str, Any], is_header: IsHeader, key: str | None) -> Table | None:
+    lists = {name: v for name, v in outer.items() if isinstance(v, list) and v and isinstance(v[0], dict)}
     known = {name: rows for name, rows in lists.items() if is_header(list(rows[0]))}
     if not known and is_header(list(outer)):
-        return []
+        return None
     if not lists and all(isinstance(cells, dict) for cells in outer.values()):
-        return [Row(f"{path}, row {name!r}", cells) for name, cells in outer.items()]
+        return Table((Row(f"{path}, row {name!r}", cells) for name, cells in outer.items()), len(outer))
     names = [key] if key and (key in lists or key != "train") else list(known or lists)
     if len(names) > 1:
         raise PulseError(
             f"{path} has rows under {' and '.join(map(repr, names))}; "
             "name those to train on with data.split, and any to measure on with data.held_out"
         )
+    if not names or names[0] not in lists:
+        return None
     # A text beside the list, such as an instruction, is a column of every row.
     shared = {name: text for name, text in outer.items() if isinstance(text, str)}
-    return [
-        Row(place, shared | cells) if isinstance(cells, dict) else Row(place, {}, fault="not a JSON object")
-        for name in names
-        for number, cells in enumerate(lists.get(name, []), 1)
-        for place in [f"{path}, {name} row {number}"]
-    ]
+    placed = ((f"{path}, {names[0]} row {n}", cells) for n, cells in enumerate(lists[names[0]], 1))
+    rows = (Row(p, shared | c) if isinstance(c, dict) else Row(p, {}, fault=_NO_OBJECT) for p, c in placed)
+    return Table(rows, len(lists[names[0]]))
 
 
-def csv_rows(path: Path, text: str, is_header: IsHeader) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+def csv_table(path: Path, text: str, is_header: IsHeader) -> Table:
+    csv.field_size_limit(MAX_TASK_BYTES)
     skipped, delimiter = _find_header(text, is_header)
-    body = (line[0] for line in islice(_LINE.finditer(text), skipped, None))
+    records = islice(csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True), _COUNTED_ROWS)
+    return Table(_csv_rows(path, text, skipped, delimiter), sum(map(any, records)) - skipped - 1)
+
+
+def _lines(text: str) -> Iterator[str]:
+    """A StringIO takes four bytes for each character, so each holds only a megabyte of whole lines."""
+    return chain.from_iterable(
+        io.StringIO(part[0]) for part in re.finditer(r"(?s).{1,999999}[^\n]*\n?", text)
+    )
+
+
+def _csv_rows(path: Path, text: str, skipped: int, delimiter: str) -> Iterator[Row]:
+    body = islice(_lines(text), skipped, None)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     while True:
@@ -155,11 +161,11 @@ def csv_rows(path: Path, text: str, is_header: IsHeader) -> Iterator[Row]:
 
 
 def _find_header(text: str, is_header: IsHeader) -> tuple[int, str]:
-    """The lines above the header, and the delimiter. With no known heading, the widest line will do."""
+    """How many lines precede the header, and the delimiter. A line with a known heading is preferred."""
     candidates = []
-    for number, line in enumerate(islice(_LINE.finditer(text), _TITLE_LINES)):
+    for number, line in enumerate(islice(_lines(text), _TITLE_LINES)):
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[0]], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             width = sum(bool(cell.strip()) for cell in cells)
             candidates.append(((is_header(cells), min(width, 2), -number, width), number, delimiter))
     _, number, delimiter = max(candidates, key=lambda candidate: candidate[0], default=((), 0, ","))

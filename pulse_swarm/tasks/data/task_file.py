@@ -5,12 +5,12 @@ It is JSON lines: a header, the held-out examples, then the training examples.
 
 import json
 import random
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.tasks.rewards.scoring import Scorer
@@ -34,7 +34,7 @@ class _Line(BaseModel):
 
 
 def encode(example: Example) -> bytes:
-    # What JSON has no type for, such as a date in another column, travels as text.
+    """What JSON has no type for travels as a list if it is an array, or else as text, as a date does."""
     return json.dumps(vars(example), separators=(",", ":"), default=_as_json, skipkeys=True).encode()
 
 
@@ -46,30 +46,31 @@ def decode(line: bytes) -> Example:
     return Example(**_Line.model_validate(json.loads(line)).model_dump())
 
 
+class _Packages(BaseModel):
+    """The header comes from the organiser and this part is printed, so it must be names and versions."""
+
+    packages: dict[str, Annotated[str, Field(pattern=r"^(?-u:[\w.-]{1,100} [\w.+!-]{1,50})$")]]
+
+
 def packages_in(start: bytes) -> dict[str, str]:
-    """From the start of a task file: the package that offered each custom reward to the organiser."""
+    """Read, from the start of a task file, which package offered each custom reward to the organiser."""
     try:
-        packages = json.loads(start.partition(b"\n")[0])["packages"].items()
-        return {
-            name: text
-            for name, text in packages
-            if re.fullmatch(r"[\w.-]{1,100} [\w.+!-]{1,50}", text, re.ASCII)
-        }
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return _Packages.model_validate_json(start.partition(b"\n")[0]).packages
+    except ValidationError:
         return {}
 
 
+@dataclass
 class Examples:
-    """Kept as their lines, which take a fraction of the memory of objects."""
+    """A task's examples, kept as encoded lines because those take a fraction of the memory of objects."""
 
-    def __init__(
-        self, held_out: Sequence[bytes], training: Sequence[bytes], packages: Mapping[str, str] | None = None
-    ) -> None:
-        self.held_out, self.training, self.packages = held_out, training, dict(packages or {})
+    held_out: Sequence[bytes]
+    training: Sequence[bytes]
+    packages: dict[str, str] = field(default_factory=dict)
 
     def write(self, file: BinaryIO) -> None:
         header = {"format": _FORMAT, "version": _VERSION, "held_out": len(self.held_out)}
-        if self.packages:  # in the header, where older releases pass over it, and not in the run spec
+        if self.packages:
             header["packages"] = self.packages
         for line in (json.dumps(header).encode(), *self.held_out, *self.training):
             file.write(line + b"\n")
@@ -119,6 +120,6 @@ class DataTask(Task):
         return Scores(total, by_name)
 
     def accuracy(self, examples: Sequence[Example], completions: Sequence[Completion]) -> float:
-        """By the first reward alone: the others shape training, and say little about being right."""
+        """The mean of the first reward alone, since the others only shape training."""
         scores = self.scorers[0].score(examples, completions)
         return sum(min(1.0, max(0.0, score)) for score in scores) / len(scores)

@@ -1,6 +1,5 @@
 """Trying a task's rewards on the data's own answers, before anyone trains on it."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,7 +29,10 @@ class Trial(NamedTuple):
 
 
 def try_rewards(task: DataTask, rewards: Sequence[Reward], rows: Sequence[Written]) -> Trial | None:
-    """None if no reward is known to look at the answer. Refuses a plain one that pays under half."""
+    """Score the data's own answers, and refuse a reward with no pattern that pays under half of them.
+
+    Returns None if no built-in reward looks at the answer.
+    """
     sample = task.held_out()[:2]
     task.rewards(sample, [Completion(example.answer) for example in sample])  # a broken one fails here
     place = next((i for i, reward in enumerate(rewards) if reward.name in (*COMPARING, "gym")), None)
@@ -58,7 +60,7 @@ def try_rewards(task: DataTask, rewards: Sequence[Reward], rows: Sequence[Writte
 def cautions(
     rewards: Sequence[Reward], answers: Sequence[str], rows: Sequence[Written], conflicts: int
 ) -> list[str]:
-    """What may keep a run from learning, and is no sure sign of it."""
+    """Warnings about the data: things that often keep a run from learning, but not always."""
     names, labels, notes = {reward.name for reward in rewards}, set(answers), []
     if conflicts:
         notes.append(f"{conflicts:,} rows repeat a prompt with another answer.")
@@ -74,15 +76,6 @@ def cautions(
         notes.append(
             f"Most answers are numbers, but {len(others):,} are not, such as {others[0][:60]!r}, so all must "
             "match as text. To score numbers, give --reward numeric --skip-bad-rows."
-        )
-    misread = {"numeric": r".*/", "math": r"-?0\.0000"}
-    count = sum(
-        bool(re.match(misread[name], answer)) for name in names & misread.keys() for answer in answers
-    )
-    if count > len(answers) / 100:
-        notes.append(
-            f"{count:,} answers are fractions or tiny numbers, which pulse-swarm 0.1.0 can score wrongly. "
-            "Ask every trainer to upgrade."
         )
     return notes
 

@@ -50,10 +50,6 @@ def _numeric(reward: dict[str, Any]) -> Check:
     return check
 
 
-def _regex(_: dict[str, Any]) -> Check:
-    return lambda *_: 1.0  # a text that the pattern does not match never reaches a check
-
-
 def _math(reward: dict[str, Any]) -> Check:
     from math_verify import parse, verify  # type: ignore[import-untyped]
 
@@ -104,7 +100,8 @@ def _gym(reward: dict[str, Any]) -> Check:
     return check
 
 
-BUILT_IN = {"exact": _exact, "numeric": _numeric, "regex": _regex, "math": _math, "gym": _gym}
+# Each makes the check for a reward's settings. `regex` has nothing to check once its pattern has matched.
+BUILT_IN = {"exact": _exact, "numeric": _numeric, "regex": lambda _: lambda *_: 1, "math": _math, "gym": _gym}
 
 
 def main() -> None:

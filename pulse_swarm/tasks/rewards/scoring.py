@@ -38,7 +38,7 @@ def packages_of(rewards: Sequence[Reward]) -> dict[str, str]:
 
 
 def load_scorers(rewards: Sequence[Reward], packages: Mapping[str, str] | None = None) -> list[Scorer]:
-    """`packages` says where the organiser's custom rewards came from."""
+    """`packages` names the package of each custom reward, for the message if it is not installed."""
     return [_load(reward, (packages or {}).get(reward.name)) for reward in rewards]
 
 
@@ -48,19 +48,13 @@ def _load(reward: Reward, package: str | None) -> Scorer:
         reads_thought = re.search(r"think\\?[>\]]|channel\\?[|>]", reward.pattern, re.IGNORECASE) is not None
         return Scorer(reward.name, reward.weight, partial(_built_in, Checker(reward), reads_thought))
     offered = entry_points(group=ENTRY_POINTS)
-    if reward.name not in offered.names and package:
-        raise PulseError(
-            f"the reward {reward.name!r} is not installed; install the package {package}, from where the "
-            "run's organiser says, if you trust its code"
-        )
     if reward.name not in offered.names:
         names = [*BUILT_IN, *sorted(offered.names)]
         close = difflib.get_close_matches(reward.name, names, 1)
         hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(names)}"
-        raise PulseError(
-            f"the reward {reward.name!r} is not installed ({hint}); install the package that offers it as a "
-            f"{ENTRY_POINTS} entry point, which the run's organiser can name"
-        )
+        known = f"; install the package {package}, from where the run's organiser says, if you trust its code"
+        unknown = f" ({hint}); install the package that offers it as a {ENTRY_POINTS} entry point"
+        raise PulseError(f"the reward {reward.name!r} is not installed{known if package else unknown}")
     try:
         return Scorer(reward.name, reward.weight, partial(_custom, reward.name, offered[reward.name].load()))
     except Exception as error:
@@ -73,7 +67,7 @@ def _load(reward: Reward, package: str | None) -> Scorer:
 def _built_in(
     checker: Checker, reads_thought: bool, examples: Sequence[Example], completions: Sequence[Completion]
 ) -> list[float]:
-    """A pattern that names the marks of a thought could never match the reply alone."""
+    """`reads_thought` puts the thought before the reply, for a pattern that looks for a thought's marks."""
     return [
         checker(completion.thought * reads_thought + completion.text, example.answer, example.columns)
         for example, completion in zip(examples, completions, strict=True)
@@ -97,8 +91,7 @@ def _custom(
         "completions": list(map(_as_turn, completions)) if chat else texts,
         "completion_ids": [list(completion.tokens) for completion in completions],
         "trainer_state": None,
-        "log_extra": _ignore,
-        "log_metric": _ignore,
+        **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
     }
     try:
         result = function(**arguments)
@@ -113,12 +106,8 @@ def _custom(
         ) from None
 
 
-def _ignore(*_: object, **__: object) -> None:
-    pass
-
-
 def _cause(error: Exception, module: str) -> str:
-    """With the last line that ran in the reward's own package."""
+    """Describe the error in one line, with the last place that ran in the reward's own package."""
     package, place = module.partition(".")[0], ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         if str(frame.f_globals.get("__name__")).partition(".")[0] == package:
