@@ -1,7 +1,7 @@
-"""What the release stored opens whole. write_corpus.py had it write the corpus, and corpus.json is what it reported."""
+"""What each release stored opens whole, gives the bits that it gave then, and can be trained on."""
 
-import json
-import tarfile
+import math
+import shutil
 import tomllib
 from contextlib import closing
 
@@ -13,115 +13,210 @@ from pulse_peers.organiser.exporting import export_from_home
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.spec import SignedSpec
+from pulse_swarm.retention import pruning
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home, read_key
 from tests.released.outputs import WATCHED, outputs, released
-from tests.released.release import HERE
+from tests.released.stored import FIRST, RELEASES, SECOND, Stored
+from tests.released.write_corpus import tensors_hash
 from tests.swarm.harness import Cluster
 from tests.swarm.inspection import commits, contributors, folder_digest
 
-EXPECTED = json.loads((HERE / "corpus.json").read_text())
-DIGESTS = {int(round): digest for round, digest in EXPECTED["digests"].items()}
+TRAINER = {FIRST: "trainer", SECOND: "first"}  # the home of a trainer that stopped cleanly
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
 
 
 @pytest.fixture
-def corpus(tmp_path):
-    with tarfile.open(HERE / "corpus.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+def stored(release, tmp_path):
+    return Stored(release, tmp_path)
 
 
-def test_the_log_replays(corpus):
-    home = Home(corpus / "run")
+@pytest.fixture
+def cluster(stored):
+    stored.move_to_a_free_port()
+    with Cluster(stored.folder, None) as cluster:
+        yield cluster
+
+
+def only(release):
+    return pytest.mark.parametrize("release", [release])
+
+
+def start_bootstrap(cluster, **options):
+    bootstrap = cluster.bootstrap(**options)
+    cluster.until(lambda: "the join code is in" in bootstrap.log)
+    return bootstrap
+
+
+def test_the_log_replays(release, stored):
+    home, reported = Home(stored.folder / "run"), stored.reported
     with home.locked(), closing(History(home.log, home.run())) as history:
         chain = history.chain
-        assert history.intact and chain.run.id.hex() == EXPECTED["run"]
-        assert (chain.round, chain.sealed_round) == (EXPECTED["round"], EXPECTED["sealed_round"])
+        assert history.intact and chain.run.id.hex() == reported["run"]
+        assert (chain.round, chain.sealed_round) == (reported["round"], reported["sealed_round"])
         assert (chain.snapshot.round, chain.lr(chain.round + 1)) == (
-            EXPECTED["snapshot_round"],
-            EXPECTED["lr"],
+            reported["snapshot_round"],
+            reported["lr"],
         )
         sealed = {
             version.round: version.digest.hex() for version in history.versions_back(chain.sealed_round)
         }
-        assert len(sealed) > 3 and sealed.items() <= DIGESTS.items()
-    assert peer_name(Home(corpus / "trainer").identity().id) == EXPECTED["trainer"]
+        assert len(sealed) > 3 and sealed.items() <= stored.digests.items()
+    assert peer_name(Home(stored.folder / TRAINER[release]).identity().id) == reported["trainer"]
 
 
-def test_the_same_choices_give_the_same_run(corpus, monkeypatch):
-    monkeypatch.chdir(corpus)
-    home = Home(corpus / "run")
+def test_the_same_choices_give_the_same_run(stored, monkeypatch):
+    monkeypatch.chdir(stored.folder)
+    home = Home(stored.folder / "run")
     run, config = home.run(), load_config(home.path / "run.toml", {})
     written = tomllib.loads((home.path / "run.toml").read_text())
     assert config.model_dump(exclude_unset=True) == written
     assert config.settings().model_copy(update={"task": run.spec.settings.task}) == run.spec.settings
-    assert SignedSpec.by(read_key(home.owner_key), run.spec.with_codec_needed()) == run.signed
+    assert SignedSpec.by(read_key(home.owner_key), run.spec) == run.signed
 
 
-def test_join_codes_open(corpus):
-    stored = EXPECTED["codes"] | {"join.txt": (corpus / "run" / "join.txt").read_text().strip()}
-    codes = [JoinCode.parse(text) for text in stored.values()]
-    assert [code.encode() for code in codes] == list(stored.values())
-    assert {code.run.hex() for code in codes} == {EXPECTED["run"]}
+def test_join_codes_open(release, stored):
+    texts = [*stored.codes.values(), (stored.folder / "run" / "join.txt").read_text().strip()]
+    codes = [JoinCode.parse(text) for text in texts]
+    assert [code.encode() for code in codes] == texts
+    assert {code.run.hex() for code in codes} == {stored.reported["run"]}
     tickets = [(code.invite.ticket.grant, code.invite.ticket.uses) for code in codes]
-    assert tickets == [("trainer", 2), ("inference", 0), ("trainer", 0)]
+    assert tickets == [("trainer", {FIRST: 2, SECOND: 3}[release]), ("inference", 0), ("trainer", 0)]
 
 
-@pytest.mark.parametrize(
-    ("home", "round"), [("run", "snapshot_round"), ("trainer", "sealed_round"), ("run", "sealed_round")]
-)
-def test_a_stored_version_exports(corpus, home, round):
-    export_from_home(Home(corpus / home), corpus / "out", EXPECTED[round])
-    assert folder_digest(corpus / "out") == DIGESTS[EXPECTED[round]]
+def test_every_version_that_the_release_could_export_has_the_same_bits(release, stored):
+    last, homes = stored.reported["sealed_round"], {FIRST: ["trainer"], SECOND: ["server"]}[release]
+    assert stored.exported.keys() >= {0, stored.reported["snapshot_round"], last}
+    for home, round in [*(("run", round) for round in stored.exported), *((home, last) for home in homes)]:
+        export_from_home(Home(stored.folder / home), out := stored.folder / f"{home}-{round}", round)
+        assert tensors_hash(out) == stored.exported[round]
+        assert folder_digest(out) == stored.digests[round]
 
 
-def test_the_run_goes_on_and_reports_all_that_it_did(corpus):
-    with safe_open(corpus / "followed" / "model.safetensors", "np") as file:
-        assert int(file.metadata()["pulse_round"]) == EXPECTED["followed_round"] < EXPECTED["sealed_round"]
-    codes = EXPECTED["codes"]
-    with Cluster(corpus, None) as cluster:
-        bootstrap = cluster.bootstrap()
-        cluster.until(lambda: "the join code is in" in bootstrap.log)
-        follower = cluster.add("follow", "follower", "--out", corpus / "followed", join=codes["inference"])
-        trainer = cluster.add("train", "trainer", *WATCHED, join=codes["trainer"])
-        newcomer = cluster.add("train", "newcomer", join=codes["trainer"])
-        server = cluster.add("serve", "server", "--evaluate-every", 1, *WATCHED, join=codes["inference"])
-        cluster.until(
-            lambda: min(peer.round for peer in (trainer, newcomer, follower)) > EXPECTED["round"] + 1
-        )
-        cluster.until(lambda: contributors(commits(bootstrap)[-1]) == {EXPECTED["trainer"], newcomer.id})
-        shown = outputs(cluster, bootstrap, trainer, server)
-        assert follower.stop() == trainer.stop() == 0
-        digests = cluster.digests()
-    assert "resuming after round" in trainer.log
-    assert all(DIGESTS.get(round, digest) == digest for round, digest in digests.items())
-    assert folder_digest(corpus / "followed") == digests[follower.round] not in DIGESTS.values()
-    assert {(corpus / name / "pulse-swarm-home").read_text() for name in ("run", "trainer", "newcomer")} == {
-        "1\n"
-    }
-    assert {part: set(released(part)) - keys for part, keys in shown.items()} == {
-        part: set() for part in shown
-    }
+def test_a_patch_file_applies(stored, cluster):
+    base, out = stored.folder / "base", stored.folder / "out"
+    export_from_home(Home(cluster.run), base, 0)
+    cluster.command("patch", "apply", base, stored.patch, "-o", out)
+    assert tensors_hash(out) == stored.exported[stored.reported["sealed_round"]] != stored.exported[0]
+
+
+def check_follower_resumes(stored):
+    with safe_open(stored.folder / "followed" / "model.safetensors", "np") as file:
+        round = int(file.metadata()["pulse_round"])
+    assert round == stored.reported["followed_round"] < stored.reported["sealed_round"]
+
+
+def check_one_history(stored, cluster, follower):
+    digests = cluster.digests()
+    assert all(stored.digests.get(round, digest) == digest for round, digest in digests.items())
+    assert folder_digest(stored.folder / "followed") == digests[follower.round] not in stored.digests.values()
+
+
+def credit_in(status):
+    return {row["id"]: row for row in status["contributors"]}
+
+
+@only(SECOND)
+def test_a_dithered_run_goes_on_with_its_credit_and_kept_versions(stored, cluster):
+    reported, codes = stored.reported, stored.codes
+    check_follower_resumes(stored)
+    bootstrap = start_bootstrap(cluster)
+    status = cluster.status(codes["inference"])
+    for key in ("task", "best", "kept", "keeping"):
+        assert status[key] == reported[key]
+    counts = ("name", "contributions", "steps", "first_round", "last_round", "clipped", "left_out")
+    for peer, row in credit_in(reported).items():
+        assert [credit_in(status)[peer][key] for key in counts] == [row[key] for key in counts]
+    for now, then in zip(status["rounds"], reported["rounds"], strict=True):
+        assert (now["reward"], now["accuracy"]) == (then["reward"], then["accuracy"])
+
+    follower = cluster.add("follow", "follower", "--out", stored.folder / "followed", join=codes["inference"])
+    trainer = cluster.add("train", "first", "--name", "first", join=codes["trainer"])
+    newcomer = cluster.add("train", "newcomer", join=codes["trainer"])
+    peers = (trainer, newcomer, follower, cluster.add("serve", "server"))
+    cluster.until(lambda: min(peer.round for peer in peers) > reported["round"] + 1)
+    cluster.until(lambda: contributors(commits(bootstrap)[-1]) == {reported["trainer"], newcomer.id})
+    assert follower.stop() == trainer.stop() == newcomer.stop() == 0
+    assert "resuming after round" in trainer.log and "fresh optimizer" not in trainer.log
+    check_one_history(stored, cluster, follower)
+
+    before, after = credit_in(reported), credit_in(cluster.status())
+    assert after.keys() == {*before, newcomer.id}
+    for peer, row in before.items():
+        added = sum(peer in contributors(commit) for commit in commits(bootstrap)[reported["round"] :])
+        assert after[peer]["contributions"] == row["contributions"] + added
+        assert (after[peer]["steps"] > row["steps"]) == (added > 0) == (peer == trainer.id)
+        assert (after[peer]["name"], after[peer]["left_out"]) == (row["name"], row["left_out"])
+
+
+@only(FIRST)
+def test_a_gated_run_goes_on_with_its_credit_and_reports_all_that_it_did(stored, cluster):
+    reported, codes = stored.reported, stored.codes
+    check_follower_resumes(stored)
+    bootstrap = start_bootstrap(cluster)
+    follower = cluster.add("follow", "follower", "--out", stored.folder / "followed", join=codes["inference"])
+    trainer = cluster.add("train", "trainer", *WATCHED, join=codes["trainer"])
+    newcomer = cluster.add("train", "newcomer", join=codes["trainer"])
+    server = cluster.add("serve", "server", "--evaluate-every", 1, *WATCHED, join=codes["inference"])
+    cluster.until(lambda: min(peer.round for peer in (trainer, newcomer, follower)) > reported["round"] + 1)
+    cluster.until(lambda: contributors(commits(bootstrap)[-1]) == {reported["trainer"], newcomer.id})
+    shown = outputs(cluster, bootstrap, trainer, server)
+    assert not {(part, key) for part, keys in shown.items() for key in set(released(part)) - keys}
     assert {route.split()[1] for route in released("routes")} <= {key.split()[0] for key in shown["api"]}
+    assert follower.stop() == trainer.stop() == newcomer.stop() == 0
+    assert "resuming after round" in trainer.log and "fresh optimizer" not in trainer.log
+    check_one_history(stored, cluster, follower)
+    row = credit_in(cluster.status())[reported["trainer"]]
+    listed = [commit["round"] for commit in commits(bootstrap) if row["id"] in contributors(commit)]
+    assert (row["contributions"], row["first_round"]) == (len(listed), 1) and len(listed) > reported["round"]
 
 
-def test_no_command_takes_over_a_folder_of_the_users(corpus):
-    theirs, code = corpus / "theirs", EXPECTED["codes"]["trainer"]
+def prune_nothing():
+    pruning.IDLE_SECONDS = math.inf
+
+
+@only(SECOND)
+def test_verify_reproduces_every_seal_of_a_recorded_run(stored, cluster):
+    """The auditor is given every contribution, or it would save bytes by starting from the snapshot."""
+    shutil.rmtree(cluster.run)
+    (stored.folder / "recorded").rename(cluster.run)
+    last = stored.reported["recorded_round"]
+    bootstrap = start_bootstrap(cluster, prepare=[prune_nothing])
+    log = commits(bootstrap)
+    assert len(log) == last and any("snapshot" in c for c in log) and any("amendment" in c for c in log)
+    cluster.identify("auditor")
+    (payloads := stored.folder / "auditor" / "payloads").mkdir(exist_ok=True)
+    for entry in (entry for commit in log for entry in commit.get("entries", ())):
+        shutil.copy(cluster.run / "payloads" / entry["payload"]["id"].hex(), payloads)
+
+    auditor = cluster.add("verify", "auditor", prepare=[prune_nothing])
+    cluster.until(lambda: f"round {last}: the seal is reproduced" in auditor.log)
+    replayed = {event["round"]: event["digest"] for event in auditor.events("commit")}
+    assert replayed == {round: stored.digests[round] for round in range(1, last + 1)}
+    assert "starting from the snapshot" not in auditor.log
+
+
+@only(FIRST)
+def test_no_command_takes_over_a_folder_of_the_users(stored, cluster):
+    theirs, code, out = stored.folder / "theirs", stored.codes["trainer"], stored.folder / "out"
     files = {theirs / "model" / "config.json": "{}", theirs / "notes" / "join.txt": "how to join"}
     for path, text in files.items():
         path.parent.mkdir(parents=True)
         path.write_text(text)
     before = set(theirs.rglob("*"))
-    with Cluster(corpus, None) as cluster:
-        for command in (
-            ("id", "--home", theirs),
-            ("train", code, "--home", theirs),
-            ("follow", code, "--out", corpus / "out", "--home", theirs),
-            ("export", code, "--out", corpus / "out", "--home", theirs),
-            ("bootstrap", theirs, "--join", code),
-        ):
-            assert "would delete or replace its model;" in cluster.failure(*command)
-        assert "would replace" in cluster.failure("bootstrap", theirs / "notes", "--join", code)
-        assert "not empty" in cluster.failure("init", theirs)
-        assert "not an empty folder" in cluster.failure("export", cluster.run, "--out", theirs)
+    for command in (
+        ("id", "--home", theirs),
+        ("train", code, "--home", theirs),
+        ("follow", code, "--out", out, "--home", theirs),
+        ("export", code, "--out", out, "--home", theirs),
+        ("bootstrap", theirs, "--join", code),
+    ):
+        assert "would delete or replace its model;" in cluster.failure(*command)
+    assert "would replace" in cluster.failure("bootstrap", theirs / "notes", "--join", code)
+    assert "not empty" in cluster.failure("init", theirs)
+    assert "not an empty folder" in cluster.failure("export", cluster.run, "--out", theirs)
     assert set(theirs.rglob("*")) == before and {path: path.read_text() for path in files} == files

@@ -148,7 +148,6 @@ class Cluster:
         self.run = self.folder / "run"
         self.join = self.run / "join.txt"
         self.peers = []
-        self.peer_kind = Peer  # of those started from now on
         self._numbers = itertools.count(1)
 
     def __enter__(self):
@@ -168,7 +167,7 @@ class Cluster:
         return self._once(function.__name__, partial(function, *arguments), prepare)
 
     def _once(self, name, arguments, prepare):
-        peer = self.peer_kind(self.folder, f"{name}-{next(self._numbers)}", arguments, prepare).start()
+        peer = Peer(self.folder, f"{name}-{next(self._numbers)}", arguments, prepare).start()
         peer.expected = False
         self.peers.append(peer)
         return peer
@@ -195,7 +194,7 @@ class Cluster:
         return self.command("id", "--home", self.folder / name)
 
     def _peer(self, name, home, arguments, prepare):
-        peer = self.peer_kind(self.folder, name, None, prepare, home)
+        peer = Peer(self.folder, name, None, prepare, home)
         peer.arguments = [*arguments, "--metrics", peer.metrics]
         self.peers.append(peer.start())
         return peer
