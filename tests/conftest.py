@@ -1,5 +1,12 @@
+import gc
+import os
+
 import pytest
 import torch
+
+# Hundreds of libp2p daemons start, and most live for seconds. This spares each the collector and idle threads.
+os.environ |= {"GOGC": "off", "GOMEMLIMIT": "128MiB", "GOMAXPROCS": "1"}
+LONGEST_FIRST = ["gpu", "swarm", "released", "net", "kernels", "protocol"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -16,5 +23,10 @@ def primed_model(tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
-    """Whole swarms take longest, so they go first, and no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name != "swarm")
+    """The folders with the longest tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: [*LONGEST_FIRST, item.path.parent.name].index(item.path.parent.name))
+
+
+def pytest_collection_finish():
+    """The libraries are millions of objects, which every full collection would walk through."""
+    gc.freeze()

@@ -1,6 +1,6 @@
 """Real peers as real processes, each running the command line's `main` with its own libp2p daemon.
 
-They fork from a server that has only imported the libraries, which saves ten seconds a start.
+They fork from a server that has run preload.py, which saves ten seconds a start.
 """
 
 import itertools
@@ -14,6 +14,7 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -21,19 +22,8 @@ import psutil
 import tomlkit
 
 CONTEXT = multiprocessing.get_context("forkserver")
-PRELOAD = [
-    "pulse_peers.cli.main",
-    "pulse_peers.inference.app",
-    "pulse_peers.inference.engine",
-    "pulse_peers.inference.serving",
-    "pulse_peers.trainer.lifetime",
-    "pulse_peers.verifier",
-    "pulse_swarm.node.joining",
-    "transformers.models.llama.modeling_llama",
-    "transformers.models.auto.tokenization_auto",
-]
+PRELOAD = ["tests.swarm.preload"]
 SETTINGS = {
-    "exchange": "pulse",
     "lr": 1e-3,
     "inner_steps": 2,
     "prompts_per_step": 4,
@@ -52,8 +42,12 @@ def _main(arguments, log, prepare):
         target=lambda: (multiprocessing.parent_process().join(), os._exit(1)), daemon=True
     ).start()
     from tests.ports import use_own_ports
+    from tests.swarm.pacing import pace_extra_steps
 
+    import_module(PRELOAD[-1])  # the fork server keeps quiet about an ImportError
     use_own_ports()
+    if not callable(arguments):
+        pace_extra_steps()
     for step in prepare:
         step()
     if callable(arguments):

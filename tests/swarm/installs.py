@@ -60,8 +60,16 @@ class Install:
             for path in self.packages.glob("pulse_*/**/*")
             if path.is_file() and ".dist-info" not in str(path)
         }
+        self._share_compiled_kernels()
         (installed,) = metadata.distributions(path=[str(self.packages)])
         for distribution in _dependencies(installed, (), {}):
             for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
                 if not (self.packages / top).exists():
                     (self.packages / top).symlink_to(distribution.locate_file(top))
+
+    def _share_compiled_kernels(self):
+        """Or each of the demo's peers would compile them again. Numba checks its cache against the source."""
+        ours, theirs = CHECKOUT / "kernels" / "pulse_kernels", self.packages / "pulse_kernels"
+        (theirs / "__pycache__").mkdir(exist_ok=True)
+        for compiled in ours.glob("__pycache__/*.nb[ic]"):
+            shutil.copy(compiled, theirs / "__pycache__")
