@@ -118,8 +118,8 @@ def test_a_bare_weights_file_founds_a_run_for_an_own_loop(tmp_path):
         ({"voters": ["a", "b", "c"]}, "dither", ["a", "b", "c"]),
         ({"verifiers": ["a"]}, "dither", ["a"]),
         ({"gate_gain": 4.0}, "pulse", []),
-        ({"task": "external"}, "pulse", []),
-        ({"task": "external", "exchange": "dither"}, "dither", ["bootstrap"]),
+        ({"task": "external"}, "dither", ["bootstrap"]),
+        ({"task": "external", "exchange": "pulse"}, "pulse", []),
     ],
 )
 def test_new_runs_are_dithered_unless_their_config_was_written_for_the_gate(given, exchange, verifiers):

@@ -145,7 +145,7 @@ def test_a_lost_voter_is_rebuilt_from_the_backup_and_a_stale_home(cluster, tmp_p
 
 
 def test_a_voter_started_from_a_copy_stops_at_the_fork_and_the_organiser_picks_a_history(cluster, tmp_path):
-    cluster.init(exchange="dither")
+    cluster.init()
     bootstrap = cluster.bootstrap(prepare=[hurry])
     assert bootstrap.stop() == 0
     shutil.copytree(cluster.run, tmp_path / "copy")

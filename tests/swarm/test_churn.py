@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file
 
 from pulse_swarm.storage.home import Home
-from pulse_swarm.trainer.stop_record import RECORD, Parked
+from pulse_swarm.trainer.stop_record import RECORD, Parked, ParkedDithered
 from tests.swarm import saboteurs
 from tests.swarm.inspection import commits, contributors, folder_digest, http
 
 
-def test_the_run_outlives_every_trainer_on_a_pruned_log(cluster, tmp_path):
+def test_a_gated_run_outlives_every_trainer_on_a_pruned_log(cluster, tmp_path):
     cluster.init(min_round_seconds=0.0, inner_steps=1, exchange="pulse-fp32")
     bootstrap = cluster.bootstrap(prepare=[saboteurs.prune_at_once])
     first = cluster.add("train", "first")
@@ -58,9 +58,7 @@ def test_every_peer_stops_and_starts_again(cluster):
     assert clean.stop(signal.SIGINT) == 0
     for peer in (crashed, server, bootstrap):
         peer.kill()
-    parked = Home(clean.home).load(RECORD, Parked)
-    errors = load_file(clean.home / "payloads" / parked.error.id.hex())
-    assert any(torch.count_nonzero(tensor) for tensor in errors.values())
+    parked = Home(clean.home).load(RECORD, ParkedDithered)
 
     for peer in (clean, crashed, server, bootstrap):
         peer.start()
@@ -84,12 +82,12 @@ def test_a_very_slow_trainer_still_contributes(cluster):
     cluster.until(lambda: sum(slow.id in contributors(commit) for commit in commits(bootstrap)) >= 4)
     cluster.until(lambda: any(contributors(commit) == {fast.id} for commit in commits(bootstrap)))
     cluster.until(lambda: any(e["steps"] == 0 and e["contribution_bytes"] for e in slow.events("trained")))
-    assert not any(event["left_out"] for event in fast.events("commit"))
+    assert {event["left_out"] for event in bootstrap.events("verified")} == {0}
     cluster.digests()
 
 
-def test_a_trainer_whose_state_goes_wrong_resynchronises(cluster):
-    cluster.init(start_trainers=3)
+def test_a_gated_trainer_resynchronises_when_its_state_goes_wrong_and_resumes_after_a_stop(cluster):
+    cluster.init(exchange="pulse", start_trainers=3)
     cluster.bootstrap()
     honest = [cluster.add("train", name) for name in "ab"]
     faulty = cluster.add("train", "faulty", prepare=[saboteurs.flip_a_bit_in_round_three])
@@ -100,3 +98,12 @@ def test_a_trainer_whose_state_goes_wrong_resynchronises(cluster):
     mended = next(event for event in faulty.events("commit") if event["round"] >= last)
     cluster.until(lambda: mended["round"] in cluster.digests(leaving_out=[faulty]))
     assert mended["digest"] == cluster.digests(leaving_out=[faulty])[mended["round"]]
+
+    stopped = honest[0]
+    assert stopped.stop(signal.SIGINT) == 0
+    parked = Home(stopped.home).load(RECORD, Parked)
+    errors = load_file(stopped.home / "payloads" / parked.error.id.hex())
+    assert any(torch.count_nonzero(tensor) for tensor in errors.values())
+    cluster.advance(2, stopped.start())
+    assert f"resuming after round {parked.round}" in stopped.log and not (stopped.home / RECORD).exists()
+    cluster.digests(leaving_out=[faulty])

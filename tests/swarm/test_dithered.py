@@ -10,6 +10,7 @@ from pulse_swarm import sync
 from pulse_swarm.loco import strikes
 from tests.swarm import loops, saboteurs
 from tests.swarm.inspection import commits, contributors, folder_digest
+from tests.swarm.pacing import at_full_speed
 
 
 def held(peer, ref):
@@ -17,14 +18,14 @@ def held(peer, ref):
 
 
 def test_a_swarm_learns_and_trainers_fetch_only_patches(cluster, tmp_path):
-    cluster.init(exchange="dither", start_trainers=2, rounds=12, prompts_per_step=8, slack_seconds=30.0)
+    cluster.init(start_trainers=2, rounds=12, prompts_per_step=8, slack_seconds=30.0)
     bootstrap = cluster.bootstrap()
     server = cluster.add("serve", "server", "--evaluate-every", 12)
     auditor = cluster.add("verify", "auditor")
     wrong = cluster.add("verify", "wrong", prepare=[saboteurs.flip_a_bit_in_round_three])
     wrong.expected = False
     cluster.until(lambda: server.events("evaluated") and "audits" in auditor.log and "audits" in wrong.log)
-    a, b = (cluster.add("train", name, "--seed", seed) for seed, name in enumerate("ab"))
+    a, b = (cluster.add("train", n, "--seed", seed, prepare=[at_full_speed]) for seed, n in enumerate("ab"))
     cluster.advance(3, a, b)
     entries = [entry for commit in commits(bootstrap)[:3] for entry in commit["entries"]]
     assert len(entries) == 6 and not any(held(a, e["payload"]) and held(b, e["payload"]) for e in entries)
@@ -45,7 +46,7 @@ def test_a_swarm_learns_and_trainers_fetch_only_patches(cluster, tmp_path):
 
 def test_any_one_of_three_verifiers_may_die_and_newcomers_start_from_an_anchor(cluster, tmp_path):
     named = ["bootstrap", cluster.identify("both"), cluster.identify("third")]
-    cluster.init(exchange="dither", verifiers=named, min_round_seconds=0.0, inner_steps=1)
+    cluster.init(verifiers=named, min_round_seconds=0.0, inner_steps=1)
     bootstrap = cluster.bootstrap(prepare=[saboteurs.prune_at_once])
     both, third = cluster.add("train", "both"), cluster.add("verify", "third")
     cluster.advance(3, both, third)
@@ -81,7 +82,7 @@ def test_any_one_of_three_verifiers_may_die_and_newcomers_start_from_an_anchor(c
 
 
 def test_a_trainer_that_pushes_against_the_rest_is_left_out_told_and_marked_until_it_stops(cluster):
-    cluster.init(exchange="dither", start_trainers=3, lr=1e-4, inner_steps=1, slack_seconds=30.0)
+    cluster.init(start_trainers=3, lr=1e-4, inner_steps=1, slack_seconds=30.0)
     bootstrap, flag = cluster.bootstrap(), cluster.folder / "backwards"
     flag.touch()
     honest = [cluster.add("train", name, prepare=[saboteurs.drift]) for name in "ab"]
@@ -111,7 +112,7 @@ def test_a_trainer_that_pushes_against_the_rest_is_left_out_told_and_marked_unti
 def test_own_loops_join_a_dithered_run_and_end_on_its_sealed_weights(cluster):
     cluster.model = cluster.folder / "start.safetensors"
     save_file(dict(loops.network().named_parameters()), cluster.model)
-    cluster.init(exchange="dither", lr=1e-5, rounds=4, inner_steps=3, start_trainers=2, slack_seconds=60.0)
+    cluster.init(lr=1e-5, rounds=4, inner_steps=3, start_trainers=2, slack_seconds=60.0)
     cluster.bootstrap()
     out = cluster.folder / "out.safetensors"
     peers = [

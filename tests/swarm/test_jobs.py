@@ -43,7 +43,7 @@ def test_a_ddp_job_and_an_fsdp_job_end_where_one_process_does(small):
 
 
 def test_a_rank_that_dies_hangs_nobody_and_the_next_job_learns_by_the_dithered_exchange(small):
-    small.init(exchange="dither", rounds=5, inner_steps=2, **PATIENT)
+    small.init(rounds=5, inner_steps=2, **PATIENT)
     small.bootstrap()
     for victim in (0, 1):
         ranks = jobs.start(small, f"lost{victim}", jobs.lose_a_rank, victim)
@@ -88,7 +88,7 @@ def model_that_calls_tools(tiny, folder):
 
 def test_two_of_trls_trainers_with_a_tool_share_a_run(cluster, tmp_path):
     cluster.model = model_that_calls_tools(cluster.model, tmp_path / "model")
-    cluster.init(exchange="dither", task="external", rounds=2, inner_steps=1, start_trainers=2, **PATIENT)
+    cluster.init(task="external", rounds=2, inner_steps=1, start_trainers=2, **PATIENT)
     bootstrap = cluster.bootstrap()
     flags = (cluster.join, "--model", cluster.model, "--lr", 1e-2, "--max-tokens", 128)
     trainers = [

@@ -96,7 +96,7 @@ def check_the_runs_figures(status, trainers, reports):
 
 def test_learning_and_credit_are_seen(cluster):
     settings = {"start_trainers": 3, "kl_coefficient": 0.01, "min_round_seconds": 0.6, "lr": 3e-4}
-    cluster.init(exchange="dither", verifiers=[cluster.identify("checker")], **settings)
+    cluster.init(verifiers=[cluster.identify("checker")], **settings)
     folder, bootstrap = cluster.folder, cluster.bootstrap()
     code = cluster.join.read_text().strip()
     assert bootstrap.stop() == 0

@@ -89,8 +89,8 @@ def test_every_exchange_keeps_replicas_identical(cluster, exchange, voters):
     assert len(commits(bootstrap)) == 5
 
 
-def test_verifiers_alone_seal_an_open_run(cluster):
-    cluster.init(open=True, verifiers=[cluster.identify("verifier")])
+def test_verifiers_alone_seal_an_open_gated_run(cluster):
+    cluster.init(exchange="pulse", open=True, verifiers=[cluster.identify("verifier")])
     bootstrap = cluster.bootstrap()
     for_inference_only = cluster.command("invite", cluster.run, "--role", "inference")
     trainer = cluster.add("train", "stranger", join=for_inference_only)

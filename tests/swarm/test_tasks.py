@@ -112,9 +112,7 @@ def test_what_a_volunteer_lacks_is_named_at_join_and_local_samples_fill_in(clust
     server.kill()
     cluster.advance(4, trainer)
     rounds = trainer.events("trained")
-    assert (
-        rounds[-1]["steps"] >= 1 and rounds[-1]["remote_groups"] == 0
-    )  # a dithered trainer also steps ahead
+    assert rounds[-1]["steps"] >= 1 and rounds[-1]["remote_groups"] == 0
     assert {event["reward"] for event in rounds} == {3}
     cluster.digests()
 

@@ -30,7 +30,7 @@ def test_three_voters_survive_one_pause_without_two_and_can_be_replaced(cluster)
     cluster.advance(4, trainer, server, c, d)
     status = cluster.status(d.home)
     assert [voter["id"] for voter in status["voters"]] == list(ids.values()) and status["lr"] == 5e-4
-    assert not any(event["left_out"] for event in trainer.events("commit"))
+    assert {event["left_out"] for voter in (c, d) for event in voter.events("verified")} == {0}
     logs = [commits(peer) for peer in (a, b, c, d, trainer)]
     assert all(log == max(logs, key=len)[: len(log)] for log in logs)
     cluster.digests()
@@ -95,8 +95,9 @@ def test_only_a_verifier_seals_and_it_can_be_replaced(cluster):
     follower = cluster.add("follow", "follower", "--out", cluster.folder / "live", "--max-disk", "1MB")
     cluster.advance(2, trainer, first, follower)
     first.kill()
-    last = cluster.advance(3, trainer)
-    assert cluster.status()["sealed_round"] < last
+    cluster.until(lambda: "0 of 1 verifiers are up" in trainer.log)
+    status = cluster.status()
+    assert status["sealed_round"] < status["round"]
     assert "only verifier" in cluster.failure("revoke", cluster.run, old)
 
     cluster.command("amend", cluster.run, "--verifiers", new)

@@ -154,7 +154,7 @@ def _completed(config: Config) -> Config:
         config = config.model_copy(update={"task": EXTERNAL})
     if bare and config.chat_template_kwargs:
         raise PulseError("a bare weights file has no chat template; remove chat_template_kwargs")
-    if not {"exchange", "gate_gain"} & given and config.task != EXTERNAL:
+    if not {"exchange", "gate_gain"} & given:
         config = config.model_copy(update={"exchange": "dither"})
     if config.exchange_rules.needs_verifiers:
         if config.gate_gain != Config.model_fields["gate_gain"].default:
