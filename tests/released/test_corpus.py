@@ -1,5 +1,6 @@
 """What each release stored opens whole, gives the bits that it gave then, and can be trained on."""
 
+import json
 import math
 import shutil
 import tomllib
@@ -12,7 +13,6 @@ from pulse_peers.organiser.config import load_config
 from pulse_peers.organiser.exporting import export_from_home
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.protocol.joincode import JoinCode
-from pulse_swarm.protocol.spec import SignedSpec
 from pulse_swarm.retention import pruning
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home, read_key
@@ -20,7 +20,7 @@ from tests.released.outputs import WATCHED, outputs, released
 from tests.released.stored import FIRST, RELEASES, SECOND, Stored
 from tests.released.write_corpus import tensors_hash
 from tests.swarm.harness import Cluster
-from tests.swarm.inspection import commits, contributors, folder_digest
+from tests.swarm.inspection import commits, contributors, folder_digest, round_of
 
 TRAINER = {FIRST: "trainer", SECOND: "first"}  # the home of a trainer that stopped cleanly
 
@@ -74,9 +74,10 @@ def test_the_same_choices_give_the_same_run(stored, monkeypatch):
     home = Home(stored.folder / "run")
     run, config = home.run(), load_config(home.path / "run.toml", {})
     written = tomllib.loads((home.path / "run.toml").read_text())
+    written.pop("codec", None)  # which is no longer a choice
     assert config.model_dump(exclude_unset=True) == written
     assert config.settings().model_copy(update={"task": run.spec.settings.task}) == run.spec.settings
-    assert SignedSpec.by(read_key(home.owner_key), run.spec) == run.signed
+    assert read_key(home.owner_key).id == run.spec.owner
 
 
 def test_join_codes_open(release, stored):
@@ -173,6 +174,35 @@ def test_a_gated_run_goes_on_with_its_credit_and_reports_all_that_it_did(stored,
     row = credit_in(cluster.status())[reported["trainer"]]
     listed = [commit["round"] for commit in commits(bootstrap) if row["id"] in contributors(commit)]
     assert (row["contributions"], row["first_round"]) == (len(listed), 1) and len(listed) > reported["round"]
+
+
+@only(FIRST)
+def test_a_run_of_the_first_release_can_roll_back_and_change_its_task(stored, cluster):
+    bootstrap, samples = start_bootstrap(cluster), stored.folder / "samples.jsonl"
+    trainer = cluster.add("train", "trainer", "--samples", samples, join=stored.codes["trainer"])
+    cluster.until(lambda: trainer.round > stored.reported["round"])
+    assert trainer.stop() == 0  # or the run would soon leave the old round too far behind
+
+    target = stored.reported["sealed_round"]
+    back = round_of(cluster.command("amend", cluster.run, "--rollback", target))
+    rows = [json.dumps({"prompt": f"Twice {number}?", "answer": str(2 * number)}) for number in range(20)]
+    (stored.folder / "twice.jsonl").write_text("\n".join(rows))
+    (config := stored.folder / "next.toml").write_text('task = "twice.jsonl"')
+    changed = round_of(cluster.command("amend", cluster.run, "--config", config))
+    cluster.command("export", cluster.join, "--round", back, "--out", stored.folder / "back")
+    assert tensors_hash(stored.folder / "back") == stored.exported[target]
+
+    trainer.start()
+    cluster.until(lambda: trainer.events("trained")[-1]["round"] > changed + 1)
+    assert trainer.stop() == 0
+    prompts = {
+        (line["round"] > changed, line["prompt"][0]["content"].split()[0])
+        for line in map(json.loads, samples.read_text().splitlines())
+    }
+    assert prompts == {(False, "Last"), (True, "Twice")}
+    status = cluster.status()
+    assert status["task"] == "twice.jsonl" and status["digest"] == cluster.digests()[status["sealed_round"]]
+    assert contributors(commits(bootstrap)[changed]) == {stored.reported["trainer"]}
 
 
 def prune_nothing():

@@ -23,6 +23,11 @@ def contributors(commit):
     return {peer_name(entry["peer"]) for entry in commit.get("entries", ())}
 
 
+def round_of(output):
+    """The round after which `amend` said that its change holds."""
+    return int(output.split("after round ")[1].rstrip("."))
+
+
 def folder_digest(folder):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     return sync.digest({name: weight.detach() for name, weight in model.named_parameters()}).hex()

@@ -13,7 +13,7 @@ from pulse_swarm.retention import archive
 from pulse_swarm.storage.home import Home
 from pulse_swarm.tasks.task import load_task
 from tests.swarm import saboteurs
-from tests.swarm.inspection import commits, folder_digest
+from tests.swarm.inspection import commits, folder_digest, round_of
 
 BACKUP = ("owner.key", "identity.key", "join.txt", "pulse-swarm-home")
 
@@ -36,13 +36,9 @@ def kept_in(hub):
     return (Home(hub.home).load("kept", Kept) or Kept()).versions
 
 
-def round_of(output):
-    return int(output.split("after round ")[1].rstrip("."))
-
-
 @pytest.mark.parametrize("exchange", ["dither", "pulse"])
 def test_a_run_keeps_its_versions_rolls_back_and_changes_its_task(cluster, tmp_path, exchange):
-    cluster.init(exchange=exchange, codec=2, keep_every=3, inner_steps=1, min_round_seconds=0.5)
+    cluster.init(exchange=exchange, keep_every=3, inner_steps=1, min_round_seconds=0.5)
     bootstrap = cluster.bootstrap(prepare=[saboteurs.prune_at_once])
     server = cluster.add("serve", "server", "--evaluate-every", 4, "--rollouts")
     follower = cluster.add("follow", "follower", "--out", tmp_path / "followed")
@@ -130,7 +126,11 @@ def test_a_lost_voter_is_rebuilt_from_the_backup_and_a_stale_home(cluster, tmp_p
 
     assert "pulse-swarm recover" in cluster.failure("bootstrap", cluster.run)
     assert "give --from" in cluster.failure("recover", cluster.run)
-    outcome = cluster.command("recover", cluster.run, "--from", b.home, "--wait", 120)
+    recover = ["recover", cluster.run, "--from", b.home, "--wait", 120]
+    if exchange == "dither":
+        assert "would lose the outer momentum" in cluster.failure(*recover)
+        recover.append("--accept-loss")
+    outcome = cluster.command(*recover)
     assert ("has all that rebuilds" if exchange == "pulse" else "with no momentum") in outcome
     bootstrap.start()
     b.start()
@@ -139,7 +139,6 @@ def test_a_lost_voter_is_rebuilt_from_the_backup_and_a_stale_home(cluster, tmp_p
     assert len(commits(b)) > len(before) + 2 and commits(newcomer)[: len(before)] == before
     cluster.digests()
     if exchange == "pulse":
-        assert "codec = 2" in cluster.failure("amend", cluster.run, "--rollback", 1)
         cluster.command("revoke", cluster.run, b.id[-8:])
         assert b.wait() == 1 and "removed this peer" in b.log
 
