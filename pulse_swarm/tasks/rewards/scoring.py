@@ -19,6 +19,8 @@ from pulse_swarm.tasks.task import Completion, Example, RewardFailed
 
 ENTRY_POINTS = "pulse_swarm.rewards"
 
+ScoreFunction = Callable[[Sequence[Example], Sequence[Completion]], Sequence[float | None]]
+
 
 class Scorer(NamedTuple):
     name: str
@@ -37,13 +39,22 @@ def packages_of(rewards: Sequence[Reward]) -> dict[str, str]:
     return {point.name: f"{point.dist.name} {point.dist.version}" for point in offered if point.dist}
 
 
-def load_scorers(rewards: Sequence[Reward], packages: Mapping[str, str] | None = None) -> list[Scorer]:
-    """`packages` names the package of each custom reward, for the message if it is not installed."""
-    return [_load(reward, (packages or {}).get(reward.name)) for reward in rewards]
+def load_scorers(
+    rewards: Sequence[Reward],
+    packages: Mapping[str, str] | None = None,
+    own: Mapping[str, ScoreFunction] | None = None,
+) -> list[Scorer]:
+    """`packages` names the package of each custom reward, for the message if it is not installed.
+
+    `own` has the functions of rewards that the caller provides, such as a judge or an environment's.
+    """
+    return [_load(r, (packages or {}).get(r.name), (own or {}).get(r.name)) for r in rewards]
 
 
-def _load(reward: Reward, package: str | None) -> Scorer:
+def _load(reward: Reward, package: str | None, own: ScoreFunction | None) -> Scorer:
     """A run names a reward and never a module, so only what a package offers as one can be called."""
+    if own:
+        return Scorer(reward.name, reward.weight, lambda *batch: [score or 0.0 for score in own(*batch)])
     if reward.name in BUILT_IN:
         reads_thought = re.search(r"think\\?[>\]]|channel\\?[|>]", reward.pattern, re.IGNORECASE) is not None
         return Scorer(reward.name, reward.weight, partial(_built_in, Checker(reward), reads_thought))
@@ -74,7 +85,9 @@ def _built_in(
     ]
 
 
-def _as_turn(completion: Completion) -> list[dict[str, str]]:
+def _as_turn(completion: Completion) -> list[Mapping[str, Any]]:
+    if completion.episode:
+        return list(completion.episode.messages)
     thought = {"reasoning_content": completion.thought} if completion.thought else {}
     return [{"role": "assistant", "content": completion.text, **thought}]
 
@@ -93,6 +106,10 @@ def _custom(
         "trainer_state": None,
         **dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None),
     }
+    if environments := [
+        c.episode.environment for c in completions if c.episode and c.episode.environment is not None
+    ]:
+        arguments["environments"] = environments
     try:
         result = function(**arguments)
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
