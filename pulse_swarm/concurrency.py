@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, TypeVar
@@ -53,6 +53,24 @@ def keeping_cancellation() -> Iterator[None]:
     finally:
         if task.cancelling() > before:
             raise asyncio.CancelledError
+
+
+async def race(work: Coroutine[Any, Any, T], rival: Coroutine[Any, Any, object]) -> asyncio.Task[T]:
+    """Run both until either ends. The task of `work` is returned finished, or cancelled if `rival` ended first."""
+    tasks = asyncio.create_task(work), asyncio.create_task(rival)
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_all(tasks)
+    return tasks[0]
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks, and wait until they have ended."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Signal:
@@ -109,8 +127,7 @@ class BackgroundTasks:
                 task.cancel()
 
     async def close(self) -> None:
-        self.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await cancel_all(self._tasks.values())
 
 
 class Notice:

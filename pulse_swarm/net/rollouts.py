@@ -4,6 +4,7 @@ import asyncio
 import random
 from contextlib import suppress
 
+from pulse_swarm.concurrency import race
 from pulse_swarm.net.interfaces import Messaging
 from pulse_swarm.net.limits import MAX_REPLY_BYTES
 from pulse_swarm.net.transport.rpc import PeerFailure, Refused
@@ -52,14 +53,7 @@ async def _watch(swarm: Messaging, peer: bytes) -> None:
 
 async def _directly(swarm: Messaging, request: GetRollouts) -> SignedRollouts | None:
     """None if the link has died."""
-    calling = asyncio.create_task(_call(swarm, request.source, request))
-    watching = asyncio.create_task(_watch(swarm, request.source))
-    try:
-        await asyncio.wait([calling, watching], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        calling.cancel()
-        watching.cancel()
-        await asyncio.gather(calling, watching, return_exceptions=True)
+    calling = await race(_call(swarm, request.source, request), _watch(swarm, request.source))
     if calling.cancelled():
         await swarm.mesh.drop(request.source)
         return None

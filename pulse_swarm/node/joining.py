@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from pulse_swarm.concurrency import retry
+from pulse_swarm.concurrency import cancel_all, retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport.daemon import Daemon
@@ -116,9 +116,7 @@ async def _first_contact(code: JoinCode, daemon: Daemon, client: Client) -> Run:
                 except PulseError as error:
                     refusal = error
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
     where = ", ".join(str(address.of(None)) for address in code.addresses)
     hint = "this code works only on the organiser's machine" if code.is_loopback else "its port must be open"
     raise refusal or Unreachable(f"no bootstrap answers at {where}; check that it is running ({hint})")

@@ -5,7 +5,7 @@ from collections.abc import Coroutine, Iterable
 from contextlib import suppress
 from typing import Any
 
-from pulse_swarm.concurrency import Signal
+from pulse_swarm.concurrency import Signal, cancel_all
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.discovery.dht import Dht
 from pulse_swarm.net.discovery.heartbeat import Heartbeats
@@ -159,9 +159,7 @@ class Swarm:
     async def _stop(self) -> None:
         if self.role and self.presence.current.state != "leaving":
             await self.heartbeats.leave()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         await self.replication.close()
         await self.transfer.close()
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 MAX_PEERS = 8192
-OVERLAPS = 3  # a dead process may still have one check-in on its way
+OVERLAPS = 3  # a dead process may still have one heartbeat on its way
 
 
 @dataclass
@@ -21,7 +21,7 @@ class DuplicatePeers:
         self._lives: dict[bytes, _Lives] = {}
 
     def is_second(self, peer: bytes, life: int) -> bool:
-        """Note a check-in. True if an earlier life of the peer keeps checking in beside this one."""
+        """Note a heartbeat. True if an earlier life of the peer keeps sending them beside this one."""
         lives = self._lives.pop(peer, None) or _Lives(life, newer=life)
         self._lives[peer] = lives
         if len(self._lives) > MAX_PEERS:

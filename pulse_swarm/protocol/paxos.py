@@ -62,7 +62,7 @@ class Votes(Message):
         return self.model_copy(update={"promised": request.ballot, "accepted": request})
 
 
-class Doubts:
+class UncertainVotes:
     """Payloads named by votes whose write failed. Such a write may have landed all the same, and a restart
     would then stand by those votes, so the payloads stay until a write succeeds or the round is over."""
 

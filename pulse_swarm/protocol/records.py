@@ -20,7 +20,8 @@ class Entry(Message):
 
 
 class Version(Message):
-    """The weights after a round, and the patch that leads to them from the sealed version before."""
+    """The weights after a round. `digest` names the BF16 weights and `state` the FP32 outer state. `patch` leads
+    to them from round `base`, which is the last sealed round before."""
 
     round: Count
     digest: Hash
@@ -30,7 +31,8 @@ class Version(Message):
 
 
 class Snapshot(Message):
-    """The trainers' state and the anchor at a sealed round."""
+    """A sealed round in full: the FP32 outer `state`, and as `anchor` the BF16 weights. It makes older payloads
+    unnecessary, since any peer can start from it."""
 
     round: Count
     digest: Hash
@@ -83,6 +85,8 @@ SignedAmendment = Signed[Amendment]
 
 
 class Commit(Message):
+    """What the voters decide in a round: above all, which contributions count."""
+
     round: Count
     parent: Hash
     entries: Annotated[tuple[Entry, ...], Field(max_length=MAX_ENTRIES)] = ()

@@ -1,7 +1,9 @@
 """The two steps by which voters seal a version, and one voter's count of them.
 
-Attesters may tell different voters different things. So each voter first witnesses one version, and signs
-only the version that a majority has witnessed. Promises then never show two, with no way to tell between them.
+A seal is a majority of the voters' signatures on a round's version. Attesters may tell different voters
+different things, so a voter does not sign what it is told at once. It first *witnesses* one version, by
+announcing it to the other voters, and then signs only a version that a majority has witnessed. Since each voter
+witnesses one version a round, at most one version of a round is ever signed by anyone.
 """
 
 from pulse_swarm.protocol.chain import Chain
@@ -20,7 +22,7 @@ class SealVote(Message):
 
 
 class SealVotes:
-    """For the chain's newest round."""
+    """Counts the witnesses and signatures for the chain's newest round, and makes the seal when there are enough."""
 
     def __init__(self, chain: Chain) -> None:
         self._chain = chain
@@ -30,6 +32,7 @@ class SealVotes:
 
     @property
     def reported(self) -> Version | None:
+        """A version that some voter has witnessed."""
         return next(iter(self._witnessed.values()), None)
 
     @property

@@ -4,10 +4,11 @@ from pulse_swarm.protocol.chain import Chain
 
 
 class VoteRecovery:
-    """It voted in round r only if a majority had accepted r - 1, and each of those held commit r - 2.
+    """A voter votes in round r only after a majority has accepted round r - 1, and each of those held commit r - 2.
 
-    So once enough other voters to meet every majority have shown a log no longer than h, it voted in no
-    round after h + 2. The count starts again if the voters change meanwhile. A lone voter never recovers.
+    The damaged voter asks the others how long their logs are. Once so many have answered that every majority
+    includes one of them, and no answer is over h, it cannot have voted in any round after h + 2, and may vote
+    from there on. The count starts again if the voters change meanwhile. A lone voter has no one to ask.
     """
 
     def __init__(self, chain: Chain) -> None:

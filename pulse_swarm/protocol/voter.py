@@ -1,4 +1,9 @@
-"""A voter as a state machine: it takes messages and ticks, and returns what to store and send."""
+"""A voter as a state machine: it takes messages and ticks, and returns what to store and send.
+
+In each round the voters decide two things. The *commit* lists the contributions that count, and is decided by
+Paxos (`paxos`). The *seal* names the weights that those contributions lead to, as the attesters report them
+(`sealing`). `proposal` works out what this voter would put in the next commit, and when.
+"""
 
 from dataclasses import dataclass, field
 from random import Random
@@ -30,6 +35,8 @@ STAND_BACK_SECONDS = 12.0  # longer than the last of five voters waits for its t
 
 
 class Beat(Message):
+    """What each voter sends the others every second, to show that it is up and how far its log reaches."""
+
     round: Count  # of the sender's newest commit
     life: Count  # drawn at start-up, and echoed to show that a beat is newer than that
     echo: Count | None
@@ -74,10 +81,11 @@ class Voter:
         self._ready_at: float | None = None
         self._quiet_until = float("-inf")
         self._waiting: tuple[bytes, Accept] | None = None
-        self._tally = SealVotes(self._chain)
+        self._seal_votes = SealVotes(self._chain)
 
     @property
     def disability(self) -> str | None:
+        """Why this voter must not vote at the moment, if there is a reason."""
         if self.halted:
             return self.halted
         if self._recovery and len(self._chain.voters) == 1:
@@ -105,10 +113,11 @@ class Voter:
 
     @property
     def _version(self) -> Version | None:
-        """The newest round's version. Another voter's word for it counts, as the attesters may be gone."""
+        """The version that the newest round leads to, if known. If we have not heard a majority of the attesters
+        ourselves, we take the version that another voter has witnessed, since the attesters may be gone."""
         if self._chain.seal:
             return self._chain.seal.version
-        return self._tally.agreed or self.proposal.version or self._tally.reported
+        return self._seal_votes.agreed or self.proposal.version or self._seal_votes.reported
 
     def wanted(self) -> dict[Ref, frozenset[bytes]]:
         """Payloads to fetch now and keep for the open round, each with peers that should have it."""
@@ -181,7 +190,7 @@ class Voter:
             if self._recovery and message.able and message.echo == self._life:
                 self._recovery.hear(sender, message.round)
         elif isinstance(message, Witness | SealVote):
-            self._output.seal = self._tally.count(sender, message) or self._output.seal
+            self._output.seal = self._seal_votes.count(sender, message) or self._output.seal
         elif self._able and message.round == self._round:
             self._highest = max(self._highest, message.ballot)
             if isinstance(message, Prepare | Accept):
@@ -214,12 +223,14 @@ class Voter:
     # Sealing
 
     def _vote_seal(self, now: float) -> None:
+        """Witness the version that the attesters name. Once a majority of voters has witnessed the same one
+        and we hold its patch, sign it, unless we have already promised a ballot in the next round."""
         if self._chain.seal or self._votes.sealed:
             return
         if not self._votes.witnessed and (version := self._version):
             self._store(self._votes.model_copy(update={"witnessed": version}))
             self._broadcast(Witness(version=version), now)
-        if (version := self._tally.agreed) and not self._votes.promised and self._holds(version.patch):
+        if (version := self._seal_votes.agreed) and not self._votes.promised and self._holds(version.patch):
             self._store(self._votes.model_copy(update={"sealed": version}))
             self._sign_seal(version, now)
 
@@ -269,7 +280,7 @@ class Voter:
         votes, version = self._votes, self._version
         # A promise ends the signing of seals, so once one is given only a commit can seal the round.
         owes_seal = bool(votes.promised and version and not self._chain.seal and self._holds(version.patch))
-        owes_seal |= self.proposal.is_deadlocked(now, self._tally.is_split)
+        owes_seal |= self.proposal.is_deadlocked(now, self._seal_votes.is_split)
         if not votes.accepted and not self.proposal.is_ready(now, owes_seal):
             self._ready_at = None
             return
@@ -320,7 +331,11 @@ class Voter:
                 self._ballot, self._quiet_until = None, now + STAND_BACK_SECONDS
 
     def _sealed(self, ballot: Ballot) -> Version | None:
-        """If the promises show no signed version, no seal can exist, and the commit itself may seal one."""
+        """The version that the new commit records as the last round's seal.
+
+        If a promise shows a signed version, a seal of it may exist, so it has to be that one. If none does, no
+        seal can exist, and the commit may itself seal the version that we know of.
+        """
         version = self._version
         usable = version and (self._chain.seal or self._holds(version.patch))
         return ballot.sealed() or (version if usable else None)

@@ -23,7 +23,7 @@ RETRY_SECONDS = 1.0
 
 
 @dataclass
-class RoundTally:
+class RoundTotals:
     started: float = field(default_factory=time.monotonic)
     steps: list[Step] = field(default_factory=list)
     step_seconds: float = 0.0
@@ -37,7 +37,7 @@ class Trainer:
         self._averager, self._chain, self._metrics = averager, averager.history.chain, metrics
         self.steps, self.exchange = steps, exchange
         self.outbox = Outbox(self._chain, averager.store, steps, exchange)
-        self._tally = RoundTally()
+        self._totals = RoundTotals()
         self._step_seconds = 0.0  # the mean of the last round that took any
 
     async def run(self) -> None:
@@ -58,7 +58,7 @@ class Trainer:
     async def _take_steps(self, round: int) -> None:
         """Up to H steps in all: at least one, and no more than leave time to code them by the deadline."""
         outbox = self.outbox
-        self._tally = RoundTally()
+        self._totals = RoundTotals()
         self._metrics.start_round()
         with self._metrics.phase("applying"):
             await compute(outbox.begin_round, self._chain.lr(round))
@@ -74,7 +74,7 @@ class Trainer:
             if not await self._step(give_up):
                 break
         await self.steps.hand_over()
-        self._tally.stepped_at = time.time()
+        self._totals.stepped_at = time.time()
 
     async def _contribute(self, round: int) -> Offer | None:
         if self._chain.round >= round:
@@ -86,7 +86,7 @@ class Trainer:
             await asyncio.sleep(RETRY_SECONDS)
             return None
         offer, report = made
-        self._tally.sent, self._tally.size = report.sent / report.total, offer.payload.size
+        self._totals.sent, self._totals.size = report.sent / report.total, offer.payload.size
         return offer
 
     async def _agree(self, offer: Offer | None) -> Commit | None:
@@ -110,13 +110,13 @@ class Trainer:
             waiting.cancel()
 
     async def _step(self, give_up: Callable[[], bool]) -> bool:
-        tally, started = self._tally, time.monotonic()
+        totals, started = self._totals, time.monotonic()
         with self._metrics.phase("steps"):
             step = await self.steps.take(give_up)
         if step is not None:
-            tally.steps.append(step)
-            tally.step_seconds += time.monotonic() - started
-            self._step_seconds = tally.step_seconds / len(tally.steps)
+            totals.steps.append(step)
+            totals.step_seconds += time.monotonic() - started
+            self._step_seconds = totals.step_seconds / len(totals.steps)
         return step is not None
 
     async def _advance(self) -> None:
@@ -125,25 +125,32 @@ class Trainer:
         self._averager.announce("ready", self.exchange.round, self.exchange.digest)
 
     def _report(self, round: int) -> None:
-        tally = self._tally
-        rewards = [step.reward for step in tally.steps if step.reward is not None]
-        reward, seconds = fmean(rewards) if rewards else None, time.monotonic() - tally.started
+        totals = self._totals
+        rewards = [step.reward for step in totals.steps if step.reward is not None]
+        reward, seconds = fmean(rewards) if rewards else None, time.monotonic() - totals.started
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         self._metrics.write(
             "trained",
             round=round,
-            steps=len(tally.steps),
+            steps=len(totals.steps),
             reward=reward,
-            remote_groups=sum(step.remote_groups for step in tally.steps),
-            sent=tally.sent,
-            contribution_bytes=tally.size,
+            remote_groups=sum(step.remote_groups for step in totals.steps),
+            sent=totals.sent,
+            contribution_bytes=totals.size,
             seconds=seconds,
-            step_seconds=tally.step_seconds,
-            stepped_at=tally.stepped_at,
+            step_seconds=totals.step_seconds,
+            stepped_at=totals.stepped_at,
             peak_memory_bytes=peak,
         )
         if reward is not None:
             log.info(
                 "round %d: reward %.2f, sent %.1f%% of entries in %.2f MB, %.1f s, digest %s",
-                *(round, reward, 100 * tally.sent, tally.size / 1e6, seconds, self.exchange.digest.hex()[:8]),
+                *(
+                    round,
+                    reward,
+                    100 * totals.sent,
+                    totals.size / 1e6,
+                    seconds,
+                    self.exchange.digest.hex()[:8],
+                ),
             )

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from pulse_swarm.protocol.paxos import Doubts
+from pulse_swarm.protocol.paxos import UncertainVotes
 from scripts.experiments.simulator import crowd
 from scripts.experiments.simulator.keys import found_run, issue_pass, name, signing
 from scripts.experiments.simulator.oracle import Violation
@@ -50,7 +50,7 @@ def test_a_failed_write_that_landed_keeps_its_payloads(monkeypatch):
         return list(world.oracle.sealed)
 
     assert sealed_after_a_restart() == [1]
-    monkeypatch.setattr(Doubts, "payloads", lambda *_: set())
+    monkeypatch.setattr(UncertainVotes, "payloads", lambda *_: set())
     with pytest.raises(Violation, match="lost commit"):
         sealed_after_a_restart()
 

@@ -11,7 +11,7 @@ from pulse_swarm.net.transfer.transfer import Transfer
 from pulse_swarm.net.transport.router import Router
 from pulse_swarm.net.transport.rpc import Client
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.paxos import Doubts, Votes
+from pulse_swarm.protocol.paxos import UncertainVotes, Votes
 from pulse_swarm.protocol.presence import Presence
 from pulse_swarm.protocol.requests import Amend, Done, Head
 from pulse_swarm.protocol.spec import Ref
@@ -50,7 +50,7 @@ class Voting:
             self._votes = Votes()
         self._halted: str | None = None
         self._voter = self._new_voter()
-        self._doubts = Doubts()
+        self._uncertain = UncertainVotes()
 
     def _new_voter(self) -> Voter:
         now = time.monotonic()
@@ -84,7 +84,9 @@ class Voting:
             self.wake()
 
     def wanted(self) -> dict[Ref, frozenset[bytes]]:
-        doubted = dict.fromkeys(self._doubts.payloads(self._chain.round + 1), frozenset(self._chain.voters))
+        doubted = dict.fromkeys(
+            self._uncertain.payloads(self._chain.round + 1), frozenset(self._chain.voters)
+        )
         return doubted | self._voter.wanted() if self.is_voter else {}
 
     def wanted_later(self) -> dict[Ref, frozenset[bytes]]:
@@ -121,10 +123,10 @@ class Voting:
                 self._home.save("votes", output.votes)
             except OSError as error:
                 self._disk.set(f"votes cannot be stored ({error.strerror}); free some space")
-                self._doubts.note(output.votes, stored=False)
+                self._uncertain.note(output.votes, stored=False)
                 self._voter = self._new_voter()
                 return
-            self._doubts.note(output.votes, stored=True)
+            self._uncertain.note(output.votes, stored=True)
             self._votes = output.votes
             self._disk.set(None)
         others = [peer for peer in self._chain.voters if peer != self._identity.id]

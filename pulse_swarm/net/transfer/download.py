@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from pulse_swarm.concurrency import Signal
+from pulse_swarm.concurrency import Signal, cancel_all
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import Bucket
 from pulse_swarm.net.transfer.donor import Donor, Donors, on_offer
@@ -130,9 +130,7 @@ class Download:
         finally:
             self._progressed = None
             tasks = [donor.task for donor in self._donors.values()]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_all(tasks)
 
     async def _adopt(self, path: Path) -> None:
         moving = asyncio.create_task(asyncio.to_thread(self._store.adopt, path, self.ref, self.hashes or b""))

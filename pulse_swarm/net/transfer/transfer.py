@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal, retry
+from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal, cancel_all, retry
 from pulse_swarm.net.limits import MAX_UPLOAD_BACKLOG_SECONDS, Bucket
 from pulse_swarm.net.transfer.donor import Donors
 from pulse_swarm.net.transfer.download import Download, Unavailable, bitmap
@@ -72,10 +72,7 @@ class Transfer:
 
     async def close(self) -> None:
         await self._background.close()
-        tasks = [task for _, task in self._downloads.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(task for _, task in self._downloads.values())
 
     # Fetching
 
@@ -141,9 +138,7 @@ class Transfer:
         try:
             await asyncio.gather(*tasks)
         finally:
-            for task in [*tasks, progress]:
-                task.cancel()
-            await asyncio.gather(*tasks, progress, return_exceptions=True)
+            await cancel_all([*tasks, progress])
 
     def received(self, ref: Ref) -> int:
         return min(ref.size, self._offered(ref, insist=True).bit_count() * chunk_size(ref.size))

@@ -18,7 +18,7 @@ from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, read_pbmsg_sa
 from hivemind.proto import p2pd_pb2 as pb
 from hivemind.utils.multiaddr import Multiaddr
 
-from pulse_swarm.concurrency import keeping_cancellation, retry
+from pulse_swarm.concurrency import cancel_all, keeping_cancellation, retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import MAX_REQUEST_BYTES, MAX_STREAMS
 from pulse_swarm.net.options import Options
@@ -245,9 +245,7 @@ class Daemon:
                     except PeerFailure as error:
                         failure = error
         finally:
-            for task in probes:
-                task.cancel()
-            await asyncio.gather(*probes, return_exceptions=True)
+            await cancel_all(probes)
         raise failure
 
     async def dial_udp(self, peer: bytes, addresses: Sequence[Address], seconds: int = DIAL_SECONDS) -> None:

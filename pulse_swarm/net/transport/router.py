@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from pulse_swarm.concurrency import race
 from pulse_swarm.net import limits
 from pulse_swarm.net.transport.rpc import Streams, Traffic
 from pulse_swarm.protocol.chain import Chain
@@ -98,14 +99,8 @@ class Router:
 
     async def _answer_unless_left(self, peer: bytes, data: bytes, reader: asyncio.StreamReader) -> Message:
         """An abandoned request ends at once, or a quick run of downloads would use up its peer's streams."""
-        answer = asyncio.create_task(self._answer(peer, data))
-        left = asyncio.create_task(reader.read(1))  # a caller sends nothing more until it has the reply
-        try:
-            await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            answer.cancel()
-            left.cancel()
-            await asyncio.gather(answer, left, return_exceptions=True)
+        # A caller sends nothing more until it has the reply, so the read ends only if it closes the stream.
+        answer = await race(self._answer(peer, data), reader.read(1))
         if answer.cancelled():
             raise EOFError
         return answer.result()

@@ -5,7 +5,7 @@ from random import Random
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.forks import proves_fork
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.paxos import Doubts, Votes
+from pulse_swarm.protocol.paxos import UncertainVotes, Votes
 from pulse_swarm.protocol.presence import Presence
 from pulse_swarm.protocol.records import Certificate, Seal, SignedAmendment
 from pulse_swarm.protocol.round_deadline import HEARTBEAT_SECONDS
@@ -40,7 +40,7 @@ class Server(Peer):
         if self._votes is None and not self.log_damaged and self.chain.voters == (self.id,):
             self._votes = Votes()
         self._renew_voter()
-        self._doubts = Doubts()
+        self._doubts = UncertainVotes()
         self._fetching: set[bytes] = set()
         self._unpinned: set[bytes] = set()
         self._presence = Presence(sequence=0, role="bootstrap", state="ready")
