@@ -8,14 +8,6 @@ import pytest_asyncio
 from tests.net.swarms import Network
 
 
-@pytest.fixture(autouse=True, scope="module")
-def quick_daemons():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GOGC", "off")  # collecting garbage is half the cost of a start
-        patch.setenv("GOMEMLIMIT", "256MiB")
-        yield
-
-
 @pytest.fixture(autouse=True)
 def no_errors_logged(caplog):
     yield
@@ -25,7 +17,7 @@ def no_errors_logged(caplog):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def shared_net(tmp_path_factory, quick_daemons):
+async def shared_net(tmp_path_factory):
     network = Network(tmp_path_factory.mktemp("run"))
     await network.start_bootstrap()
     yield network

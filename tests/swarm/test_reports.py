@@ -12,11 +12,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from pulse_swarm.loco import DitheredWeights
 from pulse_swarm.tasks.task import SmallerNumber
+from tests.monitor.browser import PAINTED, open_page, photograph
 from tests.swarm.inspection import commits, contributors
 from tests.swarm.saboteurs import wrap
 from tests.swarm.test_watching import get, url_in
-from tests.watching.browser import PAINTED, open_page, photograph
-from tests.watching.trackers import from_tensorboard, from_wandb
+from tests.telemetry.trackers import from_tensorboard, from_wandb
 
 MARKUP = "<img src=x>\x1b[2J"
 FIGURES = ("signal", "length", "cut_off", "entropy", "kl", "grad_norm")

@@ -13,8 +13,8 @@ import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.monitor.browser import PAINTED, open_page
 from tests.swarm.inspection import commits, contributors
-from tests.watching.browser import PAINTED, open_page
 
 HOSTILE = "<img src=x>[red]\x1b[2J\u202e:cat:"
 AS_TEXT = "<img src=x>[red]?[2J?:cat:"

@@ -13,11 +13,11 @@ from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.reports import Score
 from pulse_swarm.storage.home import Home
+from tests.monitor.browser import PAINTED, open_page, photograph
 from tests.protocol.parts import digest, key, make_run
 from tests.swarm.harness import Cluster
-from tests.watching.browser import PAINTED, open_page, photograph
-from tests.watching.server import Server
-from tests.watching.trackers import from_tensorboard
+from tests.telemetry.server import Server
+from tests.telemetry.trackers import from_tensorboard
 
 ROUNDS = 600
 NAMES = {"a": "W" * 32, "b": "می\u200cشود\u3000👩\u200d🔬", "c": "left early", "d": "too fast"}

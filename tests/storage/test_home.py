@@ -9,8 +9,8 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import CODEC
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home
-from tests.net.test_history import fill
 from tests.protocol.parts import make_run
+from tests.storage.test_history import fill
 
 
 def contents(folder):

@@ -12,7 +12,7 @@ from pulse_swarm.protocol.reports import GetMetrics, RoundMetrics, TrainerReport
 from pulse_swarm.protocol.wire import BadMessage, decode
 from pulse_swarm.telemetry import rounds as module
 from tests.protocol import parts
-from tests.watching.server import Server
+from tests.telemetry.server import Server
 
 
 @pytest.fixture

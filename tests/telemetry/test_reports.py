@@ -27,7 +27,7 @@ from pulse_swarm.tasks.task import Example
 from pulse_swarm.telemetry import courier, credit
 from pulse_swarm.telemetry.reports import trainer_report, verdict_report
 from tests.protocol.parts import digest, ids, key, make_run
-from tests.watching.server import Server
+from tests.telemetry.server import Server
 
 FINE, CLIPPED = {}, {"clipped": True}
 
