@@ -1,7 +1,7 @@
 """Turning the organiser's data into the task that a run is signed with."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from pulse_swarm.storage.payloads import Store
 from pulse_swarm.tasks.data.building import BuiltTask, build_task
 from pulse_swarm.tasks.data.columns import listed
 from pulse_swarm.tasks.data.rows import TOO_LONG
+from pulse_swarm.tasks.rewards.scoring import ScoreFunction
 from pulse_swarm.tasks.task import Example
 
 if TYPE_CHECKING:
@@ -33,12 +34,14 @@ def pin_task(config: Config, model_folder: Path, store: Store) -> tuple[TaskSpec
     return spec, built.task.name
 
 
-def read_task(config: Config, model_folder: Path) -> tuple[BuiltTask, str]:
+def read_task(
+    config: Config, model_folder: Path, own: Mapping[str, ScoreFunction] | None = None
+) -> tuple[BuiltTask, str]:
     """The task as this model can take it, and what to tell the organiser of it."""
     longest, tokenizer = longest_prompt(config, model_folder), tokenizer_for(config, model_folder)
     fits = _Fits(tokenizer, longest)
     try:
-        built = build_task(config.task, config.data, config.rewards, config.max_new_tokens, fits)
+        built = build_task(config.task, config.data, config.rewards, config.max_new_tokens, fits, own)
     except MemoryError:
         raise PulseError(f"there is too little memory to read {config.task}; use a part of it") from None
     lines = list(describe(built, longest))

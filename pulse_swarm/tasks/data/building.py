@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -20,7 +20,7 @@ from pulse_swarm.tasks.data.tables import BadRow, Table
 from pulse_swarm.tasks.data.task_file import DataTask, Examples, decode, encode
 from pulse_swarm.tasks.data.trial import Trial, Written, cautions, try_rewards
 from pulse_swarm.tasks.rewards.checks import BUILT_IN, COMPARING
-from pulse_swarm.tasks.rewards.scoring import load_scorers, packages_of
+from pulse_swarm.tasks.rewards.scoring import ScoreFunction, load_scorers, packages_of
 from pulse_swarm.tasks.task import Example
 
 MAX_HELD_OUT = 256
@@ -58,10 +58,12 @@ def build_task(
     rewards: Sequence[Reward] = (),
     max_new_tokens: int = 256,
     fits: Callable[[Example], bool] = lambda _: True,
+    own: Mapping[str, ScoreFunction] | None = None,
 ) -> BuiltTask:
     """Read and check a source. Prompts for which `fits` is false are left out as too long.
 
-    If no rewards are given, the one that suits the answers is chosen.
+    If no rewards are given, the one that suits the answers is chosen. `own` is as for `load_scorers`,
+    and with any, all the columns are kept.
     """
     settings = settings or DataSettings()
     if generated := source.startswith(sources.GYM):
@@ -70,7 +72,7 @@ def build_task(
             settings = settings.model_copy(update={"prompt": "question"})
     _check_settings(source, settings, rewards)
     first = next((reward for reward in rewards if reward.name in COMPARING), None)
-    reader = RowReader(settings, fits, rewards)
+    reader = RowReader(settings, fits, rewards, all_columns=bool(own))
     account, parts = reader.account, _read(source, settings, reader)
     answers = Answers([d for part in parts for d in part], settings, first) if first or not rewards else None
     rewards = tuple(rewards) if rewards or not answers else (answers.reward,)
@@ -89,7 +91,7 @@ def build_task(
     )
     _check_size(source, sum(len(line) + 1 for line in (*examples.training, *examples.held_out)))
     name = path.resolve().name if (path := Path(source).expanduser()).exists() else source
-    task = DataTask(name, examples, load_scorers(rewards), max_new_tokens)
+    task = DataTask(name, examples, load_scorers(rewards, None, own), max_new_tokens)
     trial = try_rewards(task, rewards, tried)
     notes = cautions(rewards, [line.answer for line in training], tried, conflicts)
     return BuiltTask(task, examples, rewards, account, trial, notes)

@@ -60,13 +60,17 @@ class ReadReport:
 
 class RowReader:
     def __init__(
-        self, settings: DataSettings, fits: Callable[[Example], bool], rewards: Sequence[Reward]
+        self,
+        settings: DataSettings,
+        fits: Callable[[Example], bool],
+        rewards: Sequence[Reward],
+        all_columns: bool = False,
     ) -> None:
         self._settings, self._fits = settings, fits
         comparing = [reward.name for reward in rewards if reward.name in COMPARING]
         self._needs_answer = bool(comparing or not rewards)
-        # Other columns travel only if a reward can see them.
-        self._needs_columns = any(reward.name == "gym" or reward.name not in BUILT_IN for reward in rewards)
+        # Other columns travel only if a reward or an environment can see them.
+        self._needs_columns = all_columns or any(r.name == "gym" or r.name not in BUILT_IN for r in rewards)
         self._by_letter = not rewards or comparing[:1] == ["exact"]  # any other wants the answer as it is
         self._layout = lru_cache(256)(lambda names: columns.layout_of(names, settings))
         self._column = lru_cache(256)(lambda names, name: find(names, [name]))

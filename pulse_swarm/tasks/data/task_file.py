@@ -35,7 +35,8 @@ class _Line(BaseModel):
 
 def encode(example: Example) -> bytes:
     """What JSON has no type for travels as a list if it is an array, or else as text, as a date does."""
-    return json.dumps(vars(example), separators=(",", ":"), default=_as_json, skipkeys=True).encode()
+    fields = {name: getattr(example, name) for name in _Line.model_fields}
+    return json.dumps(fields, separators=(",", ":"), default=_as_json, skipkeys=True).encode()
 
 
 def _as_json(value: Any) -> Any:
