@@ -16,7 +16,8 @@ import httpx
 import torch
 import uvicorn
 
-from pulse_peers.inference import Engine, create_app
+from pulse_peers.inference.app import create_app
+from pulse_peers.inference.engine import Engine
 from pulse_swarm import sync
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models import hub

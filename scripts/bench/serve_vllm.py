@@ -49,24 +49,24 @@ async def measure(folder: Path, options: list[str], repeats: int, scratch: Path)
 
     weights = hub.base_weights(folder, scratch)
     copy = HostCopy(weights, HeldVersion(0, sync.digest(weights)), export, scratch / "vllm")
-    keeper, pauses = Supervisor(copy, [*options, *SPARSE_DISK]), defaultdict(list)
+    supervisor, pauses = Supervisor(copy, [*options, *SPARSE_DISK]), defaultdict(list)
 
     async def time_pause(way: str, *posts: tuple[str, object]) -> None:
-        server = psutil.Process(keeper.process.child.pid)
+        server = psutil.Process(supervisor.process.child.pid)
         family = [server, *server.children(recursive=True)]
         before, started = cpu_seconds(family), time.perf_counter()
-        for path, body in posts:
-            await keeper.process.post(path, body)
-        await keeper.process.clear_caches()
+        async with supervisor.process.paused():
+            for path, body in posts:
+                await supervisor.process.post(path, body)
         pauses[way].append(Pause(time.perf_counter() - started, cpu_seconds(family) - before))
 
-    async def require_proof(way: str) -> None:
-        if not await keeper.prove(keeper.process):
+    async def require_same_weights(way: str) -> None:
+        if not await supervisor.verify(supervisor.process):
             raise SystemExit(f"After {way}, vLLM does not hold the patched weights.")
 
     try:
-        await keeper.start()
-        if not keeper.in_place:
+        await supervisor.start()
+        if not supervisor.in_place:
             raise SystemExit("This vLLM can't be patched in place.")
         # Each way's first round is not counted: sparse_disk builds its copy then.
         numbers = range(1, repeats + 2)
@@ -82,19 +82,21 @@ async def measure(folder: Path, options: list[str], repeats: int, scratch: Path)
             await time_pause(
                 "in place", ("/collective_rpc", {"method": "pulse_write", "args": [str(copy.changes)]})
             )
-        await require_proof("patches in place")
-        await keeper.process.post("/init_weight_transfer_engine", {"init_info": {"patch_dir": str(scratch)}})
+        await require_same_weights("patches in place")
+        await supervisor.process.post(
+            "/init_weight_transfer_engine", {"init_info": {"patch_dir": str(scratch)}}
+        )
         for number in numbers:
             update = ("/update_weights", {"update_info": {"version": number}})
             await time_pause(
                 "sparse_disk", ("/start_weight_update", {}), update, ("/finish_weight_update", {})
             )
-        await require_proof("sparse_disk")
+        await require_same_weights("sparse_disk")
         copy.write_folder()
         for _ in numbers:
             await time_pause("reload_weights", ("/collective_rpc", {"method": "reload_weights"}))
     finally:
-        await keeper.stop()
+        await supervisor.stop()
     return {way: seconds[1:] for way, seconds in pauses.items()}
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from pulse_peers.inference import Engine
+from pulse_peers.inference.engine import Engine
 from tests.inference.serving import make_rounds
 from tests.tiny import make_tiny_model
 

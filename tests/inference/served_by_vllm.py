@@ -7,12 +7,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import httpx
-import uvicorn
 
-from pulse_peers.http_server import HttpServer
-from pulse_peers.inference import create_app
+from pulse_peers.http_server import serve_http
+from pulse_peers.inference.app import create_app
 from pulse_peers.inference.folder import write_export
-from pulse_peers.inference.serving import shut_down
 from pulse_peers.inference.vllm.engine import VllmEngine
 from pulse_peers.inference.vllm.weights import HostCopy
 from pulse_swarm.models.chat import ChatTokenizer
@@ -38,25 +36,20 @@ class Served:
 
 
 @asynccontextmanager
-async def running_vllm(model, base, scratch, options=()):
+async def running_vllm(model, base, scratch, options=(), frozen=None):
     def export(out, weights, version):
         write_export(out, model, weights, [], "run", "m", *version)
 
     weights = {name: tensor.clone() for name, tensor in base.weights.items()}
     copy = HostCopy(weights, HeldVersion(0, base.digest), export, scratch)
-    engine = VllmEngine(copy, ChatTokenizer(model), options)
+    engine = VllmEngine(copy, ChatTokenizer(frozen or model), options, frozen)
     app = create_app(lambda: engine if engine.ready else None, lambda: 0, "m", None)
-    server = HttpServer(uvicorn.Config(app, log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        http = asyncio.create_task(server.serve([listener]))
-        try:
+        async with serve_http(app, listener, engine.close):
             await engine.start()
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             async with httpx.AsyncClient(base_url=url, timeout=300) as client:
                 yield Served(engine, client)
-        finally:
-            await shut_down(server, http, engine.close)
 
 
 async def ask(client, prompt, stream=False, tokens=4):

@@ -8,7 +8,8 @@ import openai
 import pytest
 import torch
 
-from pulse_peers.inference import Engine, create_app
+from pulse_peers.inference.app import create_app
+from pulse_peers.inference.engine import Engine
 from tests.inference.serving import greedy, reference_model, serve
 from tests.tiny import tiny_tokenizer
 

@@ -5,19 +5,20 @@ import json
 import logging
 import socket
 import threading
+from contextlib import AsyncExitStack
 
 import httpx
 import openai
 import pytest
 import torch
-import uvicorn
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from pulse_peers.http_server import HttpServer
-from pulse_peers.inference import Engine, create_app, serving
+from pulse_peers import http_server
+from pulse_peers.inference.app import create_app
 from pulse_peers.inference.bodies import ChatBody, CompletionBody
 from pulse_peers.inference.choice import Choice
+from pulse_peers.inference.engine import Engine
 from pulse_peers.inference.interface import RequestError, Sampling
 from pulse_peers.inference.sampler import Pick
 from pulse_swarm.models.chat import ChatTokenizer
@@ -184,9 +185,9 @@ def test_huge_requests_are_refused_before_much_work(make_engine, monkeypatch):
 
 
 async def test_shutting_down_ends_a_stream_with_an_error_and_logs_nothing(make_engine, monkeypatch, caplog):
-    monkeypatch.setattr(serving, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(http_server, "GRACE_SECONDS", 0)
     engine, gate = make_engine(), threading.Event()
-    server = HttpServer(uvicorn.Config(create_app(lambda: engine, lambda: 0, "m", None), log_config=None))
+    app, server = create_app(lambda: engine, lambda: 0, "m", None), AsyncExitStack()
     holder = await asyncio.to_thread(Request, engine, 1, hold=True)
     body = {"prompt": "x", "max_tokens": 500, "ignore_eos": True, "stream": True}
 
@@ -205,18 +206,16 @@ async def test_shutting_down_ends_a_stream_with_an_error_and_logs_nothing(make_e
         socket.create_server(("127.0.0.1", 0)) as listener,
         socket.create_connection(listener.getsockname()) as stuck,
     ):
-        stuck.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n")
-        http, holding = (
-            asyncio.create_task(server.serve([listener])),
-            asyncio.create_task(hold_after_the_first_token()),
-        )
+        stuck.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n")
+        await server.enter_async_context(http_server.serve_http(app, listener, close))
+        holding = asyncio.create_task(hold_after_the_first_token())
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/completions"
         async with (
             httpx.AsyncClient(timeout=120) as client,
             client.stream("POST", url, json=body) as response,
         ):
             await holding
-            await serving.shut_down(server, http, close)
+            await server.aclose()
             *_, last, done = [line.removeprefix("data: ") async for line in response.aiter_lines() if line]
     assert "shutting down" in json.loads(last)["error"]["message"] and done == "[DONE]"
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -11,7 +11,8 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from pulse_peers.inference import Engine, create_app
+from pulse_peers.inference.app import create_app
+from pulse_peers.inference.engine import Engine
 from pulse_peers.inference.folder import write_export
 from pulse_peers.inference.interface import Sampling, UnavailableError
 from pulse_peers.inference.scheduler import Limits

@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 
-from pulse_peers.inference import Engine, evaluation
+from pulse_peers.inference import generation
+from pulse_peers.inference.engine import Engine
 from pulse_peers.inference.interface import UnavailableError
 from pulse_peers.inference.scheduler import Limits
 from pulse_swarm import sync
@@ -60,14 +61,14 @@ def test_updates_pass_an_evaluation_which_scores_one_version(make_engine, rounds
         answers[id(example)] = tiny_tokenizer().decode(greedy(model, prompt, 2), True)
     task.held_out = lambda: examples
     task.reward = lambda example, text: float(answers[id(example)] == text)
-    generate = evaluation._generate
+    generate = generation.generate
 
     def after_an_update(*arguments):
         number = engine.round + 1
         engine.apply([rounds[number].patch], number, rounds[number].digest)
         return generate(*arguments)
 
-    monkeypatch.setattr(evaluation, "_generate", after_an_update)
+    monkeypatch.setattr(generation, "generate", after_an_update)
     assert engine.evaluate(task) == (0, rounds[0].digest, 1.0)
     assert (engine.round, Request(engine, 2).rounds()) == (2, {2})
 

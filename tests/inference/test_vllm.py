@@ -39,7 +39,7 @@ async def test_it_is_patched_under_load_and_never_answers_with_other_weights_tha
 ):
     install("from tests.inference.vllm_stand_in import main")
     caplog.set_level("INFO", "pulse_peers")
-    monkeypatch.setattr(supervisor, "REST_PER_PROOF", 0)
+    monkeypatch.setattr(supervisor, "REST_PER_CHECK", 0)
     monkeypatch.setattr(weights, "_PART_ENTRIES", 8192)
     answers = [answer_of(stacked(entry.weights)) for entry in rounds[:12]]
     async with running_vllm(random_model, rounds[0], tmp_path / "scratch") as served:
@@ -59,15 +59,15 @@ async def test_it_is_patched_under_load_and_never_answers_with_other_weights_tha
         assert (refusal.status_code, refusal.json()["error"]["message"]) == (400, "too few tokens")
         for path in (
             "/collective_rpc",
-            "/reset_prefix_cache",
+            "/pause",
             "/v1/completions/%2e%2e/%2e%2e/collective_rpc",
         ):
             assert (await client.post(path, json={"method": "damage", "args": []})).status_code == 404
-        variables = await engine.keeper.process.call("environment")
+        variables = await engine.supervisor.process.call("environment")
         assert variables["VLLM_NO_USAGE_STATS"] == variables["DO_NOT_TRACK"] == "1"
 
         # Weights that are not the sealed ones are found out, and from then on it reloads.
-        await engine.keeper.process.call("damage")
+        await engine.supervisor.process.call("damage")
         await served.apply(rounds, 9)
         assert (await client.get("/health")).status_code == 503
         await until(lambda: engine.ready)
@@ -78,12 +78,12 @@ async def test_it_is_patched_under_load_and_never_answers_with_other_weights_tha
 
         body = {"prompt": "a", "max_tokens": 10**6, "stream": True}
         async with client.stream("POST", "/v1/completions", json=body) as response:
-            engine.keeper.process.child.kill()
+            engine.supervisor.process.child.kill()
             assert "is being started again" in (await response.aread()).decode()
         await served.apply(rounds, 11)
         await until(lambda: engine.ready)
         assert await ask(client, "a") == (11, answers[11])
-        last = psutil.Process(engine.keeper.process.child.pid)
+        last = psutil.Process(engine.supervisor.process.child.pid)
     assert not is_running(last) and not (tmp_path / "scratch").exists()
 
 

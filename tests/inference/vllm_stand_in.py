@@ -1,6 +1,7 @@
 """A stand-in for `vllm serve`, with its routes and its stacked matrices. The real one is in tests/outside.
 
-Its answer is a hash of the weights that it holds. Like vLLM it caches by prompt until told not to.
+Its answer is a hash of the weights that it holds. Like vLLM it caches by prompt until it is paused, and
+reloads only while it is paused, as on a full GPU.
 """
 
 import argparse
@@ -65,8 +66,12 @@ def main():
     def load():
         return stacked(load_file(options.folder / "model.safetensors"))
 
+    def reload_weights():
+        assert worker.paused
+        worker.parameters.update(load())
+
     worker, cache = Worker(load()), {}
-    worker.reload_weights = lambda: worker.parameters.update(load())
+    worker.paused, worker.reload_weights = False, reload_weights
     worker.damage = lambda: worker.parameters["model.norm.weight"].neg_().tolist()
     worker.environment = lambda: dict(os.environ)
 
@@ -74,12 +79,15 @@ def main():
         body = await request.json()
         return JSONResponse({"results": [getattr(worker, body["method"])(*body["args"])]})
 
-    async def reset(_):
-        cache.clear()
-        return JSONResponse({"success": True})
+    async def pause(request):
+        worker.paused = request.url.path == "/pause"
+        if worker.paused:
+            cache.clear()
+        return JSONResponse({})
 
     async def complete(request):
         body = await request.json()
+        assert not worker.paused
         if body["max_tokens"] < 1:
             return JSONResponse({"error": {"message": "too few tokens"}}, 400)
         start = cache.setdefault(body["prompt"], answer_of(worker.parameters))[:32]
@@ -99,7 +107,7 @@ def main():
             return StreamingResponse(events(), media_type="text/event-stream")
         return JSONResponse(chunk(start + await rest(), "length"))
 
-    posts = {"/collective_rpc": call, "/reset_prefix_cache": reset, "/v1/completions": complete}
+    posts = {"/collective_rpc": call, "/pause": pause, "/resume": pause, "/v1/completions": complete}
     routes = [Route(path, endpoint, methods=["POST"]) for path, endpoint in posts.items()]
     app = Starlette(routes=[*routes, Route("/health", lambda _: JSONResponse({}))])
     uvicorn.run(app, uds=options.uds, log_level="critical", timeout_graceful_shutdown=0)

@@ -9,7 +9,8 @@ from langchain_openai import ChatOpenAI
 from lm_eval.tasks import TaskManager
 from safetensors.torch import load_file
 
-from pulse_peers.inference import Engine, create_app
+from pulse_peers.inference.app import create_app
+from pulse_peers.inference.engine import Engine
 from pulse_swarm import sync
 from pulse_swarm.tasks.task import load_task
 from tests.inference.serving import greedy, reference_model, serve

@@ -66,21 +66,21 @@ async def test_under_load_no_request_fails_and_the_result_is_a_fresh_vllms(
     model = make_model(tmp_path / "model", family, **settings)
     rounds = make_rounds(model, tmp_path, patches)
     async with running_vllm(model, rounds[0], tmp_path / "scratch", vllm_here.OPTIONS) as served:
-        assert served.engine.keeper.in_place == in_place, caplog.text
+        assert served.engine.supervisor.in_place == in_place, caplog.text
         before = await greedy_answers(served.client)
         async with clients_at_work(served.client, PROMPTS) as replies:
             for number in range(1, patches + 1):
                 await served.answered(replies, number - 1)
                 await served.apply(rounds, number)
         patched = await greedy_answers(served.client)
-        assert not in_place or await served.engine.keeper.prove(served.engine.keeper.process)
+        assert not in_place or await served.engine.supervisor.verify(served.engine.supervisor.process)
         assert {number for number, _ in replies} >= set(range(patches))
         assert caplog.text.count("reloading vLLM") == (0 if in_place else patches)
         assert caplog.text.count("starting vLLM") == 1
         print(f"{family}: {len(replies)} replies over {patches} patches, none failed")
 
         # After a crash, a fresh vLLM starts from an export that has the sealed digest.
-        server = psutil.Process(served.engine.keeper.process.child.pid)
+        server = psutil.Process(served.engine.supervisor.process.child.pid)
         old = [server, *server.children(recursive=True)]
         next(process for process in old if "EngineCor" in process.name()).kill()
         await until(lambda: not served.engine.ready)

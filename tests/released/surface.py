@@ -94,7 +94,7 @@ def exports():
 
 
 def routes():
-    from pulse_peers.inference import create_app
+    from pulse_peers.inference.app import create_app
 
     paths = create_app(None, None, "model", None).openapi()["paths"]
     return [f"{method.upper()} {path}" for path, methods in paths.items() for method in methods]

@@ -58,13 +58,16 @@ def serve(
     from pulse_swarm.models.driver import avoid_fragmentation
     from pulse_swarm.node import process
     from pulse_swarm.node.flags import parse_bytes
+    from pulse_swarm.node.listening import Listener
 
     if engine != "vllm":  # which manages its own memory
         avoid_fragmentation()
     limit = parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
-    duties = serving.Duties(round, evaluate_every, rollouts)
+    options = serving.ServeOptions(
+        Listener(host, port, "--host or --port"), api_key, round, evaluate_every, rollouts
+    )
     kind = engines.Vllm(vllm_options or [], rollouts) if engine == "vllm" else engines.BuiltIn(device, limit)
-    process.run(serving.serve(config, serving.HttpEndpoint(host, port, api_key), duties, kind))
+    process.run(serving.serve(config, options, kind))
 
 
 @app.command(rich_help_panel=o.TAKE_PART)

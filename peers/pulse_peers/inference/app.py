@@ -3,28 +3,18 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from pulse_peers.http_server import refuse_web_sites
 from pulse_peers.inference.bodies import ChatBody, CompletionBody, json_object, parse
-from pulse_peers.inference.errors import error_response, explain
-from pulse_peers.inference.events import listen
-from pulse_peers.inference.interface import (
-    Piece,
-    Relay,
-    RequestError,
-    Sampling,
-    TextGenerator,
-    UnavailableError,
-)
-from pulse_peers.inference.relaying import relay
-from pulse_peers.inference.replies import STREAM_END, Json, Reply, describe, stream_event, version_headers
+from pulse_peers.inference.interface import Relay, TextGenerator, UnavailableError
+from pulse_peers.inference.replies import Json, describe, explain
+from pulse_peers.inference.responding import relay, respond
 from pulse_swarm.errors import PulseError
 
 MAX_BODY_BYTES = 1 << 20
@@ -35,6 +25,7 @@ def create_app(
     newest_round: Callable[[], int],
     model_name: str,
     api_key: str | None,
+    on_loopback: bool = True,
 ) -> FastAPI:
     """`get_engine` gives None while the model loads. `newest_round` is the round that should be served."""
 
@@ -44,15 +35,18 @@ def create_app(
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
-    async def generate(request: Request, path: str, kind: type[ChatBody | CompletionBody]) -> Response:
+    async def generate(request: Request) -> Response:
+        path = request.scope["path"]
+        kind = ChatBody if path == "/v1/chat/completions" else CompletionBody
         body, engine = await _read_body(request), get_engine()
         if engine is None:
             raise UnavailableError("The model is still loading. Try again shortly.")
         if isinstance(engine, Relay):
             return await relay(request, path, await asyncio.to_thread(json_object, body), engine, model_name)
-        return await _respond(request, await asyncio.to_thread(parse, kind, body), engine, model_name)
+        return await respond(request, await asyncio.to_thread(parse, kind, body), engine, model_name)
 
-    app = FastAPI(title="pulse-swarm", openapi_url=None)
+    guards = [Depends(refuse_web_sites)] if on_loopback and not api_key else []
+    app = FastAPI(title="pulse-swarm", openapi_url=None, dependencies=guards)
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
     card = {"id": model_name, "object": "model", "created": int(time.time()), "owned_by": "pulse-swarm"}
 
@@ -64,14 +58,11 @@ def create_app(
     async def health() -> Response:
         engine, newest = get_engine(), newest_round()
         if engine is None:
-            return JSONResponse(
-                {"status": "loading", "round": None, "digest": None, "newest_round": newest}, 503
-            )
+            loading = {"status": "loading", "round": None, "digest": None, "newest_round": newest}
+            return JSONResponse(loading, 503)
         version = engine.version
-        status = "current" if version.round >= newest else "lagging"
-        return JSONResponse(
-            {"status": status, **describe(version), "newest_round": max(newest, version.round)}
-        )
+        status = {"status": "current" if version.round >= newest else "lagging"}
+        return JSONResponse(status | describe(version) | {"newest_round": max(newest, version.round)})
 
     @v1.get("/models")
     async def models() -> Response:
@@ -83,17 +74,11 @@ def create_app(
             raise HTTPException(404, f"There is no model {name!r} here. This server has {model_name!r}.")
         return JSONResponse(model_card())
 
-    @v1.post("/completions")
-    async def completions(request: Request) -> Response:
-        return await generate(request, "/v1/completions", CompletionBody)
-
-    @v1.post("/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await generate(request, "/v1/chat/completions", ChatBody)
-
+    v1.add_api_route("/completions", generate, methods=["POST"])
+    v1.add_api_route("/chat/completions", generate, methods=["POST"])
     app.include_router(v1)
     for kind in (HTTPException, PulseError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, error_response)
+        app.add_exception_handler(kind, _error_response)
     return app
 
 
@@ -106,61 +91,7 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def _encode(engine: TextGenerator, body: ChatBody | CompletionBody) -> list[list[int]]:
-    if isinstance(body, CompletionBody):
-        return [engine.encode(p, body.add_special_tokens) if isinstance(p, str) else p for p in body.prompt]
-    try:
-        return [engine.encode_chat(body.conversation(), body.continue_final_message, body.template_options())]
-    except RequestError:
-        raise
-    except PulseError as error:
-        raise RequestError(str(error), "messages") from None
-
-
-async def _respond(
-    request: Request, body: ChatBody | CompletionBody, engine: TextGenerator, model: str
-) -> Response:
-    prompts, sampling = await asyncio.to_thread(_encode, engine, body), body.sampling()
-    pieces = (_as_given(piece, body) async for piece in _pieces(request, engine, prompts, sampling))
-    # The first piece settles the version, and until it comes an error can still have its own status.
-    first = await anext(pieces)
-    chat, logprobs = isinstance(body, ChatBody), sampling.logprobs is not None
-    reply = Reply(chat, model, first.version, sum(map(len, prompts)), logprobs)
-    headers = version_headers(first.version)
-    if not body.stream:
-        return JSONResponse(reply.whole([first, *[piece async for piece in pieces]]), headers=headers)
-
-    async def events() -> AsyncIterator[str]:
-        try:
-            yield stream_event(reply.chunk(first))
-            async for piece in pieces:
-                yield stream_event(reply.chunk(piece))
-            if body.stream_options and body.stream_options.include_usage:
-                yield stream_event(reply.usage_chunk())
-        except Exception as error:
-            yield stream_event(explain(error)[1])
-        yield STREAM_END
-
-    headers["Cache-Control"] = "no-cache"
-    return StreamingResponse(events(), media_type="text/event-stream", headers=headers)
-
-
-def _as_given(piece: Piece, body: ChatBody | CompletionBody) -> Piece:
-    """Decoding a prompt's tokens need not give its text back, so an echo takes that from the request."""
-    if piece.echoed is None or not isinstance(body, CompletionBody):
-        return piece
-    prompt = body.prompt[piece.choice // body.n]
-    return replace(piece, text=prompt) if isinstance(prompt, str) else piece
-
-
-def _pieces(
-    request: Request, engine: TextGenerator, prompts: Sequence[Sequence[int]], sampling: Sampling
-) -> AsyncIterator[Piece]:
-    unfinished = len(prompts) * sampling.n
-
-    def is_last(piece: Piece) -> bool:
-        nonlocal unfinished
-        unfinished -= piece.finish_reason is not None
-        return not unfinished
-
-    return listen(request, partial(engine.submit, prompts, sampling), is_last)
+async def _error_response(_: Request, error: Exception) -> Response:
+    status, content = explain(error)
+    headers = {"Retry-After": "1"} if status in (429, 503) else getattr(error, "headers", None)
+    return JSONResponse(content, status, headers)

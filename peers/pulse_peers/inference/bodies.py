@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from pulse_peers.inference.interface import RequestError, Sampling
-from pulse_swarm.tasks.task import Message
+from pulse_peers.inference.interface import RequestError, Sampling, TextGenerator
+from pulse_swarm.errors import PulseError
 
 # Clients and frameworks often send these by default. At these values they ask for nothing.
 _NEUTRAL: dict[str, object] = {
@@ -94,23 +94,13 @@ class Body(_Object):
         limit = next((limit for limit in limits if limit is not None), None)
         if limit == 0 and not echo:
             raise RequestError("max_tokens must be 1 or more, unless echo is true.", "max_tokens")
-        return Sampling(
-            max_tokens=limit,
-            n=self.n,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            seed=self.seed,
-            stop=self.stop,
-            logprobs=logprobs,
-            ignore_eos=self.ignore_eos,
-            top_k=max(0, self.top_k),
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            echo=echo,
-        )
+        settings = self.model_dump(include=set(Sampling.__dataclass_fields__)) | {
+            "max_tokens": limit,
+            "logprobs": logprobs,
+            "top_k": max(0, self.top_k),
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+        }
+        return Sampling(**settings)
 
 
 class CompletionBody(Body):
@@ -125,6 +115,9 @@ class CompletionBody(Body):
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         return prompt if several else [prompt]
 
+    def encode(self, engine: TextGenerator) -> list[list[int]]:
+        return [engine.encode(p, self.add_special_tokens) if isinstance(p, str) else p for p in self.prompt]
+
     def sampling(self) -> Sampling:
         return self._sampling(16, self.logprobs, self.echo)  # OpenAI's default for this endpoint.
 
@@ -136,10 +129,10 @@ class ChatMessage(_Object):
 
     @field_validator("role", mode="before")
     @classmethod
-    def _no_tool(cls, role: Any) -> Any:
+    def _template_role(cls, role: Any) -> Any:
         if role in ("tool", "function"):
             raise ValueError(_USE_VLLM.removesuffix("."))
-        return role
+        return "system" if role == "developer" else role
 
     @field_validator("content", mode="before")
     @classmethod
@@ -178,16 +171,15 @@ class ChatBody(Body):
             raise RequestError(message, "add_generation_prompt")
         return self
 
-    def conversation(self) -> list[Message]:
-        return [
-            {"role": "system" if message.role == "developer" else message.role, "content": message.content}
-            | ({"name": message.name} if message.name else {})
-            for message in self.messages
-        ]
-
-    def template_options(self) -> dict[str, Any]:
+    def encode(self, engine: TextGenerator) -> list[list[int]]:
+        messages = [message.model_dump(exclude_defaults=True) for message in self.messages]
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return effort | self.chat_template_kwargs
+        try:
+            return [
+                engine.encode_chat(messages, self.continue_final_message, effort | self.chat_template_kwargs)
+            ]
+        except PulseError as error:  # the chat template may refuse the messages
+            raise error if isinstance(error, RequestError) else RequestError(str(error), "messages") from None
 
     def sampling(self) -> Sampling:
         return self._sampling(None, self.top_logprobs if self.logprobs else None)

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from pulse_peers.inference.batch import Batch, Job
 from pulse_peers.inference.choice import Choice
-from pulse_peers.inference.evaluation import answer
+from pulse_peers.inference.generation import answer
 from pulse_peers.inference.interface import Listener, RequestError, Sampling
 from pulse_peers.inference.scheduler import Limits, Scheduler
 from pulse_peers.inference.swap import Swap
 from pulse_swarm import sync
+from pulse_swarm.models import adapters
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.loading import check_fit, compute_dtype, load_model
 from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
@@ -49,14 +50,19 @@ class Engine:
         digest: bytes,
         limits: Limits | None = None,
         free_memory: Callable[[], int] | None = None,
+        adapter: Path | None = None,
     ) -> None:
-        """`free_memory` is asked once the model is loaded, and batches are kept to what fits."""
+        """`free_memory` is asked once the model is loaded, and batches are kept to what fits.
+
+        If the run trains the LoRA `adapter`, then `weights` are that adapter's, and the model stays as it is.
+        """
         device = torch.device(device)
         self._limits = limits or (GPU_LIMITS if device.type == "cuda" and free_memory else Limits())
         self._tokenizer = ChatTokenizer(folder)
         model = load_model(folder, device, compute_dtype(device))
         speed_up_decoding(model)
-        self._parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        trained = adapters.attach(model, adapter) if adapter else dict(model.named_parameters())
+        self._parameters = {name: parameter.detach() for name, parameter in trained.items()}
         check_fit(self._parameters, weights)
         # Decoding and hashing run on the host. With a copy there, only changed entries go to a GPU.
         self._mirror: dict[str, Tensor] | None = None

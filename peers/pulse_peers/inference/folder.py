@@ -23,6 +23,7 @@ from pulse_peers.inference.folder_form import FolderForm
 from pulse_swarm import sync
 from pulse_swarm.disk import TEMPORARY_SUFFIX, atomic_path, write_atomically
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models import adapters
 from pulse_swarm.models.files import CONFIG, read_json
 from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
 from pulse_swarm.sync.checkpoint import read_checkpoint
@@ -34,6 +35,7 @@ _MARKER_VERSION = 1
 _LOCK = ".pulse-follow.lock"
 _RUN_WEIGHTS = ".pulse-follow.weights"  # servers load every file that ends in .safetensors
 _COMMAND_SECONDS = 600
+_ID_DIGITS = 12  # folders get published, and the whole run id admits its reader to an open run
 
 
 class FollowedFolder:
@@ -48,7 +50,7 @@ class FollowedFolder:
         model_name: str,
         on_update: str | None,
     ) -> None:
-        self._out, self._run_id, self._model_name = out.absolute(), run_id, model_name
+        self._out, self._run_id, self._model_name = out.absolute(), run_id[:_ID_DIGITS], model_name
         self._on_update = on_update
         self._form = FolderForm(model_folder, base)
         self._shown = self._out / self._form.weights_name
@@ -65,7 +67,7 @@ class FollowedFolder:
                 if held is not None:
                     self._show(self._weights, held)
                 elif self._weights != self._shown and (held := weights_file.verified_version(self._shown)):
-                    self._write(read_checkpoint(self._shown), held)  # the first release wrote the run's names
+                    self._write(read_checkpoint(self._shown), held)  # a folder that has the run's own names
                 self._version = held or HeldVersion(0, sync.digest(base))
                 if held is None:
                     self._write(base, self._version)
@@ -119,7 +121,7 @@ class FollowedFolder:
                 raise PulseError(
                     f"{out} was written by a newer pulse-swarm. Upgrade, or choose another folder."
                 )
-            if marker.get("run") != self._run_id:
+            if str(marker.get("run"))[:_ID_DIGITS] != self._run_id:
                 raise PulseError(f"{out} follows another run. Choose an empty folder.")
         elif any(not path.name.lstrip(".").startswith("pulse-follow.") for path in out.iterdir()):
             raise PulseError(f"{out} holds files that `follow` did not write. Choose an empty folder.")
@@ -200,13 +202,11 @@ def write_export(
 
 
 def _write_card(folder: Path, run_id: str, model_name: str, version: HeldVersion, about: str = "") -> None:
-    if (folder / CONFIG).exists():  # bare weights are no transformers model
-        write_atomically(folder / "README.md", _model_card(run_id, model_name, version) + about.encode())
-
-
-def _model_card(run_id: str, model_name: str, version: HeldVersion) -> bytes:
-    return f"""---
-library_name: transformers
+    is_adapter = adapters.is_adapter(folder)
+    if not is_adapter and not (folder / CONFIG).exists():  # bare weights are no model that a card describes
+        return
+    card = f"""---
+library_name: {"peft" if is_adapter else "transformers"}
 pipeline_tag: text-generation
 tags: [pulse-swarm, grpo]
 ---
@@ -215,10 +215,11 @@ tags: [pulse-swarm, grpo]
 
 Post-trained from {model_name} by a pulse-swarm run. The base model's licence applies.
 
-- Run: `{run_id}`
+- Run: `{run_id[:_ID_DIGITS]}`
 - Round: {version.round}
 - Digest of the BF16 weights: `{version.digest.hex()}`
-""".encode()
+"""
+    write_atomically(folder / "README.md", (card + about).encode())
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class FolderForm:
             self._map = hub.checkpoint_map(model_folder, base)
             self.is_run_form = self._map.is_identity(stored)
         except UnmappableError:
-            # `init` refuses such a model, but the first release's did not.
+            # `init` refuses such a model, but a stored run may have one.
             _require_no_buffers(stored, base)
             log.warning("warning: this model's folder gets transformers' own names, which only it may load")
 
@@ -41,6 +41,7 @@ class FolderForm:
         if self._is_adapter:
             settings = adapters.read_settings(self._folder)
             write_atomically(out / adapters.ADAPTER_CONFIG, adapters.config_file(settings))
+            adapters.copy_companion_files(self._folder, out)
             return
         write_export_files(self._folder, out)
         config = read_json(out / CONFIG) if (out / CONFIG).is_file() else {}

@@ -1,4 +1,4 @@
-"""All that the swarm and the HTTP API know of an engine. Another engine implements `Generator` and `Holder`."""
+"""What the HTTP API and the swarm know of an inference engine: its requests, its output and its errors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -59,7 +59,7 @@ class Piece:
     """If given, this piece is no generated token but the prompt, and these are its tokens."""
 
 
-Listener = Callable[[Piece | Exception], None]
+Listener = Callable[[Piece | Exception], object]
 """Called from the engine's thread, and must not block. An exception ends the whole request."""
 
 
@@ -72,7 +72,7 @@ class RequestError(PulseError):
 
 
 class QueueFullError(PulseError):
-    pass
+    """Too many requests are waiting. The same one may succeed later."""
 
 
 class UnavailableError(PulseError):
@@ -88,7 +88,7 @@ class Generator(Protocol):
 
     def submit(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, listener: Listener
-    ) -> Callable[[], None]:
+    ) -> Callable[[], object]:
         """Queue a request, all of which one version will answer. Returns a function that cancels it."""
 
 
@@ -107,8 +107,8 @@ class ReplyStart(NamedTuple):
     streaming: bool
 
 
-Relayed = ReplyStart | bytes | None
-"""A reply's head, then its body in chunks, then None."""
+Relayed = ReplyStart | bytes
+"""A reply's start, and then the lines of its body. None ends it."""
 
 
 @runtime_checkable
@@ -119,6 +119,6 @@ class Relay(Protocol):
     def version(self) -> HeldVersion: ...
 
     def relay(
-        self, path: str, body: dict[str, Any], listener: Callable[[Relayed | Exception], None]
-    ) -> Callable[[], None]:
+        self, path: str, body: dict[str, Any], listener: Callable[[Relayed | Exception | None], object]
+    ) -> Callable[[], object]:
         """Pass a request on, all of which one version will answer. Returns a function that cancels it."""

@@ -1,18 +1,18 @@
-"""An engine's pieces in the shapes of OpenAI's responses, whole or streamed."""
+"""The shapes of OpenAI's responses: whole, streamed, and errors."""
 
-import json
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from pulse_peers.inference.interface import Logprob, Piece
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from pulse_peers.inference.interface import Logprob, Piece, QueueFullError, RequestError, UnavailableError
 from pulse_swarm.node.held_weights import HeldVersion
 
 Json = dict[str, Any]
-
-STREAM_END = "data: [DONE]\n\n"
 
 
 def describe(version: HeldVersion) -> Json:
@@ -27,8 +27,25 @@ def version_headers(version: HeldVersion) -> dict[str, str]:
     return {"X-Pulse-Round": str(version.round), "X-Pulse-Digest": version.digest.hex()}
 
 
-def stream_event(content: Json) -> str:
-    return f"data: {json.dumps(content)}\n\n"
+def explain(error: Exception) -> tuple[int, Json]:
+    """The HTTP status and the body that report an error."""
+    message, kind, param, code = str(error), "invalid_request_error", None, None
+    match error:
+        case RequestError():
+            status, param, code = 400, error.param, error.code
+        case HTTPException():
+            status, message = error.status_code, error.detail
+            code = {401: "invalid_api_key", 413: "request_too_large"}.get(status)
+        case QueueFullError():
+            status, kind, code = 429, "rate_limit_error", "rate_limit_exceeded"
+        case UnavailableError():
+            status, kind = 503, "server_error"
+        case ClientDisconnect():
+            status, message = 499, "The client closed the connection."
+        case _:
+            status, kind = 500, "server_error"
+            message = "The server failed on this request. Its log has the cause."
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class Reply:

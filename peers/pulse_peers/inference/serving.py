@@ -2,22 +2,17 @@
 
 import asyncio
 import logging
-import socket
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import uvicorn
-
-from pulse_peers.http_server import HttpServer
+from pulse_peers.http_server import serve_http
 from pulse_peers.inference.engines import BuiltIn, Vllm
 from pulse_peers.inference.supplying import Supplier, require_trainer_invite
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.follower import Follower
-from pulse_swarm.node.held_weights import Holder
 from pulse_swarm.node.listening import Listener, is_loopback, url_of
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.run_task import RunTask, refuse_external
@@ -28,32 +23,20 @@ from pulse_swarm.tasks.task import load_task
 from pulse_swarm.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
-    from pulse_peers.inference import Engine
+    from pulse_peers.inference.engine import Engine
     from pulse_peers.inference.vllm.engine import VllmEngine
 
 log = logging.getLogger(__name__)
 
 SYNC_SECONDS = 5.0
-GRACE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class HttpEndpoint:
-    host: str
-    port: int
+class ServeOptions:
+    listener: Listener
     api_key: str | None
-
-    def bind(self) -> socket.socket:
-        listener = Listener(self.host, self.port, "--host or --port").bind()
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio skips it on such a socket
-        if not is_loopback(listener.getsockname()[0]) and not self.api_key:
-            log.warning("warning: anyone who can reach %s may use this endpoint; set --api-key", self.host)
-        return listener
-
-
-@dataclass(frozen=True)
-class Duties:
     pinned: int | None
+    """A round to stay at, in place of the newest."""
     evaluate_every: int | None
     rollouts: bool
 
@@ -77,48 +60,41 @@ class Duties:
         return await RunTask.fetch(swarm)
 
 
-async def serve(config: PeerConfig, endpoint: HttpEndpoint, duties: Duties, kind: BuiltIn | Vllm) -> None:
-    from pulse_peers.inference import create_app
-    from pulse_peers.inference.merged_adapter import MergedAdapter
+async def serve(config: PeerConfig, options: ServeOptions, kind: BuiltIn | Vllm) -> None:
+    from pulse_peers.inference.app import create_app
 
-    pinned = duties.pinned
-    with endpoint.bind() as listener:
+    engine: Engine | VllmEngine | None = None
+    pinned, started = options.pinned, False
+    with options.listener.bind() as listening:
+        on_loopback, url = is_loopback(listening.getsockname()[0]), f"{url_of(listening)}/v1"
+        if not on_loopback and not options.api_key:
+            log.warning("warning: anyone who can reach %s may use it; set PULSE_SWARM_API_KEY", url)
         async with config.join("inference") as swarm:
-            serving: Engine | VllmEngine | None = None
-            task = await duties.check(swarm)
+            task, spec = await options.check(swarm), swarm.run.spec
 
             def wanted() -> int:
                 return swarm.chain.sealed_round if pinned is None else pinned
 
-            name = swarm.run.spec.model.name
-            app = create_app(
-                lambda: serving if serving and serving.ready else None, wanted, name, endpoint.api_key
-            )
-            server = HttpServer(uvicorn.Config(app, log_level="warning"))
-            http = asyncio.create_task(server.serve([listener]))
-            url = f"{url_of(listener)}/v1"
-            config.metrics.write("listening", url=url)
-            engine: Engine | VllmEngine | None = None
-            try:
+            def ready_engine() -> "Engine | VllmEngine | None":
+                return engine if started and engine and engine.ready else None
+
+            app = create_app(ready_engine, wanted, spec.model.name, options.api_key, on_loopback)
+            async with serve_http(app, listening, lambda: engine.close() if engine else None):
+                config.metrics.write("listening", url=url)
                 await swarm.sync(SYNC_SECONDS)
                 if pinned is not None:
                     await learn_kept(swarm)
                     require_plans(swarm.history, swarm.store, pinned)
                 base, engine = await kind.open(swarm)
-                holder: Holder = engine
-                if swarm.run.spec.adapts:
-                    adapted, base = base, await fetch_base_model(swarm)
-                    holder = await compute(MergedAdapter, base, adapted, engine)
-                follower = Follower(swarm, base, holder, config.metrics)
+                follower = Follower(swarm, base, engine, config.metrics)
                 if not await follower.reach(wanted()) and pinned is not None:
                     raise PulseError(f"round {pinned} cannot be had now; try again when a voter is up")
                 await engine.start()
-                serving = engine
+                started = True
                 log.info("serving round %d at %s", engine.round, url)
-                if task and duties.evaluate_every:
-                    swarm.spawn(_evaluate(swarm, task, engine, duties.evaluate_every, config.metrics))
-                if duties.rollouts:
-                    spec = swarm.run.spec
+                if task and options.evaluate_every:
+                    swarm.spawn(_evaluate(swarm, task, engine, options.evaluate_every, config.metrics))
+                if options.rollouts:
                     Supplier(swarm, engine, (spec.task or load_task(spec.settings.task)).max_new_tokens)
                 if pinned is None:
                     # In a task, since it may be waiting on the engine, which then has to close first.
@@ -126,27 +102,12 @@ async def serve(config: PeerConfig, endpoint: HttpEndpoint, duties: Duties, kind
                 while not engine.failure:
                     await asyncio.sleep(0.5)
                 raise PulseError(f"the engine has stopped ({engine.failure!r:.200}); start `serve` again")
-            finally:
-                await shut_down(server, http, engine.close if engine else None)
-
-
-async def shut_down(server: HttpServer, http: asyncio.Task[None], close: Callable[[], None] | None) -> None:
-    """Replies get a moment to finish, and then an error. uvicorn's own time limit ends them with tracebacks."""
-    server.should_exit = True
-    await asyncio.wait([http], timeout=GRACE_SECONDS)
-    if close:
-        await asyncio.to_thread(close)
-    await asyncio.wait([http], timeout=1)
-    for connection in list(server.server_state.connections):  # of clients that neither read nor leave
-        connection.transport.abort()
-    await http
 
 
 async def _evaluate(
     swarm: Swarm, tasks: RunTask, engine: "Engine | VllmEngine", every: int, metrics: Metrics
 ) -> None:
-    """Score the first version served in each stretch of `every` rounds, and the last of the run, each on its
-    round's task. The presence signs the result."""
+    """Measure the held-out accuracy once in every `every` rounds, and at the run's last, on that round's task."""
     chain = swarm.chain
 
     def is_due(scored: int) -> bool:

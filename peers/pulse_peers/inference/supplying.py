@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+from pulse_peers.inference.generation import generate
 from pulse_peers.inference.interface import Generator, Piece, QueueFullError, Sampling
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import MAX_GROUPS, MAX_GROUPS_PER_TRAINER
@@ -39,7 +40,7 @@ class Supplier:
         self._under_way[peer] += 1
         try:
             rows = await self._generate(request)
-        except PulseError as error:
+        except Exception as error:  # the engine has logged any that is unexpected
             return Refusal(
                 code="busy" if isinstance(error, QueueFullError) else "missing", text=str(error)[:400]
             )
@@ -62,24 +63,6 @@ class Supplier:
         settings, limit = self._swarm.run.spec.settings, request.tokens or self._max_new_tokens
         at_once, rows = self._engine.batch_size(len(request.prompt) + limit), list[list[Piece]]()
         while count := min(at_once, (request.size or settings.group_size) - len(rows)):
-            rows += await self._part(request, Sampling(limit, count, settings.temperature))
-        return rows
-
-    async def _part(self, request: GetRollouts, sampling: Sampling) -> list[list[Piece]]:
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Piece | Exception]()
-        rows: list[list[Piece]] = [[] for _ in range(sampling.n)]
-
-        def listen(event: Piece | Exception) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
-
-        cancel, unfinished = self._engine.submit([request.prompt], sampling, listen), sampling.n
-        try:
-            while unfinished:
-                event = await events.get()
-                if isinstance(event, Exception):
-                    raise PulseError(str(event))
-                rows[event.choice].append(event)
-                unfinished -= event.finish_reason is not None
-        finally:
-            cancel()
+            sampling = Sampling(limit, count, settings.temperature)
+            rows += await asyncio.wrap_future(generate(self._engine.submit, [request.prompt], sampling))
         return rows

@@ -1,4 +1,4 @@
-"""vLLM as a `Holder`, a `Generator` and a `Relay`."""
+"""vLLM behind the same interface as the built-in engine. Requests from any thread run on the event loop."""
 
 import asyncio
 import concurrent.futures
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pulse_peers.inference.evaluation import answer
+from pulse_peers.inference.generation import answer
 from pulse_peers.inference.interface import (
     CLOSED,
     OUTLIVED,
@@ -35,8 +35,10 @@ _BATCH = 256  # vLLM queues what it has no room for
 class VllmEngine:
     """Make it, start it and relay on the event loop. Its blocking methods are for other threads."""
 
-    def __init__(self, copy: HostCopy, tokenizer: ChatTokenizer, options: Sequence[str]) -> None:
-        self.keeper = Supervisor(copy, options)
+    def __init__(
+        self, copy: HostCopy, tokenizer: ChatTokenizer, options: Sequence[str], frozen: Path | None = None
+    ) -> None:
+        self.supervisor = Supervisor(copy, options, frozen)
         self.failure: BaseException | None = None
         self._copy, self._tokenizer = copy, tokenizer
         self._loop, self._tasks = asyncio.get_running_loop(), set[asyncio.Task[Any]]()
@@ -45,11 +47,11 @@ class VllmEngine:
 
     @property
     def ready(self) -> bool:
-        return self.keeper.version is not None
+        return self.supervisor.version is not None
 
     @property
     def version(self) -> HeldVersion:
-        return self.keeper.version or self._copy.version
+        return self.supervisor.version or self._copy.version
 
     @property
     def round(self) -> int:
@@ -61,21 +63,15 @@ class VllmEngine:
 
     async def start(self) -> None:
         """Until this is called, updates move the host's copy alone."""
-
-        def failed(error: Exception) -> None:
-            self.failure = error
-
-        await self.keeper.start()
-        self._spawn(self.keeper.supervise, failed)
+        await self.supervisor.start()
+        self._spawn(self.supervisor.supervise, partial(setattr, self, "failure"))
 
     def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
         version = HeldVersion(round, digest)
         with self._one_version:
-            prepared = sync.prepare(
-                self._copy.weights, list(map(map_patch, patches)), base_digest=self.digest
-            )
+            prepared = sync.prepare(self._copy.weights, [*map(map_patch, patches)], base_digest=self.digest)
             require_digest(prepared.result, version, "the patched weights")
-            self._wait(partial(self.keeper.update, version, prepared.apply, prepared))
+            self._wait(partial(self.supervisor.update, version, prepared.apply, prepared))
 
     def replace(self, anchor: Path, round: int, digest: bytes) -> None:
         def write() -> None:
@@ -86,7 +82,7 @@ class VllmEngine:
         with self._one_version:
             weights = read_anchor(anchor, self._copy.weights)
             require_digest(sync.digest(weights), version, f"the weights in {anchor}")
-            self._wait(partial(self.keeper.update, version, write, None))
+            self._wait(partial(self.supervisor.update, version, write, None))
 
     def evaluate(self, task: Task) -> tuple[int, bytes, float]:
         """The accuracy of greedy answers on the held-out set. Requests go on meanwhile; updates wait."""
@@ -101,21 +97,25 @@ class VllmEngine:
 
     def submit(
         self, prompts: Sequence[Sequence[int]], sampling: Sampling, listener: Listener
-    ) -> Callable[[], None]:
+    ) -> Callable[[], object]:
         """For rollouts and evaluation: only the limit, `n` and the temperature count, and pieces have no text."""
         return self._spawn(partial(self._generate, prompts, sampling, listener), listener)
 
     def relay(
-        self, path: str, body: dict[str, Any], listener: Callable[[Relayed | Exception], None]
-    ) -> Callable[[], None]:
+        self, path: str, body: dict[str, Any], listener: Callable[[Relayed | Exception | None], object]
+    ) -> Callable[[], object]:
         async def work() -> None:
             # The reply is read as it comes, so a client that reads slowly holds no update back.
-            async with self.keeper.request() as (client, version):
+            async with self.supervisor.request() as (client, version):
                 async with client.stream("POST", path, json=body | {"model": MODEL}) as response:
                     streaming = response.headers.get("content-type", "").startswith("text/event-stream")
                     listener(ReplyStart(version, response.status_code, streaming))
-                    async for chunk in response.aiter_bytes():
-                        listener(chunk)
+                    rest = b""
+                    async for chunk in response.aiter_bytes():  # httpx's own lines also end at U+2028
+                        *lines, rest = (rest + chunk).split(b"\n")
+                        for line in lines:
+                            listener(line)
+                    listener(rest)
                 listener(None)
 
         return self._spawn(work, listener)
@@ -128,7 +128,7 @@ class VllmEngine:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.keeper.stop()
+        await self.supervisor.stop()
         self._copy.remove()
 
     async def _generate(
@@ -147,7 +147,7 @@ class VllmEngine:
             **{"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1},
             **{"presence_penalty": 0, "frequency_penalty": 0},
         }
-        async with self.keeper.request() as (client, version):
+        async with self.supervisor.request() as (client, version):
             response = await client.post("/v1/completions", json=body)
         if not response.is_success:
             raise RequestError(f"vLLM answered with {response.status_code}: {response.text[:300]}")
@@ -160,8 +160,8 @@ class VllmEngine:
                 listener(Piece(version, choice["index"], "", None, reason, token, logprob))
 
     def _spawn(
-        self, work: Callable[[], Coroutine[Any, Any, None]], on_error: Callable[[Exception], None]
-    ) -> Callable[[], None]:
+        self, work: Callable[[], Coroutine[Any, Any, None]], on_error: Callable[[Exception], object]
+    ) -> Callable[[], object]:
         """Run `work` on the loop, from any thread. Returns a function that cancels it."""
 
         async def run() -> None:
@@ -179,12 +179,7 @@ class VllmEngine:
             finally:
                 self._tasks.remove(task)
 
-        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
-
-        def cancel() -> None:
-            future.cancel()
-
-        return cancel
+        return asyncio.run_coroutine_threadsafe(run(), self._loop).cancel
 
     def _wait(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         done = concurrent.futures.Future[None]()

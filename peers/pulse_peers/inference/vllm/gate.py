@@ -1,4 +1,7 @@
-"""Keeps requests and updates apart. vLLM's own pause either refuses requests or lets a reply span two versions."""
+"""Keeps requests and updates of the weights apart, so that one version writes each reply.
+
+vLLM's own pause can't do that alone: it either refuses new requests or lets a reply span two versions.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ import httpx
 
 from pulse_swarm.errors import PulseError
 
-MODEL = "pulse"
-_CALL_SECONDS, _CACHE_SECONDS, _STOP_SECONDS = 1800, 30, 10
+MODEL = "pulse"  # what requests ask for: the whole model, or the adapter
+_CALL_SECONDS, _STOP_SECONDS = 1800, 10
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM can be given
 # A request that leaves them out gets the same sampling settings as from the built-in engine.
 _DEFAULTS = ("--generation-config=vllm", "--disable-uvicorn-access-log")
 # These would open another way in, or load other weights than the run's.
@@ -44,9 +45,18 @@ def check(options: Sequence[str]) -> None:
         raise PulseError("--engine vllm needs vLLM in this environment; run `pip install vllm`")
 
 
+def lora_options(shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """For an adapter with these tensors. Unless its layers are named, vLLM skips lm_head and any it can't adapt."""
+    rank = max(shape[0] for name, shape in shapes.items() if ".lora_A." in name)
+    limit = next((limit for limit in _LORA_RANKS if limit >= rank), rank)
+    layers = sorted({name.split(".")[-3] for name in shapes})
+    return ["--enable-lora", "--lora-target-modules", *layers, f"--max-lora-rank={limit}"]
+
+
 class VllmProcess:
-    def __init__(self, folder: Path, options: Sequence[str]) -> None:
-        self._folder, self._options = folder, options
+    def __init__(self, folder: Path, options: Sequence[str], frozen: Path | None) -> None:
+        """`folder` holds the run's weights. If those are a LoRA adapter, `frozen` holds the model that it adapts."""
+        self._folder, self._options, self._frozen = folder, options, frozen
         # Only this user can enter it, and its path is short enough for a socket.
         self._private = tempfile.TemporaryDirectory(prefix="pulse-vllm-")
         self._socket = f"{self._private.name}/api"
@@ -60,9 +70,11 @@ class VllmProcess:
         """Returns once vLLM answers."""
         loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
         forced = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_SERVER_DEV_MODE": "1"}
+        forced["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        model, name = (self._frozen, "frozen") if self._frozen else (self._folder, MODEL)
         self.child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", f"{__package__}.launch", "serve", self._folder),
-            *(*_DEFAULTS, *self._options, "--uds", self._socket, "--served-model-name", MODEL),
+            *(sys.executable, "-P", "-m", f"{__package__}.launch", "serve", model),
+            *(*_DEFAULTS, *self._options, "--uds", self._socket, "--served-model-name", name),
             *("--worker-extension-cls", f"{__package__}.worker.PulseWorker"),
             stdin=asyncio.subprocess.PIPE,
             env=loopback | {k: v for k, v in os.environ.items() if k != "VLLM_API_KEY"} | forced,
@@ -71,7 +83,7 @@ class VllmProcess:
         while self.child.returncode is None:
             with suppress(httpx.HTTPError):
                 if (await self.client.get("/health", timeout=5)).is_success:
-                    return
+                    return await self.reload() if self._frozen else None
             await asyncio.sleep(0.2)
         raise VllmError(
             f"vLLM exited with status {self.child.returncode} as it started; its log above says why"
@@ -93,23 +105,35 @@ class VllmProcess:
         await self.client.aclose()
         self._private.cleanup()
 
-    async def post(self, path: str, body: object = None) -> Any:
+    async def post(self, path: str, body: object = None) -> httpx.Response:
         try:
             response = await self.client.post(path, json=body, timeout=_CALL_SECONDS)
         except httpx.HTTPError as error:
             raise VllmError(f"vLLM does not answer ({error!r:.100})") from None
         if not response.is_success:
             raise VllmError(f"vLLM answered {path} with {response.status_code}: {response.text[:300]}")
-        return response.json()
+        return response
 
     async def call(self, method: str, *arguments: str) -> Any:
         """Run a method on every worker, and return the first one's result."""
-        return (await self.post("/collective_rpc", {"method": method, "args": arguments}))["results"][0]
+        return (await self.post("/collective_rpc", {"method": method, "args": arguments})).json()["results"][
+            0
+        ]
 
-    async def clear_caches(self) -> None:
-        # It refuses while it still runs a request, as it may for a moment after the client has left.
-        for _ in range(100 * _CACHE_SECONDS):
-            if (await self.post("/reset_prefix_cache?reset_external=true"))["success"]:
-                return
-            await asyncio.sleep(0.01)
-        raise VllmError("vLLM would not clear its prefix cache")
+    async def reload(self) -> None:
+        """Read the run's weights from their folder again."""
+        if self._frozen:
+            adapter = {"lora_name": MODEL, "lora_path": str(self._folder), "load_inplace": True}
+            await self.post("/v1/load_lora_adapter", adapter)
+        else:
+            await self.call("reload_weights")
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """For changing the weights: vLLM ends any request whose client has left, and empties its caches.
+
+        Only then may a reload borrow the KV cache's memory, without which a full GPU refuses it.
+        """
+        await self.post("/pause?mode=abort")
+        yield
+        await self.post("/resume")

@@ -1,4 +1,4 @@
-"""Keeps a vLLM server running, at the version of the host's copy. All of it runs on the event loop."""
+"""Keeps a vLLM server running with the same weights as our copy in host memory. It runs on the event loop."""
 
 import asyncio
 import json
@@ -6,12 +6,13 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import httpx
 
 from pulse_peers.inference.interface import UnavailableError
 from pulse_peers.inference.vllm.gate import Gate
-from pulse_peers.inference.vllm.process import VllmError, VllmProcess
+from pulse_peers.inference.vllm.process import VllmError, VllmProcess, lora_options
 from pulse_peers.inference.vllm.weights import HostCopy
 from pulse_peers.inference.vllm.worker import hash_parts
 from pulse_swarm.errors import PulseError
@@ -22,22 +23,24 @@ log = logging.getLogger(__name__)
 
 RESTARTING = "vLLM has stopped, and is being started again. Try again shortly."
 RETRY_SECONDS = (0, 5, 30)
-# A proof reads every weight, so after one that took a second the next is due ten seconds later.
-REST_PER_PROOF = 10
+# Checking vLLM's weights reads them all, so after a check that took a second the next is due ten seconds later.
+REST_PER_CHECK = 10
 
 
 class Supervisor:
-    def __init__(self, copy: HostCopy, options: Sequence[str]) -> None:
+    def __init__(self, copy: HostCopy, options: Sequence[str], frozen: Path | None = None) -> None:
+        """If the weights are a LoRA adapter, `frozen` is the folder of the model that it adapts."""
         self.version: HeldVersion | None = None
         """What vLLM holds, or None while it must not be asked."""
         self.in_place = False
         self.last_pause = 0.0
         """Seconds from the end of the last request before an update until requests could start again."""
         self.process: VllmProcess | None = None
-        self._copy, self._options = copy, options
+        self._copy, self._shapes = copy, {name: tensor.shape for name, tensor in copy.weights.items()}
+        self._options, self._frozen = [*lora_options(self._shapes), *options] if frozen else options, frozen
         self._gate, self._changing = Gate(), asyncio.Lock()
-        self._trusted = True  # no proof has failed
-        self._next_proof = 0.0
+        self._trusted = True  # no check has failed
+        self._next_check = 0.0
 
     @asynccontextmanager
     async def request(self) -> AsyncIterator[tuple[httpx.AsyncClient, HeldVersion]]:
@@ -55,12 +58,11 @@ class Supervisor:
             await asyncio.to_thread(self._copy.remove)  # the disk may have room for only one
             await asyncio.to_thread(self._copy.write_folder)
             log.info("starting vLLM at round %d", self._copy.version.round)
-            self.process = VllmProcess(self._copy.folder, self._options)
+            self.process = VllmProcess(self._copy.folder, self._options, self._frozen)
             await self.process.start()
-            obstacle = await self._examine(self.process)
-            log.info(
-                "vLLM will %s", f"reload at each update: {obstacle}" if obstacle else "be patched in place"
-            )
+            reason = await self._reason_to_reload(self.process)
+            self.in_place = not reason
+            log.info("vLLM will %s", f"reload at each update: {reason}" if reason else "be patched in place")
             self.version = self._copy.version
 
     async def supervise(self) -> None:
@@ -100,14 +102,14 @@ class Supervisor:
                 log.warning("vLLM could not be brought to round %d: %s", version.round, error)
                 await self.stop()
 
-    async def prove(self, process: VllmProcess) -> bool:
+    async def verify(self, process: VllmProcess) -> bool:
         """Whether vLLM computes with the bits of the host's copy, which has the sealed digest."""
         started = time.monotonic()
         for parts in self._copy.parts():
             ours = await asyncio.to_thread(hash_parts, self._copy.weights, parts)
             if await process.call("pulse_hash", json.dumps(parts)) != {"hash": ours}:
                 return False
-        self._next_proof = time.monotonic() + REST_PER_PROOF * (time.monotonic() - started)
+        self._next_check = time.monotonic() + REST_PER_CHECK * (time.monotonic() - started)
         log.info("vLLM holds the sealed bits of round %d", self._copy.version.round)
         return True
 
@@ -121,27 +123,25 @@ class Supervisor:
         async with self._gate.update():
             started = time.perf_counter()
             try:
-                if self.in_place:
-                    await process.call("pulse_write", str(copy.changes))
-                else:
-                    await process.call("reload_weights")
-                await process.clear_caches()
+                async with process.paused():
+                    await (
+                        process.call("pulse_write", str(copy.changes)) if self.in_place else process.reload()
+                    )
             except BaseException:
                 self.version = None  # before the gate opens on half a version
                 raise
             self.version = self.version and copy.version  # unless it has crashed meanwhile
             self.last_pause = time.perf_counter() - started
-        if self.in_place and time.monotonic() >= self._next_proof and not await self.prove(process):
+        if self.in_place and time.monotonic() >= self._next_check and not await self.verify(process):
             self._trusted = False
             raise VllmError("its weights are not the sealed ones")
 
-    async def _examine(self, process: VllmProcess) -> str | None:
-        """Settle whether patches go in place. Returns the reason if they don't."""
-        shapes = {name: tensor.shape for name, tensor in self._copy.weights.items()}
-        obstacle: str | None = (await process.call("pulse_locate", json.dumps(shapes))).get("obstacle")
-        if not obstacle and not self._trusted:
-            obstacle = "a patch has gone wrong"
-        if not obstacle and not await self.prove(process):
-            obstacle = "it changes the weights as it loads them"
-        self.in_place = not obstacle
-        return obstacle
+    async def _reason_to_reload(self, process: VllmProcess) -> str | None:
+        """None if patches can be written straight into vLLM's tensors."""
+        if self._frozen:
+            return "it packs a LoRA adapter in its own way"
+        if not self._trusted:
+            return "a patch has gone wrong"
+        if obstacle := (await process.call("pulse_locate", json.dumps(self._shapes))).get("obstacle"):
+            return str(obstacle)
+        return None if await self.verify(process) else "it changes the weights as it loads them"

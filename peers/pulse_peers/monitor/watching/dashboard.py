@@ -1,16 +1,15 @@
-"""`dashboard`: one page that needs nothing from elsewhere, and the account of the run that it polls."""
+"""`dashboard`: a web page that loads nothing from elsewhere, and the status.json that it polls."""
 
 import asyncio
 import json
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
-import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Response
 
-from pulse_peers.http_server import HttpServer
+from pulse_peers.http_server import refuse_web_sites, serve_http
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.listening import is_loopback
@@ -29,34 +28,23 @@ _HEADERS = {
 }
 
 
-def create_app(current: Callable[[], "Status | None"], local: bool) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def create_app(current: Callable[[], "Status | None"], on_loopback: bool) -> FastAPI:
+    app = FastAPI(openapi_url=None, dependencies=[Depends(refuse_web_sites)] if on_loopback else [])
     page = {
         file.name: (file.read_bytes(), kind)
         for file in files(__package__).joinpath("page").iterdir()
         if (kind := _TYPES.get(file.name.rpartition(".")[2]))
     }
 
-    @app.middleware("http")
-    async def guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
-        # Otherwise any web site could read the run, by pointing a name of its own at 127.0.0.1.
-        if local and not is_loopback(request.url.hostname):
-            return Response(
-                "this dashboard answers to localhost only; see --host\n", 403, _HEADERS, "text/plain"
-            )
-        response = await answer(request)
-        response.headers.update(_HEADERS)
-        return response
-
     @app.get("/status.json")
     async def status() -> Response:
         known = current()
-        return Response(json.dumps(known), 200 if known else 503, media_type="application/json")
+        return Response(json.dumps(known), 200 if known else 503, _HEADERS, "application/json")
 
     @app.get("/{name:path}")
     async def file(name: str) -> Response:
         data, kind = page.get(name or "index.html", (b"", None))
-        return Response(data, 200 if kind else 404, media_type=kind)
+        return Response(data, 200 if kind else 404, _HEADERS, kind)
 
     return app
 
@@ -66,7 +54,7 @@ async def serve_dashboard(
 ) -> None:
     """Runs until it is cancelled. The page is up at once, and says so while the run is being reached.
 
-    Until then it shows what `home`, a hub's folder, remembers.
+    Until then it shows what is stored in `home`, the folder of a voter or bootstrap.
     """
     status: Status | None = None
 
@@ -74,15 +62,9 @@ async def serve_dashboard(
         nonlocal status
         status = update
 
-    app = create_app(lambda: status, is_loopback(listening.getsockname()[0]))
-    server = HttpServer(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=2))
-    http = asyncio.create_task(server.serve([listening]))
-    try:
+    async with serve_http(create_app(lambda: status, is_loopback(listening.getsockname()[0])), listening):
         with (trackers or Trackers()).opened(config.code.run, "run", whole=True) as track:
             await _follow(config, home, track, show)
-    finally:
-        server.should_exit = True
-        await http
 
 
 async def _follow(
