@@ -1,13 +1,21 @@
 """Which of a module's parameters is which of a run's tensors."""
 
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.integrations import lora, shards
 from pulse_swarm.models.adapters import PREFIX, merged
+from pulse_swarm.node.base_model import BaseModel, fetch_whole_model
+from pulse_swarm.node.process import compute
+from pulse_swarm.sync import digest
+
+if TYPE_CHECKING:
+    from pulse_swarm.node.swarm import Swarm
 
 # What DistributedDataParallel, torch.compile and activation checkpointing put into names.
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
@@ -47,12 +55,55 @@ def bind(module: nn.Module, run: Mapping[str, Tensor], merging: bool = False) ->
     adapters = {p for adapter in lora.adapters_of(module, names) for p in (adapter.down, adapter.up)}
     if adapters and not merging:
         raise PulseError(
-            "this is a PEFT model, and the run trains the whole model; found one on the adapter's folder"
+            "this is a PEFT model, and the run trains the whole model; found one on the adapter's folder, "
+            "since merging an adapter into BF16 weights rounds its small changes away"
         )
     for name, parameter in module.named_parameters():
         if parameter.requires_grad and parameter not in names and parameter not in adapters:
             raise PulseError(f"the run has no tensor for the parameter {name!r}; freeze it, or {remedy}")
     return bound
+
+
+async def require_runs_adapter(module: nn.Module, swarm: "Swarm", base: BaseModel) -> None:
+    """If the run trains a LoRA adapter, the module must scale it alike and have the same frozen weights."""
+    if not (adapted := swarm.run.spec.adapts):
+        return
+    lora.require_runs_scaling(module, base.folder)
+    named = module.named_parameters()
+    frozen = {_unwrapped(name).replace(".base_layer", ""): p for name, p in named if ".lora_" not in name}
+    # The digest spares a download. It can't match for weights that are sharded, quantised or in FP16.
+    if await compute(_bf16_digest, frozen) != adapted.digest:
+        runs = (await fetch_whole_model(swarm)).weights()
+        if name := await compute(_first_difference, frozen, runs):
+            raise PulseError(
+                f"the run adapts {adapted.name!r}, and this model's {name} differs; load that model"
+            )
+
+
+def _bf16_digest(weights: Mapping[str, Tensor]) -> bytes | None:
+    if any(type(weight) is not nn.Parameter for weight in weights.values()):
+        return None
+    is_bf16 = all(weight.dtype == torch.bfloat16 for weight in weights.values())
+    return digest(
+        weights if is_bf16 else {n: w.detach().to("cpu", torch.bfloat16) for n, w in weights.items()}
+    )
+
+
+def _first_difference(ours: Mapping[str, Tensor], runs: Mapping[str, Tensor]) -> str | None:
+    """Compares this rank's shards. Quantised tensors are passed over, which leaves the embeddings and norms."""
+    for name in sorted(ours.keys() & runs.keys()):
+        weight, expected = ours[name], runs[name]
+        if type(weight) not in (nn.Parameter, DTensor) or weight.dtype.itemsize < 2:
+            continue
+        if weight.shape != expected.shape:
+            return name
+        if isinstance(weight, DTensor):
+            expected = distribute_tensor(expected, weight.device_mesh, weight.placements, src_data_rank=None)
+        found, expected = (shards.local(t.detach()).to("cpu", torch.bfloat16) for t in (weight, expected))
+        rtol, atol = (2**-7, 2**-24) if weight.dtype == torch.float16 else (0, 0)  # FP16 has rounded them too
+        if not torch.allclose(found, expected, rtol, atol):
+            return name
+    return None
 
 
 class CurrentWeights(Mapping[str, Tensor]):
@@ -62,8 +113,8 @@ class CurrentWeights(Mapping[str, Tensor]):
     rank has to read the same names in the same order.
     """
 
-    def __init__(self, module: nn.Module, run: Mapping[str, Tensor]) -> None:
-        self._parameters = bind(module, run, merging=True)
+    def __init__(self, module: nn.Module, run: Mapping[str, Tensor], merging: bool = True) -> None:
+        self._parameters = bind(module, run, merging)
         self._adapters: dict[Tensor, list[lora.Adapter]] = {}
         for adapter in lora.adapters_of(module, set(self._parameters.values())):
             self._adapters.setdefault(adapter.base, []).append(adapter)

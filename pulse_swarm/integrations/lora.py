@@ -1,6 +1,5 @@
 """Reading PEFT's layers. They are known by their attributes, so PEFT need not be installed."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -10,10 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.models.adapters import is_adapter, read_settings, scaling_of
-from pulse_swarm.protocol.spec import RunSpec
-
-log = logging.getLogger(__name__)
+from pulse_swarm.models.adapters import read_settings, scaling_of
 
 
 class Adapter(NamedTuple):
@@ -92,8 +88,6 @@ def _plain_lora(path: str, layer: Any) -> list[Adapter]:
 
 def require_runs_scaling(module: nn.Module, model_folder: Path) -> None:
     """With another lora_alpha the same tensors would fit, and mean another model."""
-    if not is_adapter(model_folder):
-        return
     settings = read_settings(model_folder)
     for path, layer in _wrapping(module, "base_layer"):
         for name in _active(layer, "lora_A"):
@@ -102,13 +96,3 @@ def require_runs_scaling(module: nn.Module, model_folder: Path) -> None:
                     f"the adapter of {path} is scaled otherwise than the run's; use lora_alpha = "
                     f"{settings['lora_alpha']} and use_rslora = {bool(settings.get('use_rslora'))}"
                 )
-
-
-def warn_of_another_base(module: nn.Module, spec: RunSpec) -> None:
-    """By name alone, since the frozen weights may be quantised or sharded, or lie in a folder of any name."""
-    configs = (getattr(part, "config", None) for part in module.modules())
-    name = next(filter(None, (getattr(config, "name_or_path", None) for config in configs)), None)
-    if spec.adapts and name and Path(name).name != Path(spec.adapts.name).name:
-        log.warning(
-            "the run adapts %r, but this model is %r; make sure that they are one", spec.adapts.name, name
-        )

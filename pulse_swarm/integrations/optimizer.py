@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.integrations import lora
 from pulse_swarm.integrations.background import Background, PathLike, before_exit, config_for
-from pulse_swarm.integrations.binding import bind, like, shapes_of
+from pulse_swarm.integrations.binding import bind, like, require_runs_adapter, shapes_of
 from pulse_swarm.integrations.job_weights import JobWeights
 from pulse_swarm.integrations.masters import Masters
 from pulse_swarm.integrations.ranks import Ranks
@@ -84,8 +83,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
                 raise PulseError("one trainer publishes this run's weights; that takes a Publisher")
             base = await fetch_base_model(swarm)
             await compute(self._bind, base.weights())
-            lora.require_runs_scaling(self._module, base.folder)
-            lora.warn_of_another_base(self._module, swarm.run.spec)
+            await require_runs_adapter(self._module, swarm, base)
             devices = [weight.device for weight in self._job.weights.values()]
             device = next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
             self._turns = Turns(self._job, notify)

@@ -8,9 +8,8 @@ from typing import Any, Self
 from torch import nn
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.integrations import lora
 from pulse_swarm.integrations.background import Background, PathLike, before_exit, config_for
-from pulse_swarm.integrations.binding import CurrentWeights, like, shapes_of
+from pulse_swarm.integrations.binding import CurrentWeights, like, require_runs_adapter, shapes_of
 from pulse_swarm.integrations.patch_rounds import Publishing
 from pulse_swarm.integrations.ranks import Ranks
 from pulse_swarm.net.averager import SparseAverager
@@ -24,7 +23,8 @@ class Publisher:
     """Publishes the BF16 rounding of a module's parameters, in a run founded with `--exchange publish`.
 
     Making one joins the run. It only ever reads the module. `join` is a join code or a file that holds one;
-    `home`, `listen` and `max_upload` are the command line's options of those names.
+    `home`, `listen` and `max_upload` are the command line's options of those names. With `merge_lora`, a PEFT model
+    publishes to a run on the whole model, though BF16 then rounds the adapter's smaller changes away.
 
     In a torch.distributed job every rank makes one and calls it alike, and rank 0 is the peer. If the module is
     not sharded, rank 0 may also do so alone.
@@ -38,8 +38,9 @@ class Publisher:
         home: PathLike | None = None,
         listen: str | None = None,
         max_upload: str | None = None,
+        merge_lora: bool = False,
     ) -> None:
-        self._module, self._ranks = module, Ranks("Publisher")
+        self._module, self._ranks, self._merging = module, Ranks("Publisher"), merge_lora
         self._joined = self._closed = False
         self._background = Background(self._run)
 
@@ -50,7 +51,7 @@ class Publisher:
 
         try:
             self._like = like(self._ranks.from_leader("Publisher", start))
-            CurrentWeights(module, self._like)  # a module that does not fit fails now
+            CurrentWeights(module, self._like, self._merging)  # a module that does not fit fails now
         except BaseException:
             self._leave()
             raise
@@ -65,8 +66,7 @@ class Publisher:
                 raise PulseError("this run has ended; extend it with `pulse-swarm amend --rounds`")
             base = await fetch_base_model(swarm)
             self._shapes = shapes_of(base.weights())
-            lora.require_runs_scaling(self._module, base.folder)
-            lora.warn_of_another_base(self._module, swarm.run.spec)
+            await require_runs_adapter(self._module, swarm, base)
             self._swarm, averager = swarm, SparseAverager(swarm)
             self._publishing = await compute(
                 Publishing, swarm, base, self._config.metrics, self._background.notify
@@ -84,7 +84,7 @@ class Publisher:
             self._background.check()
             raise PulseError("this publisher is closed")
         self._ranks.from_leader("publish", self._require_running)
-        weights = CurrentWeights(self._module, self._like)
+        weights = CurrentWeights(self._module, self._like, self._merging)
         with self._ranks.together("publish") if weights.is_sharded else nullcontext():
             if self._ranks.leads:
                 self._publishing.stage(weights)

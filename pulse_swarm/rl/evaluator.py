@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.models import adapters
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.devices import explain_out_of_memory
 from pulse_swarm.models.loading import compute_dtype, load_model
@@ -18,7 +19,10 @@ from pulse_swarm.tasks.task import Example, Task
 
 
 class Evaluator:
-    """Rounds the weights to BF16, as trainers and inference peers see them. `weights` replace the folder's."""
+    """Rounds the weights to BF16, as trainers and inference peers see them.
+
+    `weights` replace the folder's. With a LoRA `adapter`, that is what is trained and rounded.
+    """
 
     def __init__(
         self,
@@ -27,9 +31,11 @@ class Evaluator:
         task: Task,
         device: torch.device,
         weights: Mapping[str, Tensor] | None = None,
+        adapter: Path | None = None,
     ) -> None:
         self._model = load_model(folder, device, compute_dtype(device)).requires_grad_(False)
-        for name, parameter in self._model.named_parameters():
+        trained = adapters.attach(self._model, adapter) if adapter else dict(self._model.named_parameters())
+        for name, parameter in trained.items():
             parameter.copy_((weights[name] if weights else parameter).bfloat16())
         self._tokenizer, self._task = tokenizer, task
 

@@ -92,7 +92,7 @@ class Exporter:
         chain, heartbeats = swarm.chain, swarm.heartbeats
         Info(f"{PREFIX}_peer", "Who this peer is.", registry=self._registry).info(
             {
-                "run": swarm.run.id.hex(),
+                "run": swarm.run.id.hex()[:12],  # the whole id admits its reader to an open run
                 "peer": peer_name(swarm.identity.id),
                 "role": heartbeats.presence.role,
                 "name": heartbeats.presence.name,

@@ -306,3 +306,24 @@ def test_health_tells_loading_current_and_lagging_apart(make_engine, rounds):
         assert health() == (200, "lagging", 0, rounds[0].digest.hex())
         state["engine"].apply([rounds[1].patch], 1, rounds[1].digest)
         assert health() == (200, "current", 1, rounds[1].digest.hex())
+
+
+@pytest.mark.parametrize(
+    ("headers", "key", "on_loopback", "status"),
+    [
+        ({"Host": "rebound.example"}, None, True, 403),
+        ({"Origin": "https://site.example", "Content-Type": "text/plain"}, None, True, 403),
+        ({"Origin": "app://chat", "Content-Type": "application/json"}, None, True, 503),
+        ({"Host": "localhost:8000"}, None, True, 503),
+        ({"Host": "[::1]:8000"}, None, True, 503),
+        ({"Host": "proxied.example", "Authorization": "Bearer k"}, "k", True, 503),
+        ({"Host": "server.example"}, None, False, 503),
+    ],
+)
+async def test_a_web_site_cannot_use_a_keyless_server_on_loopback(headers, key, on_loopback, status):
+    """503 is from past the guard, where the model is still loading."""
+    transport = httpx.ASGITransport(create_app(lambda: None, lambda: 0, NAME, key, on_loopback))
+    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1", headers=headers) as client:
+        assert (await client.post("/v1/completions", content=b"{}")).status_code == status
+        if "Host" in headers:
+            assert (await client.get("/health")).status_code == status

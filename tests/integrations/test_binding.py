@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from pulse_swarm import PulseError, digest
-from pulse_swarm.integrations.binding import CurrentWeights, bind
+from pulse_swarm.integrations.binding import CurrentWeights, _bf16_digest, _first_difference, bind
 from pulse_swarm.integrations.callback import AfterEachStep
 from pulse_swarm.integrations.masters import Masters
 from pulse_swarm.integrations.patch_rounds import Publishing
@@ -111,7 +111,7 @@ def test_a_peft_models_weights_are_those_that_peft_merges(kind, settings, tmp_pa
     for module in (model, wrapped):  # the first is what a Publisher has if PEFT wraps it later
         torch.testing.assert_close(dict(CurrentWeights(module, run)), expected, rtol=0, atol=0)
     with pytest.raises(PulseError, match="found one on the adapter's folder"):
-        bind(wrapped, run)
+        CurrentWeights(wrapped, run, merging=False)
     wrapped.merge_adapter()
     torch.testing.assert_close(dict(CurrentWeights(wrapped, run)), expected, rtol=0, atol=0)
 
@@ -165,3 +165,14 @@ def test_a_failed_publish_neither_goes_out_nor_costs_the_next_one():
     publishing.published = in_flight
     publishing.stage(newest := {name: 3 * tensor for name, tensor in weights.items()})
     assert publishing._make_patch()[2] == digest(newest)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_frozen_weights_are_compared_by_content_in_any_precision(dtype):
+    original = torch.randn(999, generator=torch.Generator().manual_seed(0)) * torch.logspace(-9, 1, 999)
+    runs = {"a": original.bfloat16(), "quantised": original.bfloat16()}
+    ours = {"a": nn.Parameter(original.to(dtype)), "quantised": torch.zeros(5, dtype=torch.uint8)}
+    assert _first_difference(ours, runs) is None
+    assert (_bf16_digest({"a": ours["a"]}) == digest({"a": runs["a"]})) == (dtype != torch.float16)
+    ours["a"].data[-1] *= 1.03
+    assert _first_difference(ours, runs) == _first_difference({"a": nn.Parameter(original[1:])}, runs) == "a"

@@ -11,6 +11,7 @@ import transformers
 from pulse_swarm.rl.grpo import GrpoLearner
 from tests.inference.served_by_vllm import clients_at_work, running_vllm, until
 from tests.inference.serving import make_rounds
+from tests.inference.test_adapters import PROMPT, distance, make_adapter_rounds, peft_logprobs
 from tests.outside import vllm_here
 from tests.swarm.harness import Cluster, is_running
 from tests.tiny import make_tiny_model, tiny_tokenizer
@@ -88,6 +89,27 @@ async def test_under_load_no_request_fails_and_the_result_is_a_fresh_vllms(
         await until(lambda: served.engine.ready, 600)
         assert served.engine.version == (patches, rounds[-1].digest) and not any(map(is_running, old))
         assert patched == await greedy_answers(served.client) != before
+
+
+@pytest.mark.parametrize("layers", ["all-linear", ["v_proj", "lm_head"]])
+async def test_an_adapter_is_served_as_peft_computes_it(layers, tmp_path):
+    model = make_model(tmp_path / "model", "llama", tie_word_embeddings=False)
+    settings = {"target_modules": layers, "rank_pattern": {"v_proj": 12}, "use_rslora": True}
+    rounds = make_adapter_rounds(model, tmp_path, [0, 0.02, 0.02], **settings)
+    async with running_vllm(
+        tmp_path / "0", rounds[0], tmp_path / "scratch", vllm_here.OPTIONS, model
+    ) as served:
+        for number in (1, 2):
+            await served.apply(rounds, number)
+            request = {"prompt": PROMPT, "max_tokens": 1, "echo": True, "logprobs": 0}
+            reply = (await served.client.post("/v1/completions", json=request)).json()
+            assert reply["pulse"] == {"round": number, "digest": rounds[number].digest.hex()}
+            found = reply["choices"][0]["logprobs"]["token_logprobs"][1 : len(PROMPT)]
+            own, before = (
+                distance(found, peft_logprobs(model, tmp_path / str(n))) for n in (number, number - 1)
+            )
+            print(f"round {number}: {own:.4f} from PEFT, and {before:.4f} from the round before")
+            assert own < before / 5  # vLLM computes in BF16
 
 
 def never_sample():

@@ -34,13 +34,11 @@ def evaluate(
     seed: Annotated[int, typer.Option(min=0, max=2**62, help="Picks the training prompts and samples.")] = 0,
     device: o.Device = None,
     round: o.Round = None,
-    home: Annotated[
-        Path | None, typer.Option(help="Join with this stopped peer's identity and payloads.")
-    ] = None,
+    home: o.BorrowedHome = None,
     as_json: o.AsJson = False,
 ) -> None:
     """See what a model makes of a task, and whether it could learn it."""
-    from pulse_peers.evaluation.subject import ModelSource, find_subject
+    from pulse_peers.evaluation.subject import find_subject
     from pulse_swarm.models.driver import avoid_fragmentation
 
     avoid_fragmentation()
@@ -48,10 +46,9 @@ def evaluate(
         samples.open("a").close()  # a bad path fails before the work
     given = choices.given | {k: v for k, v in (("lr", lr), ("group_size", group_size)) if v is not None}
     with TemporaryDirectory(prefix="pulse-swarm-") as scratch:
-        subject = find_subject(ModelSource(source, round, home), choices.file, given, Path(scratch))
+        subject = find_subject(source, round, home, choices.file, given, Path(scratch))
         from pulse_peers.evaluation import measuring, report
 
-        found = report.as_json(
-            subject, measuring.measure(subject, measuring.Plan(prompts, steps, seed, device, samples))
-        )
+        plan = measuring.Plan(prompts, steps, seed, device, samples)
+        found = report.as_json(subject, measuring.measure(subject, plan))
     print(json.dumps(found, indent=2) if as_json else "\n".join(report.as_text(found)))

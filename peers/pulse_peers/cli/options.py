@@ -19,6 +19,9 @@ ORGANISE, TAKE_PART, WATCH = "Organise a run", "Take part", "Watch and plan"  # 
 Join = Annotated[str, typer.Argument(metavar="JOIN", help="A join code, or a file that holds one.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
 HomeFolder = Annotated[Path | None, typer.Option("--home", help="Holds this peer's identity and state.")]
+BorrowedHome = Annotated[
+    Path | None, typer.Option(help="Join with this stopped peer's identity and payloads.")
+]
 Device = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1. By default CUDA, where there is one.")
 ]
@@ -33,7 +36,7 @@ Name = Annotated[
 ]
 MetricsFile = Annotated[
     Path | None,
-    typer.Option("--metrics", help="Append each round's figures as JSON lines.", rich_help_panel=_REPORTING),
+    typer.Option("--metrics", help="Append each round's metrics as JSON lines.", rich_help_panel=_REPORTING),
 ]
 Prometheus = Annotated[
     str | None,

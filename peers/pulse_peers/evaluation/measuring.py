@@ -1,4 +1,4 @@
-"""Sampling, scoring, and the steps that try a learning rate."""
+"""What `evaluate` does: it samples and scores completions, and may take GRPO steps to try a learning rate."""
 
 import gc
 import sys
@@ -14,6 +14,7 @@ from torch import Tensor
 from pulse_peers.evaluation.subject import Subject
 from pulse_peers.organiser.model import tokenizer_for
 from pulse_peers.progress import Progress
+from pulse_swarm.errors import PulseError
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.devices import pick_device
 from pulse_swarm.rl.evaluator import Evaluator
@@ -51,6 +52,8 @@ def accuracy(groups: Sequence[ScoredGroup]) -> float:
 
 
 def measure(subject: Subject, plan: Plan) -> Measurements:
+    if subject.adapter and plan.steps:
+        raise PulseError("--steps trains a whole model, and this is a LoRA adapter; leave it out")
     task, config, device = subject.task, subject.config, pick_device(plan.device)
     tokenizer, held_out = tokenizer_for(config, subject.folder), task.held_out()[: plan.prompts]
 
@@ -63,7 +66,7 @@ def measure(subject: Subject, plan: Plan) -> Measurements:
         progress = Progress("held-out prompts answered", len(held_out))
         return keep(evaluator.score(held_out, 1, 0.0, plan.seed, progress.advance), "held_out", steps)
 
-    evaluator = Evaluator(subject.folder, tokenizer, task, device)
+    evaluator = Evaluator(subject.folder, tokenizer, task, device, adapter=subject.adapter)
     before = answer(evaluator, 0)
     examples = list(islice(task.examples(plan.seed), min(plan.prompts or MAX_GROUPS, MAX_GROUPS)))
     progress = Progress("completions sampled", len(examples) * config.group_size)

@@ -15,26 +15,26 @@ WEAK_SIGNAL = 0.1
 _Z = 1.96
 
 
-def as_json(subject: Subject, figures: Measurements) -> dict[str, Any]:
-    config, sampled = subject.config, Learning.of([figures.sampled])
+def as_json(subject: Subject, measured: Measurements) -> dict[str, Any]:
+    config, sampled = subject.config, Learning.of([measured.sampled])
     return {
         "version": 1,
         "model": subject.name,
         "task": subject.task.name,
         "max_new_tokens": subject.task.max_new_tokens,
-        "held_out": _held_out(figures.held_out),
+        "held_out": _held_out(measured.held_out),
         "sampled": {
-            "prompts": len(figures.sampled.groups),
+            "prompts": len(measured.sampled.groups),
             "group_size": config.group_size,
             "temperature": config.temperature,
             **_known(sampled),
-            "longest": max(sample.length for group in figures.sampled.groups for sample in group.samples),
+            "longest": max(sample.length for group in measured.sampled.groups for sample in group.samples),
         },
-        "completions": list(_completions(figures.sampled)),
+        "completions": list(_completions(measured.sampled)),
         "lr": config.lr,
-        "steps": list(map(_known, figures.steps)),
-        "held_out_after": figures.after and _held_out(figures.after),
-        "advice": list(_advice(sampled, figures.thinks)),
+        "steps": list(map(_known, measured.steps)),
+        "held_out_after": measured.after and _held_out(measured.after),
+        "advice": list(_advice(sampled, measured.thinks)),
     }
 
 

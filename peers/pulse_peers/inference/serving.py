@@ -136,7 +136,7 @@ async def follow(config: PeerConfig, out: Path, on_update: str | None) -> None:
     async with config.join("inference") as swarm:
         await swarm.sync(SYNC_SECONDS)
         base = await fetch_base_model(swarm)
-        run_id, name = swarm.run.id.hex(), swarm.run.spec.model.name
+        run_id, name = swarm.run.id.hex(), swarm.run.spec.whole_model.name
         folder = await compute(
             lambda: FollowedFolder(out, base.folder, base.weights(), run_id, name, on_update)
         )

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 from pulse_peers.inference.folder import write_export
@@ -12,36 +13,64 @@ from pulse_peers.monitor.watching.view import asking
 from pulse_peers.organiser.card import about_run
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.base_model import BaseModel, fetch_base_model, open_base_model
-from pulse_swarm.node.config import PeerConfig
-from pulse_swarm.node.process import compute
+from pulse_swarm.node.config import PeerConfig, read_join_to_look
+from pulse_swarm.node.process import completed, compute
 from pulse_swarm.protocol.retention import Kept
-from pulse_swarm.protocol.spec import Run, RunSpec
+from pulse_swarm.protocol.spec import RunSpec
 from pulse_swarm.retention.listing import learn_kept
 from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at, local_plan, require_plans
 from pulse_swarm.storage.history import History
-from pulse_swarm.storage.home import KEPT, Home
+from pulse_swarm.storage.home import KEPT, Home, HomeInUse
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.storage.readonly import borrowed
 from pulse_swarm.sync.checkpoint import read_checkpoint
 
 
-def _write(
+@dataclass(frozen=True)
+class Exported:
+    round: int
+    digest: bytes
+    spec: RunSpec
+    """As the owner had amended it for that round."""
+    store: Store
+    newest: int
+    """The newest sealed round, which a stopped peer's home may know of and be unable to rebuild."""
+
+
+SpecCheck = Callable[[RunSpec], None]
+
+
+def export(
+    source: str,
     out: Path,
-    run: Run,
-    base: BaseModel,
-    store: Store,
-    plan: CatchUpPlan,
-    round: int,
-    digest: bytes,
-    about: str,
-) -> str:
-    first = base.weights()
+    round: int | None,
+    best: bool,
+    home: Path | None,
+    to_evaluate: SpecCheck | None = None,
+) -> Exported:
+    """`source` is a stopped peer's folder, or else a way to join the run, with `home` as our own.
+
+    `to_evaluate` may refuse the run before anything is fetched. The task and an adapter's base are then fetched too.
+    """
+    if os.path.isdir(path := Path(os.path.expanduser(source))):
+        try:
+            return export_from_home(Home(path), out, round, best, to_evaluate)
+        except HomeInUse:
+            if not Home(path).join_file.exists():
+                raise HomeInUse(f"a peer is running in {source}; stop it, or give the join code") from None
+    config = PeerConfig(read_join_to_look(source), home)
+    return completed(_export_from_swarm(config, out, round, best, to_evaluate))
+
+
+def _write(
+    out: Path, history: History, base: BaseModel, store: Store, plan: CatchUpPlan, round: int, about: str
+) -> Exported:
+    chain, digest, first = history.chain, digest_at(history, round), base.weights()
     weights = read_checkpoint(store.path(plan.whole)) if plan.whole else first
-    patches = list(map(store.path, plan.patches))
-    write_export(
-        out, base.folder, weights, patches, run.id.hex(), run.spec.model.name, round, digest, first, about
-    )
-    return f"wrote round {round} (digest {digest.hex()}) to {out}"
+    patches, run_id = list(map(store.path, plan.patches)), chain.run.id.hex()
+    name = chain.run.spec.whole_model.name
+    write_export(out, base.folder, weights, patches, run_id, name, round, digest, first, about)
+    return Exported(round, digest, chain.spec_at(round), store, chain.sealed_round)
 
 
 def _best_round(kept: Kept) -> int:
@@ -66,13 +95,9 @@ def _opened(home: Home) -> Iterator[tuple[Home, History]]:
         yield usable, history
 
 
-def stored_spec(home: Home, round: int) -> RunSpec:
-    """As the owner has amended it for the round."""
-    with _opened(home) as (_, history):
-        return history.chain.spec_at(round)
-
-
-async def export_from_swarm(config: PeerConfig, out: Path, round: int | None, best: bool = False) -> str:
+async def _export_from_swarm(
+    config: PeerConfig, out: Path, round: int | None, best: bool, to_evaluate: SpecCheck | None
+) -> Exported:
     async with config.join(None) as swarm:
         await swarm.require_sync()
         if reason := swarm.chain.refusal(swarm.identity.id, swarm.client.hello.shown, "inference"):
@@ -80,16 +105,21 @@ async def export_from_swarm(config: PeerConfig, out: Path, round: int | None, be
         kept = await learn_kept(swarm)
         round = _best_round(kept) if best else swarm.chain.sealed_round if round is None else round
         choices = require_plans(swarm.history, swarm.store, round)
+        if to_evaluate:
+            to_evaluate(spec := swarm.chain.spec_at(round))
+            await swarm.transfer.fetch_all(
+                [(file, swarm.chain.voters) for file in spec.files], "the run's files"
+            )
         base = await fetch_base_model(swarm)
         plan = await swarm.fetch_plan(choices, round)
         hubs = [asking(swarm, hub) for hub in swarm.mesh.hubs() if hub in swarm.mesh.connected]
         about = await about_run(swarm.history, hubs, round, kept.scores)
-        return await compute(
-            _write, out, swarm.run, base, swarm.store, plan, round, digest_at(swarm.history, round), about
-        )
+        return await compute(_write, out, swarm.history, base, swarm.store, plan, round, about)
 
 
-def export_from_home(home: Home, out: Path, round: int | None, best: bool = False) -> str:
+def export_from_home(
+    home: Home, out: Path, round: int | None, best: bool = False, to_evaluate: SpecCheck | None = None
+) -> Exported:
     """With no round given, the newest one that the home can rebuild."""
     path = home.path
     with _opened(home) as (home, history):
@@ -100,14 +130,15 @@ def export_from_home(home: Home, out: Path, round: int | None, best: bool = Fals
         elif round is None:
             sealed = (version.round for version in history.versions_back(newest))
             round = next((round for round in sealed if local_plan(history, store, round)), newest)
-        digest = digest_at(history, round)
+        digest_at(history, round)  # refuses a round that was never sealed
+        if to_evaluate:
+            to_evaluate(run.spec)
         plan = local_plan(history, store, round)
         if plan is None or not all(map(store.verify, plan.payloads)):
-            if history.kept:  # a hub's home, so no one else has more
+            if history.kept:  # a voter's or bootstrap's home, so no one else has more
                 require_plans(history, store, round)
             raise PulseError(f"{path} does not hold round {round}; export it with the join code instead")
         with asking_home(home, history) as ask:
             about = asyncio.run(about_run(history, [ask], round, kept.scores))
         base = open_base_model(run.spec.model, home, store)
-        message = _write(out, run, base, store, plan, round, digest, about)
-        return message + (f"; the newest sealed round that it knows of is {newest}" if newest > round else "")
+        return _write(out, history, base, store, plan, round, about)

@@ -92,7 +92,7 @@ function show(status) {
   document.title = `${state} ${status.round} · pulse-swarm`;
   byId("model").textContent = status.model;
   byId("run").textContent = [
-    `run ${status.run.slice(0, 12)}`,
+    `run ${status.run}`,
     format.count(status.parameters, "parameter"),
     `learning rate ${status.lr.toExponential()}`,
   ].join(" · ");
