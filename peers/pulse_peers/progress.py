@@ -1,4 +1,4 @@
-"""Signs of life from a command's long loop."""
+"""Progress lines for a command's long loop."""
 
 import sys
 import time

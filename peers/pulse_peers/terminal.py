@@ -1,4 +1,4 @@
-"""Tables for a terminal or a pipe, in which text is only ever text."""
+"""Output for a terminal or a pipe, in which no text from a run is taken for markup or control codes."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -14,7 +14,7 @@ def plain_console() -> Console:
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: Collection[str] = ()) -> Text:
-    """rich's own Table cuts cells short to fit a width, and a cut digest or figure is worse than a long line."""
+    """rich's own Table cuts cells short to fit a width, and a cut digest or number is worse than a long line."""
     lines = [columns, *([*row, *[""] * (len(columns) - len(row))] for row in rows)]
     widths = [max(map(cell_len, cells)) for cells in zip(*lines, strict=True)]
 

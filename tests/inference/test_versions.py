@@ -81,7 +81,7 @@ def test_an_update_that_finds_no_room_holds_nobody_back(make_engine, rounds):
             engine.apply([rounds[number].patch], number, rounds[number].digest)
 
     with ThreadPoolExecutor() as pool:
-        with engine._scheduler.keeping():
+        with engine._scheduler.pinned():
             updates = pool.submit(catch_up)
             # Each patch changes a twentieth of the weights, at six bytes each, and there is a byte a weight.
             wait_until(lambda: engine.round == 3 and engine._scheduler._update)

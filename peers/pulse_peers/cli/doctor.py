@@ -1,9 +1,8 @@
 """`doctor`."""
 
 import os
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,11 +12,7 @@ from pulse_swarm.errors import PulseError
 app = typer.Typer()
 
 
-class Role(StrEnum):
-    trainer = "trainer"
-    inference = "inference"
-    verifier = "verifier"
-    bootstrap = "bootstrap"
+Role = Literal["trainer", "inference", "verifier", "bootstrap"]
 
 
 @app.command(rich_help_panel=o.WATCH)
@@ -26,7 +21,7 @@ def doctor(
         str | None,
         typer.Argument(metavar="[JOIN]", help="Also check the way to this run, and the room for it."),
     ] = None,
-    role: Annotated[Role, typer.Option(help="The peer that you mean to start.")] = Role.trainer,
+    role: Annotated[Role, typer.Option(help="The peer that you mean to start.")] = "trainer",
     home: o.HomeFolder = None,
     device: o.Device = None,
     port: Annotated[
@@ -40,9 +35,9 @@ def doctor(
 
     code = None if join is None else read_join(join)
     if code and not home:
-        is_run_folder = role.value == "bootstrap" and join and os.path.isdir(join)
-        home = Path(str(join)) if is_run_folder else default_home(code, role.value)
-    patient = Patient(code, role.value, home, device, port)
+        is_run_folder = role == "bootstrap" and join and os.path.isdir(join)
+        home = Path(str(join)) if is_run_folder else default_home(code, role)
+    patient = Patient(code, role, home, device, port)
     verdicts = process.completed(Doctor(patient).examine())
     if failures := verdicts["FAIL"]:
         raise PulseError(f"{failures} of the checks failed; each has its fix above")

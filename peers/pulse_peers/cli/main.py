@@ -55,7 +55,7 @@ def _options(
 @app.command()
 def demo(
     rounds: Annotated[int, typer.Option(min=1, help="How many rounds to train.")] = 14,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the figures here.")] = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Also write the metrics here.")] = None,
     model: Annotated[str | None, typer.Option(help="Another model than SmolLM2-135M-Instruct.")] = None,
     lr: Annotated[float, typer.Option(help="Five times a run's default, to be quick.")] = 5e-6,
     dashboard: Annotated[bool, typer.Option("--dashboard", help="Also show the run as a web page.")] = False,

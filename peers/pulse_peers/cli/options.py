@@ -30,49 +30,8 @@ Round = Annotated[int | None, typer.Option("--round", min=0, help="A sealed roun
 MaxGpuMemory = Annotated[str | None, typer.Option(metavar="SIZE", help="Cap on GPU memory: 20GB.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_REPORTING = "Reporting"
-Name = Annotated[
-    str, typer.Option(help="What `status` and the dashboard call this peer.", rich_help_panel=_REPORTING)
-]
-MetricsFile = Annotated[
-    Path | None,
-    typer.Option("--metrics", help="Append each round's metrics as JSON lines.", rich_help_panel=_REPORTING),
-]
-Prometheus = Annotated[
-    str | None,
-    typer.Option(
-        metavar="[HOST:]PORT",
-        help="Serve Prometheus metrics, on loopback unless a host is given.",
-        rich_help_panel=_REPORTING,
-    ),
-]
-
-_NETWORK = "Network and disk"
-Listen = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="MULTIADDR", help="Where to listen, or `none` to dial out only.", rich_help_panel=_NETWORK
-    ),
-]
-Announce = Annotated[
-    list[str] | None,
-    typer.Option(metavar="MULTIADDR", help="The address that others should dial.", rich_help_panel=_NETWORK),
-]
-Upnp = Annotated[
-    bool, typer.Option("--upnp", help="Ask the router to map the port.", rich_help_panel=_NETWORK)
-]
-NoDirectLinks = Annotated[
-    bool,
-    typer.Option("--no-direct-links", help="Make no UDP links through NATs.", rich_help_panel=_NETWORK),
-]
-MaxUpload = Annotated[
-    str | None,
-    typer.Option(metavar="RATE", help="Cap on uploads a second: 10Mbit, 2MB.", rich_help_panel=_NETWORK),
-]
-MaxDisk = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="Cap on stored payloads: 20GB.", rich_help_panel=_NETWORK)
-]
-
+_reporting = functools.partial(typer.Option, rich_help_panel="Reporting")
+_network = functools.partial(typer.Option, rich_help_panel="Network and disk")
 
 Command = Callable[..., None]
 
@@ -101,19 +60,34 @@ def grouped(**groups: Callable[..., object]) -> Callable[[Command], Command]:
 
 
 def network(
-    listen: Listen = None,
-    announce: Announce = None,
-    upnp: Upnp = False,
-    no_direct_links: NoDirectLinks = False,
-    max_upload: MaxUpload = None,
-    max_disk: MaxDisk = None,
+    listen: Annotated[
+        list[str] | None, _network(metavar="MULTIADDR", help="Where to listen, or `none` to dial out only.")
+    ] = None,
+    announce: Annotated[
+        list[str] | None, _network(metavar="MULTIADDR", help="The address that others should dial.")
+    ] = None,
+    upnp: Annotated[bool, _network("--upnp", help="Ask the router to map the port.")] = False,
+    no_direct_links: Annotated[
+        bool, _network("--no-direct-links", help="Make no UDP links through NATs.")
+    ] = False,
+    max_upload: Annotated[
+        str | None, _network(metavar="RATE", help="Cap on uploads a second: 10Mbit, 2MB.")
+    ] = None,
+    max_disk: Annotated[str | None, _network(metavar="SIZE", help="Cap on stored payloads: 20GB.")] = None,
 ) -> "Options":
     from pulse_swarm.node.flags import network_options
 
     return network_options(listen, announce, upnp, max_upload, max_disk, not no_direct_links)
 
 
-def reporting(name: Name = "", metrics: MetricsFile = None, prometheus: Prometheus = None) -> "Metrics":
+def reporting(
+    name: Annotated[str, _reporting(help="What `status` and the dashboard call this peer.")] = "",
+    metrics: Annotated[Path | None, _reporting(help="Append each round's metrics as JSON lines.")] = None,
+    prometheus: Annotated[
+        str | None,
+        _reporting(metavar="[HOST:]PORT", help="Serve Prometheus metrics, by default on loopback."),
+    ] = None,
+) -> "Metrics":
     from pulse_swarm.node.listening import Listener
     from pulse_swarm.protocol.presence import MAX_NAME, is_plain
     from pulse_swarm.telemetry.metrics import Metrics

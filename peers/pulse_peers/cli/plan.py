@@ -31,6 +31,7 @@ def _positive(value: float | None) -> float | None:
 
 @app.command(rich_help_panel=o.WATCH)
 def plan(
+    context: typer.Context,
     parameters: Annotated[str | None, typer.Option(metavar="N", help="The model's size: 135M, 1.5B.")] = None,
     trainers: Annotated[int | None, typer.Option(min=1, max=1024, help="How many train.")] = None,
     inference_peers: Annotated[
@@ -61,21 +62,13 @@ def plan(
     from pulse_peers.monitor.planning.report import make_plan, show
     from pulse_swarm.node.flags import parse_bytes
 
-    result = make_plan(
-        {
-            "parameters": _count(parameters),
-            "trainers": trainers,
-            "inference_peers": inference_peers,
-            "inner_steps": inner_steps,
-            "step_seconds": step_seconds,
-            "coding_seconds": coding_seconds,
-            "upload": parse_bytes(upload, "--upload", "20Mbit"),
-            "download": parse_bytes(download, "--download", "100Mbit"),
-            "bootstrap_link": parse_bytes(bootstrap_link, "--bootstrap-link", "1Gbit"),
-            "sent": sent,
-            "changed": changed,
-        }
-    )
+    parsed = {
+        "parameters": _count(parameters),
+        "upload": parse_bytes(upload, "--upload", "20Mbit"),
+        "download": parse_bytes(download, "--download", "100Mbit"),
+        "bootstrap_link": parse_bytes(bootstrap_link, "--bootstrap-link", "1Gbit"),
+    }
+    result = make_plan({name: value for name, value in context.params.items() if name != "as_json"} | parsed)
     if as_json:
         print(json.dumps(result, indent=2))
     else:

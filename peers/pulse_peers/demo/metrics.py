@@ -1,4 +1,4 @@
-"""The demo's figures, gathered from what each peer reports, and the table that shows them."""
+"""The demo's metrics, gathered from what each peer reports, and the table that shows them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ def outside_steps(trainers: Sequence[Child]) -> float:
 
 
 def gather(round: int, trainers: Sequence[Child], server: Child) -> Round | None:
-    """The round's figures, once every peer has got that far."""
+    """The round's metrics, once every peer has got that far."""
     reports = [(child, kind) for child in trainers for kind in ("commit", "trained")] + [(server, "applied")]
     events = {(child, kind): child.events(kind) for child, kind in reports}
     if not all(

@@ -16,6 +16,7 @@ from pulse_swarm.models.files import CONFIG
 from pulse_swarm.node.run_task import open_task, refuse_external
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec
 from pulse_swarm.storage.home import Home
+from pulse_swarm.storage.payloads import Store
 from pulse_swarm.tasks.data.sources import kind_of
 from pulse_swarm.tasks.task import Task, load_task
 
@@ -88,8 +89,9 @@ def _from_run(
     folder, adapter = scratch / "model", None
     written = export(source, folder, round, False, home or scratch / "home", check)
     spec, name = written.spec, f"{written.spec.model.name} at round {written.round}"
+    store = Store(written.home.payloads)
     if spec.adapts:
-        frozen = open_base_model(spec.adapts, Home(scratch / "frozen"), written.store).folder
+        frozen = open_base_model(spec.adapts, Home(scratch / "frozen"), store).folder
         adapter, folder = folder, adapters.base_folder_for(folder, frozen, scratch / "adapted")
     if own:
         return Subject(name, folder, adapter, _own_task(own, folder), own)
@@ -98,7 +100,7 @@ def _from_run(
         changes = {"rewards": tuple(config.rewards), "max_new_tokens": config.max_new_tokens}
         task = spec.task.model_copy(update={key: value for key, value in changes.items() if key in given})
         spec = spec.model_copy(update={"task": task})
-    task_file = written.store.path(spec.task.examples) if spec.task else None
+    task_file = store.path(spec.task.examples) if spec.task else None
     return Subject(name, folder, adapter, open_task(spec, task_file), config)
 
 

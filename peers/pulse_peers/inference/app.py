@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -12,16 +13,20 @@ from starlette.requests import ClientDisconnect
 
 from pulse_peers.http_server import refuse_web_sites
 from pulse_peers.inference.bodies import ChatBody, CompletionBody, json_object, parse
-from pulse_peers.inference.interface import Relay, TextGenerator, UnavailableError
+from pulse_peers.inference.interface import UnavailableError
 from pulse_peers.inference.replies import Json, describe, explain
 from pulse_peers.inference.responding import relay, respond
+from pulse_peers.inference.vllm.engine import VllmEngine
 from pulse_swarm.errors import PulseError
+
+if TYPE_CHECKING:
+    from pulse_peers.inference.engine import Engine
 
 MAX_BODY_BYTES = 1 << 20
 
 
 def create_app(
-    get_engine: Callable[[], TextGenerator | Relay | None],
+    get_engine: Callable[[], "Engine | VllmEngine | None"],
     newest_round: Callable[[], int],
     model_name: str,
     api_key: str | None,
@@ -41,7 +46,7 @@ def create_app(
         body, engine = await _read_body(request), get_engine()
         if engine is None:
             raise UnavailableError("The model is still loading. Try again shortly.")
-        if isinstance(engine, Relay):
+        if isinstance(engine, VllmEngine):
             return await relay(request, path, await asyncio.to_thread(json_object, body), engine, model_name)
         return await respond(request, await asyncio.to_thread(parse, kind, body), engine, model_name)
 

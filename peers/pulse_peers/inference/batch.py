@@ -28,7 +28,7 @@ class Job:
     max_tokens: int
     listener: Listener
     batch: "Batch | None" = None
-    """That of the version which must answer, if not the newest."""
+    """The batch that must run it, if that is not to be the newest version's."""
     cancelled: bool = False
 
     @property
@@ -62,14 +62,14 @@ class Batch:
     def __init__(self, model: Any, version: HeldVersion) -> None:
         self.version = version
         self.rows: list[BatchRow] = []
-        self.keepers = 0
-        """How many callers have further jobs for this version."""
+        self.pins = 0
+        """How many callers, such as an evaluation, will submit further jobs for this version."""
         self._model, self._decoder = model, make_decoder(model)
         self._reader = LogprobReader(model, temperature=1.0, micro_batch_tokens=0)
 
     @property
     def in_use(self) -> bool:
-        return bool(self.rows or self.keepers)
+        return bool(self.rows or self.pins)
 
     @property
     def width(self) -> int:

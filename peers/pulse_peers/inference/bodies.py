@@ -1,13 +1,16 @@
 """The request bodies of OpenAI's API that we accept. Any other parameter is refused by name."""
 
 import re
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from pulse_peers.inference.interface import RequestError, Sampling, TextGenerator
+from pulse_peers.inference.interface import RequestError, Sampling
 from pulse_swarm.errors import PulseError
+
+if TYPE_CHECKING:
+    from pulse_peers.inference.engine import Engine
 
 # Clients and frameworks often send these by default. At these values they ask for nothing.
 _NEUTRAL: dict[str, object] = {
@@ -24,7 +27,7 @@ _NEUTRAL: dict[str, object] = {
     "tool_calls": [],
     "tools": [],
 }
-# These change no reply of a server that has no tools, and stores nothing.
+# These can't change a reply here, since the engine has no tools and stores nothing.
 _IGNORED = {"metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "service_tier"}
 _FOR_VLLM = re.compile(r"tool\w*|function\w*|response_format|structured_outputs|guided_\w+")
 _USE_VLLM = "Tool calls and constrained output need `pulse-swarm serve --engine vllm`."
@@ -115,7 +118,7 @@ class CompletionBody(Body):
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         return prompt if several else [prompt]
 
-    def encode(self, engine: TextGenerator) -> list[list[int]]:
+    def encode(self, engine: "Engine") -> list[list[int]]:
         return [engine.encode(p, self.add_special_tokens) if isinstance(p, str) else p for p in self.prompt]
 
     def sampling(self) -> Sampling:
@@ -171,7 +174,7 @@ class ChatBody(Body):
             raise RequestError(message, "add_generation_prompt")
         return self
 
-    def encode(self, engine: TextGenerator) -> list[list[int]]:
+    def encode(self, engine: "Engine") -> list[list[int]]:
         messages = [message.model_dump(exclude_defaults=True) for message in self.messages]
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         try:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -37,7 +38,7 @@ _SLICE_CHARACTERS = 16_384
 
 
 class Engine:
-    """A `Holder` and a `TextGenerator`. Every method may be called from any thread."""
+    """Generates text, and moves from one version of the weights to the next. Any thread may call any method."""
 
     ready = True
 
@@ -108,17 +109,17 @@ class Engine:
         return self.version.digest
 
     async def start(self) -> None:
-        """It answers from the moment it is made."""
+        """Unlike vLLM, this engine answers from the moment that it is made."""
 
     def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
-        """Decode and verify a chain while requests go on, then scatter it between them."""
+        """Decode and verify the patches while requests go on, and then write their changes between two tokens."""
         version = HeldVersion(round, digest)
         with self._one_version:
-            chain = list(map(map_patch, patches))
+            mapped = list(map(map_patch, patches))
             with nullcontext() if self._mirror else self._scheduler.holding_still():
-                prepared = sync.prepare(self._weights, chain, base_digest=self.digest, mirror=self._mirror)
+                prepared = sync.prepare(self._weights, mapped, base_digest=self.digest, mirror=self._mirror)
             require_digest(prepared.result, version, "the patched weights")
-            # Older versions may take a byte a parameter, which is half of another copy.
+            # Running requests finish on their old versions, whose entries may take up to a byte a parameter.
             room = min(sum(weight.numel() for weight in self._weights.values()), free_host_memory() // 2)
             swap = Swap.within(room, self._weights, prepared.changes())
             self.last_pause = self._scheduler.update(prepared.apply, version, swap, room)
@@ -135,12 +136,13 @@ class Engine:
         examples = task.held_out()
         with ExitStack() as stack:
             with self._one_version:
-                batch = stack.enter_context(self._scheduler.keeping())
+                batch = stack.enter_context(self._scheduler.pinned())
             submit = partial(self.submit, batch=batch)
             completions = answer(examples, task.max_new_tokens, self._tokenizer, self.batch_size, submit)
         return *batch.version, task.accuracy(examples, completions)
 
     def batch_size(self, tokens: int) -> int:
+        """The most choices that one request may ask for, if each has so many tokens with its prompt."""
         return max(1, min(self._limits.batch, self._limits.cache_tokens // tokens))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -161,14 +163,10 @@ class Engine:
         listener: Listener,
         batch: Batch | None = None,
     ) -> Callable[[], None]:
-        job = self._job(prompts, sampling, listener)
-        job.batch = batch
+        """Queue a request, for the newest version or else for that of `batch`. Returns a function that cancels it."""
+        job = replace(self._job(prompts, sampling, listener), batch=batch)
         self._scheduler.submit(job)
-
-        def cancel() -> None:
-            job.cancelled = True
-
-        return cancel
+        return partial(setattr, job, "cancelled", True)
 
     def close(self) -> None:
         """Stop after the current token. Unfinished requests and updates get an UnavailableError."""
@@ -197,10 +195,7 @@ class Engine:
             raise RequestError(f"{count} choices were asked for. Ask for at most {self._limits.batch}.", "n")
         if not prompts or not all(prompts):
             raise RequestError("A prompt is empty. Give at least one token.", "prompt")
-        for param, ids in [
-            *(("prompt", prompt) for prompt in prompts),
-            ("logit_bias", [*sampling.logit_bias]),
-        ]:
+        for param, ids in {"prompt": [*chain(*prompts)], "logit_bias": [*sampling.logit_bias]}.items():
             if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
                 raise RequestError(f"Token ids run from 0 to {self._vocabulary - 1} for this model.", param)
         longest, room = max(map(len, prompts)), min(self._context, self._limits.cache_tokens // count)

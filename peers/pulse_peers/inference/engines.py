@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pulse_peers.inference.folder import write_export
 from pulse_peers.inference.vllm import process
+from pulse_peers.inference.vllm.engine import VllmEngine
+from pulse_peers.inference.vllm.weights import HostCopy
 from pulse_swarm.models import adapters
 from pulse_swarm.node import memory
 from pulse_swarm.node.base_model import BaseModel, fetch_base_model, fetch_whole_model
@@ -17,7 +20,6 @@ from pulse_swarm.sync import Weights
 
 if TYPE_CHECKING:
     from pulse_peers.inference.engine import Engine
-    from pulse_peers.inference.vllm.engine import VllmEngine
 
 
 async def _fetch(swarm: Swarm) -> tuple[BaseModel, Path, Path | None]:
@@ -59,10 +61,7 @@ class Vllm:
     def __post_init__(self) -> None:
         process.check(self.options)
 
-    async def open(self, swarm: Swarm) -> "tuple[BaseModel, VllmEngine]":
-        from pulse_peers.inference.folder import write_export
-        from pulse_peers.inference.vllm.engine import VllmEngine
-        from pulse_peers.inference.vllm.weights import HostCopy
+    async def open(self, swarm: Swarm) -> tuple[BaseModel, VllmEngine]:
         from pulse_swarm.models.chat import ChatTokenizer
 
         spec, (base, folder, adapter) = swarm.run.spec, await _fetch(swarm)

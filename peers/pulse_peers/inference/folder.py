@@ -1,8 +1,8 @@
 """A run's weights as a Hugging Face folder: written once by `export`, or kept current by `follow`.
 
 All weights are in one file, whose header names the round and digest. A single rename therefore switches
-version, and a reader that has the old file open keeps a whole old version. Its tensors are the base
-checkpoint's. Where those are not the run's, patches go to a hidden second file, from which it is written.
+version, and a reader that has the old file open keeps a whole old version. The file's tensors are named as in
+the base checkpoint. If the run names them otherwise, patches go to a hidden second file, which is converted.
 """
 
 import json
@@ -39,7 +39,7 @@ _ID_DIGITS = 12  # folders get published, and the whole run id admits its reader
 
 
 class FollowedFolder:
-    """A `Follower` that streams from disk to disk. It starts at what `out` holds, or else at `base`."""
+    """Applies patches from disk to disk. It starts at the version that `out` holds, or else at `base`."""
 
     def __init__(
         self,
@@ -53,8 +53,8 @@ class FollowedFolder:
         self._out, self._run_id, self._model_name = out.absolute(), run_id[:_ID_DIGITS], model_name
         self._on_update = on_update
         self._form = FolderForm(model_folder, base)
-        self._shown = self._out / self._form.weights_name
-        self._weights = self._shown if self._form.is_run_form else self._out / _RUN_WEIGHTS
+        self._public = self._out / self._form.weights_name
+        self._weights = self._public if self._form.is_run_form else self._out / _RUN_WEIGHTS
         self._like = {name: torch.empty_like(tensor, device="meta") for name, tensor in base.items()}
         self._switching = threading.Lock()
         self._lock = FileLock(self._out / _LOCK, thread_local=False)
@@ -63,15 +63,15 @@ class FollowedFolder:
                 reported = self._claim()
                 self._form.write_files(self._out)
                 held = weights_file.verified_version(self._weights)
-                kept = held is not None
+                resumed = held is not None
                 if held is not None:
-                    self._show(self._weights, held)
-                elif self._weights != self._shown and (held := weights_file.verified_version(self._shown)):
-                    self._write(read_checkpoint(self._shown), held)  # a folder that has the run's own names
+                    self._convert(self._weights, held)
+                elif self._weights != self._public and (held := weights_file.verified_version(self._public)):
+                    self._write(read_checkpoint(self._public), held)  # a folder that has the run's own names
                 self._version = held or HeldVersion(0, sync.digest(base))
                 if held is None:
                     self._write(base, self._version)
-                self._finish_switch(run_command=not kept or reported != self.round)
+                self._finish_switch(run_command=not resumed or reported != self.round)
         except BaseException:
             self.close()
             raise
@@ -87,7 +87,7 @@ class FollowedFolder:
     def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
         version = HeldVersion(round, digest)
         with self._switching, _writing(self._out):
-            weights_file.patch(self._weights, patches, version, lambda result: self._show(result, version))
+            weights_file.patch(self._weights, patches, version, lambda result: self._convert(result, version))
             self._version = version
             self._finish_switch()
 
@@ -105,11 +105,11 @@ class FollowedFolder:
 
     def _write(self, weights: Mapping[str, Tensor], version: HeldVersion) -> None:
         weights_file.write(self._weights, weights, version)
-        self._show(self._weights, version)
+        self._convert(self._weights, version)
 
-    def _show(self, run_weights: Path, version: HeldVersion) -> None:
+    def _convert(self, run_weights: Path, version: HeldVersion) -> None:
         if not self._form.is_run_form:
-            weights_file.write(self._shown, self._form.tensors(read_checkpoint(run_weights)), version)
+            weights_file.write(self._public, self._form.tensors(read_checkpoint(run_weights)), version)
 
     def _claim(self) -> object:
         """Make sure that the folder is ours alone. Returns the round that the command last succeeded for."""
@@ -118,9 +118,7 @@ class FollowedFolder:
         if (out / _MARKER).exists():
             marker = read_json(out / _MARKER)
             if marker.get("version") != _MARKER_VERSION:
-                raise PulseError(
-                    f"{out} was written by a newer pulse-swarm. Upgrade, or choose another folder."
-                )
+                raise PulseError(f"{out} was written by a newer pulse-swarm. Upgrade, or choose another.")
             if str(marker.get("run"))[:_ID_DIGITS] != self._run_id:
                 raise PulseError(f"{out} follows another run. Choose an empty folder.")
         elif any(not path.name.lstrip(".").startswith("pulse-follow.") for path in out.iterdir()):

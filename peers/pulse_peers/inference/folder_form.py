@@ -1,4 +1,4 @@
-"""What a model's folder holds for a version of a run: the base checkpoint, with the trained values."""
+"""Which files and tensor names a run's weights get in a folder: those of the base checkpoint or adapter."""
 
 import json
 import logging
@@ -22,6 +22,7 @@ class FolderForm:
         self._is_adapter = adapters.is_adapter(model_folder)
         self.weights_name = adapters.ADAPTER_WEIGHTS if self._is_adapter else WEIGHTS
         self.is_run_form = True
+        """Whether the folder names its tensors as the run does, so that patches apply to its file directly."""
         if self._is_adapter:
             return
         stored = map_tensors(weight_files(model_folder))
@@ -34,7 +35,7 @@ class FolderForm:
             log.warning("warning: this model's folder gets transformers' own names, which only it may load")
 
     def tensors(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """For where the run's weights are not in the folder's form already."""
+        """The base checkpoint's tensors, with the values of the run's `weights`."""
         return self._map.checkpoint(weights, map_tensors(weight_files(self._folder)))
 
     def write_files(self, out: Path) -> None:

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from pulse_peers.inference.interface import Listener, Piece, Sampling
-from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.tasks.task import Completion, Example
+
+if TYPE_CHECKING:
+    from pulse_swarm.models.chat import ChatTokenizer
 
 Submit = Callable[[Sequence[Sequence[int]], Sampling, Listener], Callable[[], object]]
 
@@ -34,7 +37,7 @@ def generate(
 def answer(
     examples: Sequence[Example],
     max_tokens: int,
-    tokenizer: ChatTokenizer,
+    tokenizer: "ChatTokenizer",
     batch_size: Callable[[int], int],
     submit: Submit,
 ) -> list[Completion]:

@@ -1,12 +1,11 @@
-"""What the HTTP API and the swarm know of an inference engine: its requests, its output and its errors."""
+"""What the two inference engines have in common: a request's settings, the output and the errors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.held_weights import HeldVersion
-from pulse_swarm.tasks.task import Message
 
 PATIENCE_SECONDS = 300.0
 CLOSED = "The server is shutting down. Try again once it is back."
@@ -79,29 +78,9 @@ class UnavailableError(PulseError):
     """The engine is loading, closed or out of memory."""
 
 
-class Generator(Protocol):
-    @property
-    def version(self) -> HeldVersion: ...
-
-    def batch_size(self, tokens: int) -> int:
-        """The most choices, each of so many tokens with its prompt, that one request may ask for."""
-
-    def submit(
-        self, prompts: Sequence[Sequence[int]], sampling: Sampling, listener: Listener
-    ) -> Callable[[], object]:
-        """Queue a request, all of which one version will answer. Returns a function that cancels it."""
-
-
-class TextGenerator(Generator, Protocol):
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
-
-    def encode_chat(
-        self, messages: Sequence[Message], continue_final_message: bool, options: Mapping[str, object]
-    ) -> list[int]:
-        """`options` are variables of the chat template."""
-
-
 class ReplyStart(NamedTuple):
+    """Of a reply that is passed on from vLLM."""
+
     version: HeldVersion
     status: int
     streaming: bool
@@ -109,16 +88,3 @@ class ReplyStart(NamedTuple):
 
 Relayed = ReplyStart | bytes
 """A reply's start, and then the lines of its body. None ends it."""
-
-
-@runtime_checkable
-class Relay(Protocol):
-    """An engine that is itself a server of OpenAI's API."""
-
-    @property
-    def version(self) -> HeldVersion: ...
-
-    def relay(
-        self, path: str, body: dict[str, Any], listener: Callable[[Relayed | Exception | None], object]
-    ) -> Callable[[], object]:
-        """Pass a request on, all of which one version will answer. Returns a function that cancels it."""

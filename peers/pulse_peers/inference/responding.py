@@ -5,16 +5,20 @@ import json
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from pulse_peers.inference.bodies import ChatBody, CompletionBody
-from pulse_peers.inference.interface import Piece, Relay, Relayed, ReplyStart, TextGenerator
+from pulse_peers.inference.interface import Piece, Relayed, ReplyStart
 from pulse_peers.inference.replies import Json, Reply, explain, version_headers, version_keys
+from pulse_peers.inference.vllm.engine import VllmEngine
 from pulse_swarm.node.held_weights import HeldVersion
+
+if TYPE_CHECKING:
+    from pulse_peers.inference.engine import Engine
 
 T = TypeVar("T")
 
@@ -22,7 +26,7 @@ _watchers: set[asyncio.Task[None]] = set()  # the event loop holds its tasks onl
 
 
 async def respond(
-    request: Request, body: ChatBody | CompletionBody, engine: TextGenerator, model: str
+    request: Request, body: ChatBody | CompletionBody, engine: "Engine", model: str
 ) -> Response:
     prompts, sampling = await asyncio.to_thread(body.encode, engine), body.sampling()
 
@@ -51,7 +55,7 @@ async def respond(
     return _stream(chunks(), first.version)
 
 
-async def relay(request: Request, path: str, body: Json, engine: Relay, model: str) -> Response:
+async def relay(request: Request, path: str, body: Json, engine: VllmEngine, model: str) -> Response:
     """vLLM's own reply, with our name for the model and the version that wrote it."""
     events: AsyncIterator[Relayed] = _listen(request, partial(engine.relay, path, body))
     start = await anext(events)

@@ -1,7 +1,8 @@
-"""The one thread that touches the model: it batches requests, and changes weights between tokens.
+"""The one thread that touches the model: it batches requests, and changes the weights between two tokens.
 
-A request ends on the version that it began on. One that outlasts an update is set aside with what the update
-overwrote, and the weights go back to its version in turns, so neither updates nor new requests wait for it.
+A request ends on the version that it began on. If it is still running at an update, the entries that the update
+overwrites are saved (a `Swap`). The weights then alternate between the old version and the new one, so neither
+updates nor new requests wait for it.
 
 transformers' own continuous batching has one seed for all requests and gives only the chosen token's
 log-probability, so it can't serve `seed` or `top_logprobs`.
@@ -109,16 +110,16 @@ class Scheduler:
         return update.done.result()
 
     @contextmanager
-    def keeping(self) -> Iterator[Batch]:
+    def pinned(self) -> Iterator[Batch]:
         """Within the block, jobs may name the present version's batch. Don't enter it during an update."""
         batch = self._newest
         with self._changed:
-            batch.keepers += 1
+            batch.pins += 1
         try:
             yield batch
         finally:
             with self._changed:
-                batch.keepers -= 1
+                batch.pins -= 1
 
     @contextmanager
     def holding_still(self) -> Iterator[None]:
@@ -149,7 +150,7 @@ class Scheduler:
             with torch.inference_mode():
                 while self._wait_for_work():
                     visited = self._visit_past()
-                    # After a switch whoever waits goes before the next update, so updates can't starve traffic.
+                    # Waiting requests start between any two updates, so updates can't starve them.
                     longest = self._try_update(self._update) if self._update else None
                     if not self._advance(self._newest, longest) and not visited:
                         with self._changed:
@@ -214,11 +215,11 @@ class Scheduler:
         if swap and (not newest.rows or waited >= self._limits.drain_seconds):
             self._switch(update, swap)
             return None
-        if not swap and waited >= self._limits.patience_seconds and not any(b.keepers for b in self._batches):
+        if not swap and waited >= self._limits.patience_seconds and not any(b.pins for b in self._batches):
             update.since = None
             for row in self._batches[0].rows:
                 row.job.tell(UnavailableError(OUTLIVED))
-        if not swap and (self._past or newest.keepers):
+        if not swap and (self._past or newest.pins):
             return None  # holding new requests back would not make those end sooner
         # Only a job that must end before the awaited rows could may start. So traffic can't starve an
         # update, and one long request does not hold up all short ones.

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_peers.http_server import serve_http
+from pulse_peers.inference.app import create_app
 from pulse_peers.inference.engines import BuiltIn, Vllm
+from pulse_peers.inference.folder import FollowedFolder
 from pulse_peers.inference.supplying import Supplier, require_trainer_invite
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.base_model import fetch_base_model
@@ -61,8 +63,6 @@ class ServeOptions:
 
 
 async def serve(config: PeerConfig, options: ServeOptions, kind: BuiltIn | Vllm) -> None:
-    from pulse_peers.inference.app import create_app
-
     engine: Engine | VllmEngine | None = None
     pinned, started = options.pinned, False
     with options.listener.bind() as listening:
@@ -131,8 +131,6 @@ async def _evaluate(
 
 
 async def follow(config: PeerConfig, out: Path, on_update: str | None) -> None:
-    from pulse_peers.inference.folder import FollowedFolder
-
     async with config.join("inference") as swarm:
         await swarm.sync(SYNC_SECONDS)
         base = await fetch_base_model(swarm)

@@ -2,15 +2,20 @@
 
 import asyncio
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from pulse_peers.inference.generation import generate
-from pulse_peers.inference.interface import Generator, Piece, QueueFullError, Sampling
+from pulse_peers.inference.interface import Piece, QueueFullError, Sampling
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.limits import MAX_GROUPS, MAX_GROUPS_PER_TRAINER
 from pulse_swarm.net.rollouts import largest_group
 from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.requests import Refusal
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
+
+if TYPE_CHECKING:
+    from pulse_peers.inference.engine import Engine
+    from pulse_peers.inference.vllm.engine import VllmEngine
 
 
 def require_trainer_invite(swarm: Swarm) -> None:
@@ -21,7 +26,7 @@ def require_trainer_invite(swarm: Swarm) -> None:
 
 
 class Supplier:
-    def __init__(self, swarm: Swarm, engine: Generator, max_new_tokens: int) -> None:
+    def __init__(self, swarm: Swarm, engine: "Engine | VllmEngine", max_new_tokens: int) -> None:
         self._swarm, self._engine, self._max_new_tokens = swarm, engine, max_new_tokens
         self._under_way: Counter[bytes] = Counter()
         swarm.server.route(GetRollouts, self._answer, need="trainer")

@@ -32,7 +32,8 @@ class Exported:
     digest: bytes
     spec: RunSpec
     """As the owner had amended it for that round."""
-    store: Store
+    home: Home
+    """Where the run's files lie."""
     newest: int
     """The newest sealed round, which a stopped peer's home may know of and be unable to rebuild."""
 
@@ -63,14 +64,21 @@ def export(
 
 
 def _write(
-    out: Path, history: History, base: BaseModel, store: Store, plan: CatchUpPlan, round: int, about: str
+    out: Path,
+    home: Home,
+    history: History,
+    base: BaseModel,
+    store: Store,
+    plan: CatchUpPlan,
+    round: int,
+    about: str,
 ) -> Exported:
     chain, digest, first = history.chain, digest_at(history, round), base.weights()
     weights = read_checkpoint(store.path(plan.whole)) if plan.whole else first
     patches, run_id = list(map(store.path, plan.patches)), chain.run.id.hex()
     name = chain.run.spec.whole_model.name
     write_export(out, base.folder, weights, patches, run_id, name, round, digest, first, about)
-    return Exported(round, digest, chain.spec_at(round), store, chain.sealed_round)
+    return Exported(round, digest, chain.spec_at(round), home, chain.sealed_round)
 
 
 def _best_round(kept: Kept) -> int:
@@ -84,6 +92,7 @@ def _best_round(kept: Kept) -> int:
 
 @contextmanager
 def _opened(home: Home) -> Iterator[tuple[Home, History]]:
+    """The home, or a temporary copy if it is read-only, and its log."""
     run = home.run() if home.exists() else None
     if run is None:
         raise PulseError(f"{home.path} is not a run folder or a peer's home; give one, or a join code")
@@ -114,17 +123,16 @@ async def _export_from_swarm(
         plan = await swarm.fetch_plan(choices, round)
         hubs = [asking(swarm, hub) for hub in swarm.mesh.hubs() if hub in swarm.mesh.connected]
         about = await about_run(swarm.history, hubs, round, kept.scores)
-        return await compute(_write, out, swarm.history, base, swarm.store, plan, round, about)
+        return await compute(_write, out, swarm.home, swarm.history, base, swarm.store, plan, round, about)
 
 
 def export_from_home(
     home: Home, out: Path, round: int | None, best: bool = False, to_evaluate: SpecCheck | None = None
 ) -> Exported:
     """With no round given, the newest one that the home can rebuild."""
-    path = home.path
-    with _opened(home) as (home, history):
-        run, store, newest = history.chain.run, Store(home.payloads), history.chain.sealed_round
-        history.note_kept((kept := home.load(KEPT, Kept) or Kept()).versions)
+    with _opened(home) as (usable, history):
+        run, store, newest = history.chain.run, Store(usable.payloads), history.chain.sealed_round
+        history.note_kept((kept := usable.load(KEPT, Kept) or Kept()).versions)
         if best:
             round = _best_round(kept)
         elif round is None:
@@ -137,8 +145,8 @@ def export_from_home(
         if plan is None or not all(map(store.verify, plan.payloads)):
             if history.kept:  # a voter's or bootstrap's home, so no one else has more
                 require_plans(history, store, round)
-            raise PulseError(f"{path} does not hold round {round}; export it with the join code instead")
-        with asking_home(home, history) as ask:
+            raise PulseError(f"{home.path} does not hold round {round}; export it with the join code instead")
+        with asking_home(usable, history) as ask:
             about = asyncio.run(about_run(history, [ask], round, kept.scores))
-        base = open_base_model(run.spec.model, home, store)
-        return _write(out, history, base, store, plan, round, about)
+        base = open_base_model(run.spec.model, usable, store)
+        return _write(out, home, history, base, store, plan, round, about)

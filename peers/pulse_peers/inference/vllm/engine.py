@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pulse_peers.inference.generation import answer
 from pulse_peers.inference.interface import (
@@ -24,10 +24,12 @@ from pulse_peers.inference.vllm.process import MODEL
 from pulse_peers.inference.vllm.supervisor import Supervisor
 from pulse_peers.inference.vllm.weights import HostCopy
 from pulse_swarm import sync
-from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
 from pulse_swarm.sync.checkpoint import map_patch
 from pulse_swarm.tasks.task import Task
+
+if TYPE_CHECKING:  # transformers takes seconds to import, and /health should answer meanwhile
+    from pulse_swarm.models.chat import ChatTokenizer
 
 _BATCH = 256  # vLLM queues what it has no room for
 
@@ -36,7 +38,7 @@ class VllmEngine:
     """Make it, start it and relay on the event loop. Its blocking methods are for other threads."""
 
     def __init__(
-        self, copy: HostCopy, tokenizer: ChatTokenizer, options: Sequence[str], frozen: Path | None = None
+        self, copy: HostCopy, tokenizer: "ChatTokenizer", options: Sequence[str], frozen: Path | None = None
     ) -> None:
         self.supervisor = Supervisor(copy, options, frozen)
         self.failure: BaseException | None = None
@@ -104,6 +106,8 @@ class VllmEngine:
     def relay(
         self, path: str, body: dict[str, Any], listener: Callable[[Relayed | Exception | None], object]
     ) -> Callable[[], object]:
+        """Pass a client's request on. Returns a function that cancels it."""
+
         async def work() -> None:
             # The reply is read as it comes, so a client that reads slowly holds no update back.
             async with self.supervisor.request() as (client, version):

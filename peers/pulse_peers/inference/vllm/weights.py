@@ -1,4 +1,4 @@
-"""The host's copy of the weights that vLLM should hold, and the forms in which they reach it."""
+"""Our copy, in host memory, of the weights that vLLM should hold, and the files in which they reach it."""
 
 import shutil
 from collections.abc import Callable, Iterator
@@ -33,9 +33,9 @@ class HostCopy:
             path.replace(self.folder / path.name)
 
     def write_changes(self, patch: PreparedPatch | None) -> None:
-        """Of a patch that the copy already has. A tensor goes whole if that is smaller, or if there is no patch.
+        """Write what a patch has changed in the copy. A tensor goes whole if that is smaller, or with no patch.
 
-        The others' entries are joined, since opening a tensor takes vLLM longer than writing its changes.
+        The other tensors' entries are joined, since opening a tensor takes vLLM longer than writing its changes.
         """
         tensors, counts = {} if patch else dict(self.weights), dict.fromkeys(self.weights, 0)
         index_type = torch.int32 if max(t.numel() for t in self.weights.values()) < 2**31 else torch.int64

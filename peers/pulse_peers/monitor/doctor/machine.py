@@ -30,19 +30,14 @@ def _version(name: str) -> str | None:
 
 
 def check_versions() -> Finding:
-    unmet = []
+    problems, wanted = [], []
     for requirement in map(Requirement, metadata.requires("pulse-swarm") or ()):
-        if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
-            version = _version(requirement.name)
-            if version is None or not requirement.specifier.contains(version, prereleases=True):
-                unmet.append(
-                    (
-                        f"{requirement.name} is {version or 'missing'}",
-                        f"'{requirement.name}{requirement.specifier}'",
-                    )
-                )
-    if unmet:
-        problems, wanted = zip(*unmet, strict=True)
+        version = _version(requirement.name)
+        is_needed = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+        if is_needed and not (version and requirement.specifier.contains(version, prereleases=True)):
+            problems.append(f"{requirement.name} is {version or 'missing'}")
+            wanted.append(f"'{requirement.name}{requirement.specifier}'")
+    if problems:
         return Finding("FAIL", "versions", ", ".join(problems), f"pip install {' '.join(wanted)}")
     versions = ", ".join(f"{name} {_version(name)}" for name in SHOWN)
     return Finding("ok", "versions", f"{versions}, Python {platform.python_version()}")

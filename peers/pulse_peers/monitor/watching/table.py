@@ -1,8 +1,8 @@
-"""`status`: the account of a run as text. Nothing in it is read as markup."""
+"""`status`: the state of a run as text or JSON. No text from the run is read as markup."""
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -23,37 +23,80 @@ if TYPE_CHECKING:
 SHOWN_ROUNDS = 8
 SHOWN_CONTRIBUTORS = 20  # and any others that are marked
 _YES_NO = {True: "yes", False: "no", None: ""}
-_LEARNING = {
-    "signal": ("signal", ".0%"),
-    "length": ("length", ".1f"),
-    "cut_off": ("cut off", ".0%"),
-    "entropy": ("entropy", ".3g"),
-    "kl": ("KL", ".3g"),
-    "grad_norm": ("gradient norm", ".3g"),
-}
+_TEXT_COLUMNS = {"peer", "contributor", "name", "role", "state", "reachable", "present", "digest", "marks"}
 
-
-def _figure(value: float | None, form: str) -> str:
-    return "" if value is None else format(value, form)
+Cell = Callable[[dict[str, Any]], str]
 
 
 def _size(value: float | None) -> str:
     return "" if value is None else decimal(round(value))
 
 
+def _cell(key: str, form: str = "{}", inner: str | None = None) -> Cell:
+    """Shows a row's value, or that of `inner` within it. One that is not known is left blank."""
+
+    def show(row: dict[str, Any]) -> str:
+        value = (row[key] or {}).get(inner) if inner else row[key]
+        return "" if value is None else form.format(value)
+
+    return show
+
+
+_ROUNDS: dict[str, Cell] = {
+    "round": _cell("round"),
+    "reward": _cell("reward", "{:.2f}"),
+    "accuracy": _cell("accuracy", "{:.2f}"),
+    "sent": _cell("sent", "{:.1%}"),
+    "trainers": _cell("contributions", "{:.0f}"),
+    "contribution": lambda row: _size(row["contribution_bytes"]),
+    "patch": lambda row: _size(row["patch_bytes"]),
+    **{phase: _cell("phase_seconds", "{:.1f} s", phase) for phase in PHASES},
+}
+_LEARNING = {
+    "signal": _cell("signal", "{:.0%}"),
+    "length": _cell("length", "{:.1f}"),
+    "cut off": _cell("cut_off", "{:.0%}"),
+    "entropy": _cell("entropy", "{:.3g}"),
+    "KL": _cell("kl", "{:.3g}"),
+    "gradient norm": _cell("grad_norm", "{:.3g}"),
+}
+_PEERS: dict[str, Cell] = {
+    "peer": lambda row: row["id"][-8:],
+    **{key: _cell(key) for key in ("name", "role", "state", "lag")},
+    "reachable": lambda row: _YES_NO[row["reachable"]],
+    "links": lambda row: "" if row["links"] is None else str(len(row["links"])),
+    "contributions": lambda row: str(row["contributions"] or ""),
+    "steps": _cell("phase_seconds", "{:.1f} s", "steps"),
+    "digest": lambda row: (row["digest"] or "")[:8] + (" DIFFERS" if row["digest_sealed"] is False else ""),
+}
+_CONTRIBUTORS: dict[str, Cell] = {
+    "contributor": _PEERS["peer"],
+    **{key: _cell(key) for key in ("name", "contributions", "steps")},
+    "rounds": lambda row: f"{row['first_round']} to {row['last_round']}",
+    "present": lambda row: _YES_NO[row["present"]],
+    "clipped": _cell("clipped"),
+    "left out": _cell("left_out"),
+    "agreement": _cell("agreement", "{:+.3f}"),
+    "marks": lambda row: ", ".join(row["marks"]).upper(),
+}
+
+
+def _table(columns: Sequence[tuple[str, Cell]], rows: Sequence[dict[str, Any]]) -> list[Text]:
+    cells = [[cell(row) for _, cell in columns] for row in rows]
+    return [Text(), table([title for title, _ in columns], cells, _TEXT_COLUMNS)] if rows else []
+
+
 def _heading(status: "Status") -> Iterator[Text]:
     ended = ", ended" if status["ended"] else ""
-    yield Text(f"run {status['run'][:12]}, {status['model']}", "bold")
+    yield Text(f"run {status['run']}, {status['model']}", "bold")
     yield Text(
         f"round {status['round']}{ended}; sealed round {status['sealed_round']}, digest {status['digest'][:8]}"
     )
     yield Text(f"{sum(voter['up'] for voter in status['voters'])} of {len(status['voters'])} voters up")
     for voter in status["voters"]:
         if trouble := voter["trouble"] or (None if voter["up"] else "does not answer"):
-            yield Text(
-                f"voter {voter['id'][-8:]} {voter['name']}".rstrip() + f": {trouble}",
-                "" if status["ended"] else "red",
-            )
+            who = f"voter {voter['id'][-8:]} {voter['name']}".rstrip()
+            yield Text(f"{who}: {trouble}", "" if status["ended"] else "red")
     if status["reached"] and (verifiers := status["verifiers"]):
         yield Text(f"{sum(verifier['up'] for verifier in verifiers)} of {len(verifiers)} verifiers up")
         for verifier in verifiers:
@@ -83,106 +126,33 @@ def _heading(status: "Status") -> Iterator[Text]:
         yield Text(f"direct links: {status['direct_share']:.0%} of peers' downloads bypass the bootstraps")
 
 
-def _round(row: dict[str, Any]) -> list[str]:
-    return [
-        str(row["round"]),
-        _figure(row["reward"], ".2f"),
-        _figure(row["accuracy"], ".2f"),
-        _figure(row["sent"], ".1%"),
-        _figure(row["contributions"], ".0f"),
-        _size(row["contribution_bytes"]),
-        _size(row["patch_bytes"]),
-        *(f"{seconds:.1f} s" for seconds in (row["phase_seconds"] or {}).values()),
+def _sections(status: "Status") -> Iterator[Text]:
+    yield from _heading(status)
+    rounds = status["rounds"][-SHOWN_ROUNDS:]
+    yield from _table([*_ROUNDS.items()], rounds)
+
+    rounds = [row for row in rounds if row["signal"] is not None]
+    rewards = {name: _cell("rewards", "{:.2f}", name) for row in rounds for name in row["rewards"]}
+    known = [(title, cell) for title, cell in _LEARNING.items() if any(map(cell, rounds))]
+    yield from _table([("round", _cell("round")), *rewards.items(), *known], rounds)
+
+    voters = {voter["id"] for voter in status["voters"]}
+    peers = [peer | {"role": peer["role"] + ", voter" * (peer["id"] in voters)} for peer in status["peers"]]
+    yield from _table([*_PEERS.items()], peers)
+
+    shown = [
+        row for rank, row in enumerate(status["contributors"]) if rank < SHOWN_CONTRIBUTORS or row["marks"]
     ]
-
-
-def _learning(rows: list[dict[str, Any]]) -> Iterator[Text]:
-    rows = [row for row in rows if row["signal"] is not None]
-    names = list(dict.fromkeys(name for row in rows for name in row["rewards"]))
-    keys = [key for key in _LEARNING if any(row[key] is not None for row in rows)]
-    cells = [
-        [
-            str(row["round"]),
-            *(_figure(row["rewards"].get(name), ".2f") for name in names),
-            *(_figure(row[key], _LEARNING[key][1]) for key in keys),
-        ]
-        for row in rows
-    ]
-    if rows:
-        yield from (table(["round", *names, *(_LEARNING[key][0] for key in keys)], cells), Text())
-
-
-def _contributors(rows: list[dict[str, Any]]) -> Iterator[Text]:
-    shown = [row for rank, row in enumerate(rows) if rank < SHOWN_CONTRIBUTORS or row["marks"]]
-    columns = ["contributor", "name", "contributions", "steps", "rounds", "present", "clipped", "left out"]
-    cells = [
-        [
-            row["id"][-8:],
-            row["name"],
-            str(row["contributions"]),
-            _figure(row["steps"], "d"),
-            f"{row['first_round']} to {row['last_round']}",
-            _YES_NO[row["present"]],
-            _figure(row["clipped"], "d"),
-            _figure(row["left_out"], "d"),
-            _figure(row["agreement"], "+.3f"),
-            ", ".join(row["marks"]).upper(),
-        ]
-        for row in shown
-    ]
-    if rows:
-        left = {"contributor", "name", "present", "marks"}
-        yield from (Text(), table([*columns, "agreement", "marks"], cells, left))
-    if len(rows) > len(shown):
-        yield Text(f"and {len(rows) - len(shown)} more, which --json lists")
-
-
-def _peer(peer: dict[str, Any], voters: set[str]) -> list[str]:
-    return [
-        peer["id"][-8:],
-        peer["name"],
-        peer["role"] + (", voter" if peer["id"] in voters else ""),
-        peer["state"],
-        str(peer["lag"]),
-        _YES_NO[peer["reachable"]],
-        "" if peer["links"] is None else str(len(peer["links"])),
-        str(peer["contributions"] or ""),
-        _figure(peer["phase_seconds"] and peer["phase_seconds"]["steps"], ".1f")
-        + " s" * bool(peer["phase_seconds"]),
-        (peer["digest"] or "")[:8] + (" DIFFERS" if peer["digest_sealed"] is False else ""),
-    ]
+    yield from _table([*_CONTRIBUTORS.items()], shown)
+    if more := len(status["contributors"]) - len(shown):
+        yield Text(f"and {more} more, which --json lists")
+    for entry in status["left_out"][-8:]:
+        reporters = f"reported by {len(entry['reported_by'])}"
+        yield Text(f"round {entry['round']} left out {entry['id']}: {entry['reason']} ({reporters})")
 
 
 def render(status: "Status") -> RenderableType:
-    parts: list[RenderableType] = [*_heading(status), Text()]
-    if status["rounds"]:
-        columns = ["round", "reward", "accuracy", "sent", "trainers", "contribution", "patch", *PHASES]
-        parts += [table(columns, map(_round, status["rounds"][-SHOWN_ROUNDS:])), Text()]
-        parts += _learning(status["rounds"][-SHOWN_ROUNDS:])
-    voters = {voter["id"] for voter in status["voters"]}
-    columns = [
-        "peer",
-        "name",
-        "role",
-        "state",
-        "lag",
-        "reachable",
-        "links",
-        "contributions",
-        "steps",
-        "digest",
-    ]
-    rows = [_peer(peer, voters) for peer in status["peers"]]
-    parts.append(table(columns, rows, left={"peer", "name", "role", "state", "reachable", "digest"}))
-    parts += _contributors(status["contributors"])
-    for entry in status["left_out"][-8:]:
-        parts.append(
-            Text(
-                f"round {entry['round']} left out {entry['id']}: {entry['reason']} "
-                f"(reported by {len(entry['reported_by'])})"
-            )
-        )
-    return Group(*parts)
+    return Group(*_sections(status))
 
 
 async def _look(config: PeerConfig, home: Home | None) -> "Status":
@@ -200,13 +170,13 @@ async def _look(config: PeerConfig, home: Home | None) -> "Status":
             return status
     except Unreachable:
         stored = await stored_status(home, config.code.run) if home else None
-        if stored and stored["ended"]:  # else the outage is the news
+        if stored and stored["ended"]:  # of a run that should be going on, the outage is what matters
             return stored
         raise
 
 
 async def show(config: PeerConfig, as_json: bool, home: Home | None = None) -> bool:
-    """`home` is a hub's folder, which can tell of an ended run when no hub is up."""
+    """`home` is the folder of a voter or bootstrap, from which an ended run is shown when no server is up."""
     status = await _look(config, home)
     if as_json:
         print(json.dumps(status, indent=2))
@@ -216,7 +186,7 @@ async def show(config: PeerConfig, as_json: bool, home: Home | None = None) -> b
 
 
 async def watch(config: PeerConfig, as_json: bool) -> None:
-    """A terminal is redrawn. A pipe gets the whole account again whenever the run's state has changed."""
+    """A terminal is redrawn. A pipe gets the whole status again whenever the run's state has changed."""
     console: Console = plain_console()
     live = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
     shown = None

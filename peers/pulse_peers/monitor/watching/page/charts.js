@@ -97,7 +97,7 @@ class Chart {
   }
 }
 
-// Its lines are the run's rewards, which are known only from the figures and can change.
+// Its lines are the run's rewards, which are known only from the metrics and can change.
 class RewardsChart {
   draw(status) {
     const names = [...new Set(status.rounds.flatMap((row) => Object.keys(row.rewards)))];

@@ -33,8 +33,8 @@ function warning({ no_signal, contributors }) {
 }
 
 function tiles({ round, sealed_round, rounds, totals, trends, direct_share }) {
-  const tile = (title, figure, note) =>
-    element("div", "tile", element("span", "note", title), element("strong", "", figure), element("span", "note", note));
+  const tile = (title, value, note) =>
+    element("div", "tile", element("span", "note", title), element("strong", "", value), element("span", "note", note));
   const trend = (title, ends, absent) => {
     if (!ends) return tile(title, "–", absent);
     const since = ends.first_round < ends.last_round ? `, from ${format.score(ends.first)} at round ${ends.first_round}` : "";
@@ -111,7 +111,7 @@ async function poll() {
     status = JSON.parse(text);
     announce("banner", ...(status ? banner(status) : ["info", UNREACHED]));
   } catch {
-    const lost = "The dashboard's process does not answer, so these figures are old. The run may still be going.";
+    const lost = "The dashboard's process does not answer, so these metrics are old. The run may still be going.";
     announce("banner", "bad", lost);
   }
   main.classList.toggle("stale", !status);

@@ -1,4 +1,4 @@
-// How figures are written. Each gives a dash for one that is unknown.
+// How numbers are written. Each gives a dash for one that is unknown.
 
 const known = (write) => (value) => (value == null ? "–" : write(value));
 const digits = (value) => String(Number(value.toPrecision(3)));
