@@ -38,7 +38,8 @@ def create_app(current: Callable[[], "Status | None"], on_loopback: bool) -> Fas
 
     @app.get("/status.json")
     async def status() -> Response:
-        known = current()
+        if known := current():  # the whole run id would admit a visitor to an open run
+            known = known | {"run": known["run"][:12]}
         return Response(json.dumps(known), 200 if known else 503, _HEADERS, "application/json")
 
     @app.get("/{name:path}")

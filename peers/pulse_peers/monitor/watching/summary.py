@@ -99,7 +99,7 @@ class RunSummary:
         learned = [Learning(**{key: row[key] for key in Learning.__dataclass_fields__}) for row in rows]
         return {
             "version": 1,
-            "run": chain.run.id.hex()[:12],  # the whole id admits its reader to an open run
+            "run": chain.run.id.hex(),
             "model": line(model.name),
             "parameters": model.parameters,
             "round": chain.round,

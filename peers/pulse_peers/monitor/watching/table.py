@@ -88,7 +88,7 @@ def _table(columns: Sequence[tuple[str, Cell]], rows: Sequence[dict[str, Any]]) 
 
 def _heading(status: "Status") -> Iterator[Text]:
     ended = ", ended" if status["ended"] else ""
-    yield Text(f"run {status['run']}, {status['model']}", "bold")
+    yield Text(f"run {status['run'][:12]}, {status['model']}", "bold")
     yield Text(
         f"round {status['round']}{ended}; sealed round {status['sealed_round']}, digest {status['digest'][:8]}"
     )
