@@ -143,7 +143,7 @@ def attach(model: "nn.Module", folder: Path) -> dict[str, "Tensor"]:
         down, up = (stored[name].to(parameters[target].device).float() for name in names)
         attached |= zip(names, (down, up), strict=True)
         layer, scaling = layers[parameters[target]], scaling_of(settings, len(down))
-        layer.forward = partial(_adapted, layer.forward, down, up, scaling)  # type: ignore[method-assign]
+        layer.forward = partial(_adapted, layer.forward, down, up, scaling)
     return attached
 
 

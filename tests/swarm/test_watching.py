@@ -142,6 +142,11 @@ def test_a_run_can_be_watched(cluster):
         doctor = cluster.spawn("doctor", cluster.join, "--home", cluster.folder / "new")
         cluster.advance(3, *trainers)
         check_page(page, cluster)
+        run_id = cluster.status()["run"]
+        assert get(f"{url}/status.json").json()["run"] == run_id[:12]
+        api = server.events("listening")[0]["url"]
+        for public in (f"{url}/status.json", url_in(cluster, trainers[0]), f"{api}/models"):
+            assert run_id[:13] not in get(public).raise_for_status().text
         check_prometheus(cluster, trainers[0])
         assert doctor.wait() == 0, doctor.log
         passed = re.findall(r"^ok +(\w+)", doctor.log, re.MULTILINE)
@@ -174,7 +179,7 @@ def test_a_run_can_be_watched(cluster):
         assert [trainer.wait() for trainer in trainers] == [0, 0]
         assert observer.wait(120) == 0
         assert dashboard.stop() == 0
-        expect(page.locator("#banner")).to_contain_text("these figures are old")
+        expect(page.locator("#banner")).to_contain_text("these metrics are old")
 
     def settled():
         status = json.loads(cluster.command("status", cluster.join, "--json"))

@@ -42,7 +42,7 @@ def create_app(
 
     async def generate(request: Request) -> Response:
         path = request.scope["path"]
-        kind = ChatBody if path == "/v1/chat/completions" else CompletionBody
+        kind: type[ChatBody | CompletionBody] = ChatBody if "/chat/" in path else CompletionBody
         body, engine = await _read_body(request), get_engine()
         if engine is None:
             raise UnavailableError("The model is still loading. Try again shortly.")

@@ -97,7 +97,7 @@ class Body(_Object):
         limit = next((limit for limit in limits if limit is not None), None)
         if limit == 0 and not echo:
             raise RequestError("max_tokens must be 1 or more, unless echo is true.", "max_tokens")
-        settings = self.model_dump(include=set(Sampling.__dataclass_fields__)) | {
+        settings: dict[str, Any] = self.model_dump(include=set(Sampling.__dataclass_fields__)) | {
             "max_tokens": limit,
             "logprobs": logprobs,
             "top_k": max(0, self.top_k),

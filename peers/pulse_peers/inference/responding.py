@@ -104,7 +104,8 @@ async def _listen(
     `submit` takes a listener, which any thread may call, and returns a function that cancels.
     """
     events: asyncio.Queue[T | Exception | None] = asyncio.Queue()
-    cancel = submit(partial(asyncio.get_running_loop().call_soon_threadsafe, events.put_nowait))
+    loop = asyncio.get_running_loop()
+    cancel = submit(lambda event: loop.call_soon_threadsafe(events.put_nowait, event))
 
     async def watch() -> None:
         # This arrives when the client leaves, whether the request is queued, running or streaming.
