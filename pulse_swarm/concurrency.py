@@ -2,11 +2,41 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+async def retry(
+    attempt: Callable[[], Awaitable[T]],
+    *errors: type[Exception],
+    until: Callable[[T], object] = lambda _: True,
+    seconds: float = 1.0,
+    longest: float = 0.0,
+    attempts: int | None = None,
+    on_error: Callable[[Exception], object] = lambda _: None,
+) -> T:
+    """Call `attempt` until it raises none of `errors` and gives a result that `until` accepts.
+
+    The pause between calls starts at `seconds`, and doubles up to `longest`. `on_error` sees each error that
+    will be tried again. The last of a limited number of `attempts` is final, whatever its outcome.
+    """
+    for number in count(1):
+        if number == attempts:
+            break
+        try:
+            if until(result := await attempt()):
+                return result
+        except errors as error:
+            on_error(error)
+        await asyncio.sleep(seconds)
+        seconds = max(seconds, min(longest, 2 * seconds))
+    return await attempt()
 
 
 @contextmanager
@@ -23,6 +53,24 @@ def keeping_cancellation() -> Iterator[None]:
     finally:
         if task.cancelling() > before:
             raise asyncio.CancelledError
+
+
+async def race(work: Coroutine[Any, Any, T], rival: Coroutine[Any, Any, object]) -> asyncio.Task[T]:
+    """Run both until either ends. The task of `work` is returned finished, or cancelled if `rival` ended first."""
+    tasks = asyncio.create_task(work), asyncio.create_task(rival)
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_all(tasks)
+    return tasks[0]
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks, and wait until they have ended."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 class Signal:
@@ -79,8 +127,7 @@ class BackgroundTasks:
                 task.cancel()
 
     async def close(self) -> None:
-        self.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await cancel_all(self._tasks.values())
 
 
 class Notice:

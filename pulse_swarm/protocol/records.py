@@ -7,10 +7,11 @@ from pydantic import Field
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Ticket
 from pulse_swarm.protocol.spec import Rate, Ref, TaskSpec, Voters
-from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Signature, Since, Text
+from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Signature, Text
 
 MAX_ENTRIES = 1024
 MAX_ADMISSIONS = 256
+MAX_BOOTSTRAPS = 8
 
 
 class Entry(Message):
@@ -19,7 +20,8 @@ class Entry(Message):
 
 
 class Version(Message):
-    """The weights after a round, and the patch that leads to them from the sealed version before."""
+    """The weights after a round. `digest` names the BF16 weights and `state` the FP32 outer state. `patch` leads
+    to them from round `base`, which is the last sealed round before."""
 
     round: Count
     digest: Hash
@@ -29,7 +31,8 @@ class Version(Message):
 
 
 class Snapshot(Message):
-    """The trainers' state and the anchor at a sealed round."""
+    """A sealed round in full: the FP32 outer `state`, and as `anchor` the BF16 weights. It makes older payloads
+    unnecessary, since any peer can start from it."""
 
     round: Count
     digest: Hash
@@ -69,8 +72,9 @@ class Amendment(Message):
     rounds: Count | None = None
     revoke: PeerId | None = None  # a peer's key, or a ticket's
     verifiers: Annotated[tuple[PeerId, ...], Field(min_length=1, max_length=16)] | None = None
-    rollback: Annotated[Rollback | None, Since(2)] = None
-    task_change: Annotated[TaskChange | None, Since(2)] = None
+    rollback: Rollback | None = None
+    task_change: TaskChange | None = None
+    bootstraps: Annotated[tuple[PeerId, ...], Field(max_length=MAX_BOOTSTRAPS)] | None = None
 
     def payloads(self) -> list[Ref]:
         task = self.task_change.task if self.task_change else None
@@ -81,6 +85,8 @@ SignedAmendment = Signed[Amendment]
 
 
 class Commit(Message):
+    """What the voters decide in a round: above all, which contributions count."""
+
     round: Count
     parent: Hash
     entries: Annotated[tuple[Entry, ...], Field(max_length=MAX_ENTRIES)] = ()

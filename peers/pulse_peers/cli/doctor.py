@@ -19,7 +19,11 @@ Role = Literal["trainer", "inference", "verifier", "bootstrap"]
 def doctor(
     join: Annotated[
         str | None,
-        typer.Argument(metavar="[JOIN]", help="Also check the way to this run, and the room for it."),
+        typer.Argument(
+            metavar="[JOIN]",
+            envvar="PULSE_SWARM_JOIN",
+            help="Also check the way to this run, and the room for it.",
+        ),
     ] = None,
     role: Annotated[Role, typer.Option(help="The peer that you mean to start.")] = "trainer",
     home: o.HomeFolder = None,

@@ -1,6 +1,7 @@
 """The commands that take the owner's key."""
 
 import sys
+from contextlib import nullcontext, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -50,22 +51,21 @@ def invite(
     ] = None,
     repository: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="What that line installs. By default where ours came from."),
+        typer.Option(metavar="URL[@COMMIT]", help="What that line installs. By default the same as ours."),
     ] = None,
 ) -> None:
     """Print a new join code."""
-    from pulse_peers.organiser.join_line import join_line, own_repository
+    from pulse_peers.organiser.join_line import join_line, pinned_repository
     from pulse_peers.organiser.owner import Owner
 
-    source = repository or own_repository()
-    if line and not source:
-        raise PulseError(
-            "this pulse-swarm was not installed from a git repository; give its URL with --repository"
-        )
+    source = None
+    if line or sys.stdout.isatty():  # a script gets the code alone
+        with nullcontext() if line else suppress(PulseError):
+            source = pinned_repository(repository)
     code = Owner(folder).invite("trainer" if role is Grant.trainer else "inference", uses).encode()
     pasted = source and join_line(line or "uvx", source, "train" if role is Grant.trainer else "serve", code)
     print(pasted if line else code)
-    if pasted and not line and sys.stdout.isatty():  # a script gets the code alone
+    if pasted and not line:
         print(
             f"\nA volunteer who has uv joins with this line; --line pip gives one for pip:\n{pasted}",
             file=sys.stderr,
@@ -111,13 +111,15 @@ def amend(
     from pulse_peers.organiser.config import load_config, parse_verifiers, parse_voters
     from pulse_peers.organiser.owner import Owner
     from pulse_peers.organiser.task_change import NewSettings
-    from pulse_swarm.node import process
     from pulse_swarm.protocol.identity import parse_peer
+    from pulse_swarm.protocol.records import MAX_BOOTSTRAPS
 
     if from_round and not config:
         raise PulseError("--from-round says when --config takes effect; give both")
-    logged = end or any(given is not None for given in (voters, verifiers, lr, rounds, rollback, config))
-    if not (logged or bootstraps is not None) or (end and rounds is not None):
+    asked = end or any(
+        given is not None for given in (voters, verifiers, bootstraps, lr, rounds, rollback, config)
+    )
+    if not asked or (end and rounds is not None):
         raise PulseError(
             "say what to change: --voters, --verifiers, --bootstraps, --lr, --rollback, --config, "
             "and either --rounds or --end"
@@ -129,14 +131,24 @@ def amend(
     sealers = parse_verifiers(split_ids(verifiers) or [], own) or None
     seats = None if names is None else parse_voters(names, own)
     settings = NewSettings.read(config, folder / "run.toml", from_round) if config else None
-    if (further := split_ids(bootstraps)) is not None:
-        process.completed(Owner(folder).name_bootstraps(list(map(parse_peer, further))))
-        print("The run has its list of bootstraps.")
-    if logged:
-        last = 1 if end else rounds
-        _amend(
-            folder, voters=seats, verifiers=sealers, lr=lr, rounds=last, back_to=rollback, settings=settings
-        )
+    further = (
+        None
+        if bootstraps is None
+        else tuple(dict.fromkeys([own, *map(parse_peer, split_ids(bootstraps) or [])]))
+    )
+    if further and len(further) > MAX_BOOTSTRAPS:
+        raise PulseError(f"a run has up to {MAX_BOOTSTRAPS - 1} further bootstraps, not {len(further) - 1}")
+    last = 1 if end else rounds
+    _amend(
+        folder,
+        voters=seats,
+        verifiers=sealers,
+        bootstraps=further,
+        lr=lr,
+        rounds=last,
+        back_to=rollback,
+        settings=settings,
+    )
 
 
 def _amend(folder: Path, **changes: Any) -> None:

@@ -19,12 +19,7 @@ app = typer.Typer()
 @app.command(rich_help_panel=o.TAKE_PART)
 @o.peer_options
 def train(
-    join: Annotated[
-        str,
-        typer.Argument(
-            metavar="JOIN", envvar="PULSE_SWARM_JOIN", help="A join code, or a file that holds one."
-        ),
-    ],
+    join: o.Join,
     home: o.HomeFolder = None,
     device: Annotated[
         str | None,
@@ -33,7 +28,7 @@ def train(
         ),
     ] = None,
     seed: Annotated[
-        int | None, typer.Option(help="Fixes this trainer's prompts; no two should share one.")
+        int | None, typer.Option(help="Makes the prompts repeatable from a copy of this home.")
     ] = None,
     max_gpu_memory: o.MaxGpuMemory = None,
     arrangement: Annotated[
@@ -42,7 +37,7 @@ def train(
     ] = None,
     outer_state: Annotated[
         Literal["device", "host", "disk"] | None,
-        typer.Option(help="Where it lives. By default the first that fits."),
+        typer.Option(help="Where the exchange keeps its state. By default the first that fits."),
     ] = None,
     optimizer: Annotated[
         Literal["adamw", "adamw8bit"] | None, typer.Option(help="By default 8-bit on a GPU only.")
@@ -72,12 +67,11 @@ def train(
     metrics.samples, metrics.trackers = samples, Trackers(report_to or (), report_dir)
     config = peer_config(join, home, "trainer", network, metrics)
     from pulse_peers.trainer import peer, several
-    from pulse_peers.trainer.options import TrainerOptions
     from pulse_swarm.node import process
     from pulse_swarm.node.flags import parse_bytes, split_devices
 
     limit = parse_bytes(max_gpu_memory, "--max-gpu-memory", "20GB")
-    choices = TrainerOptions(device, seed, limit, outer_state, optimizer, rollouts, arrangement)
+    choices = peer.TrainerOptions(device, seed, limit, outer_state, optimizer, rollouts, arrangement)
     if device and "," in device:
         several.train_on_each(config, choices, split_devices(device))
     else:

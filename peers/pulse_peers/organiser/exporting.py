@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from pulse_peers.inference.folder import write_export
 from pulse_peers.monitor.watching.stored import asking_home
-from pulse_peers.monitor.watching.view import asking
 from pulse_peers.organiser.card import about_run
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.base_model import BaseModel, fetch_base_model, open_base_model
@@ -24,6 +24,7 @@ from pulse_swarm.storage.home import KEPT, Home, HomeInUse
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.storage.readonly import borrowed
 from pulse_swarm.sync.checkpoint import read_checkpoint
+from pulse_swarm.telemetry.reading import Ask
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,8 @@ async def _export_from_swarm(
             )
         base = await fetch_base_model(swarm)
         plan = await swarm.fetch_plan(choices, round)
-        hubs = [asking(swarm, hub) for hub in swarm.mesh.hubs() if hub in swarm.mesh.connected]
-        about = await about_run(swarm.history, hubs, round, kept.scores)
+        servers: list[Ask] = [partial(swarm.client.call, peer) for peer in swarm.mesh.connected_servers()]
+        about = await about_run(swarm.history, servers, round, kept.scores)
         return await compute(_write, out, swarm.home, swarm.history, base, swarm.store, plan, round, about)
 
 

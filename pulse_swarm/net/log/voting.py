@@ -8,10 +8,10 @@ from typing import get_args
 from pulse_swarm.concurrency import BackgroundTasks, Notice
 from pulse_swarm.net.log.replication import Replication
 from pulse_swarm.net.transfer.transfer import Transfer
+from pulse_swarm.net.transport.router import Router
 from pulse_swarm.net.transport.rpc import Client
-from pulse_swarm.net.transport.server import Server
 from pulse_swarm.protocol.identity import Identity
-from pulse_swarm.protocol.paxos import Doubts, Votes
+from pulse_swarm.protocol.paxos import UncertainVotes, Votes
 from pulse_swarm.protocol.presence import Presence
 from pulse_swarm.protocol.requests import Amend, Done, Head
 from pulse_swarm.protocol.spec import Ref
@@ -50,12 +50,12 @@ class Voting:
             self._votes = Votes()
         self._halted: str | None = None
         self._voter = self._new_voter()
-        self._doubts = Doubts()
+        self._uncertain = UncertainVotes()
 
     def _new_voter(self) -> Voter:
         now = time.monotonic()
         voter = Voter(self._identity, self._chain, self._votes, self._store.holds, random.SystemRandom(), now)
-        voter.agenda.closing.arrived = self._transfer.received
+        voter.proposal.deadline.arrived = self._transfer.received
         voter.halted = self._halted
         return voter
 
@@ -70,25 +70,27 @@ class Voting:
     def is_disabled(self) -> bool:
         return self._voter.disability is not None
 
-    def route(self, server: Server) -> None:
+    def route(self, router: Router) -> None:
         for kind in get_args(VoterMessage):
-            server.route(kind, self._answer)
-        server.route(Amend, self._answer_amend)
+            router.route(kind, self._answer)
+        router.route(Amend, self._answer_amend)
 
     def wake(self) -> None:
         self._due.set()
 
     def hear(self, peer: bytes, presence: Presence) -> None:
         if self.is_voter:
-            self._voter.agenda.hear(peer, presence, time.monotonic())
+            self._voter.proposal.hear(peer, presence, time.monotonic())
             self.wake()
 
     def wanted(self) -> dict[Ref, frozenset[bytes]]:
-        doubted = dict.fromkeys(self._doubts.payloads(self._chain.round + 1), frozenset(self._chain.voters))
+        doubted = dict.fromkeys(
+            self._uncertain.payloads(self._chain.round + 1), frozenset(self._chain.voters)
+        )
         return doubted | self._voter.wanted() if self.is_voter else {}
 
     def wanted_later(self) -> dict[Ref, frozenset[bytes]]:
-        snapshot, freeze = self._voter.agenda.snapshot, self._chain.freeze
+        snapshot, freeze = self._voter.proposal.snapshot, self._chain.freeze
         if self.is_voter and snapshot and freeze:
             return dict.fromkeys((snapshot.anchor, snapshot.state), freeze.attesters)
         return {}
@@ -121,10 +123,10 @@ class Voting:
                 self._home.save("votes", output.votes)
             except OSError as error:
                 self._disk.set(f"votes cannot be stored ({error.strerror}); free some space")
-                self._doubts.note(output.votes, stored=False)
+                self._uncertain.note(output.votes, stored=False)
                 self._voter = self._new_voter()
                 return
-            self._doubts.note(output.votes, stored=True)
+            self._uncertain.note(output.votes, stored=True)
             self._votes = output.votes
             self._disk.set(None)
         others = [peer for peer in self._chain.voters if peer != self._identity.id]
@@ -148,7 +150,7 @@ class Voting:
         return Done()
 
     async def _answer_amend(self, peer: bytes, request: Amend) -> Head:
-        self._voter.agenda.propose(request.amendment, peer)
+        self._voter.proposal.propose(request.amendment, peer)
         return self.head()
 
     def head(self) -> Head:
@@ -156,7 +158,7 @@ class Voting:
         if not self.is_voter:
             return Head(round=chain.round, sealed=chain.sealed_round)
         live = len(self._voter.live_voters(now))
-        paused = self._voter.agenda.lack_of_verifiers(now)
+        paused = self._voter.proposal.lack_of_verifiers(now)
         if live < chain.majority and now - self._started > SILENT_SECONDS:
             paused = f"{live} of {len(chain.voters)} voters can vote, and a round needs {chain.majority}"
         notices = (self._disk, self._replication.disk, self._transfer.disk)
@@ -167,5 +169,5 @@ class Voting:
             paused=paused,
             trouble=self._voter.disability
             or next((notice.text[:400] for notice in notices if notice.text), None),
-            candidates=self._voter.agenda.candidates,
+            candidates=self._voter.proposal.candidates,
         )
