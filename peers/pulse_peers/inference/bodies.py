@@ -1,13 +1,16 @@
 """The request bodies of OpenAI's API that we accept. Any other parameter is refused by name."""
 
 import re
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from pulse_peers.inference.interface import RequestError, Sampling
-from pulse_swarm.tasks.task import Message
+from pulse_swarm.errors import PulseError
+
+if TYPE_CHECKING:
+    from pulse_peers.inference.engine import Engine
 
 # Clients and frameworks often send these by default. At these values they ask for nothing.
 _NEUTRAL: dict[str, object] = {
@@ -24,7 +27,7 @@ _NEUTRAL: dict[str, object] = {
     "tool_calls": [],
     "tools": [],
 }
-# These change no reply of a server that has no tools, and stores nothing.
+# These can't change a reply here, since the engine has no tools and stores nothing.
 _IGNORED = {"metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier", "service_tier"}
 _FOR_VLLM = re.compile(r"tool\w*|function\w*|response_format|structured_outputs|guided_\w+")
 _USE_VLLM = "Tool calls and constrained output need `pulse-swarm serve --engine vllm`."
@@ -94,23 +97,13 @@ class Body(_Object):
         limit = next((limit for limit in limits if limit is not None), None)
         if limit == 0 and not echo:
             raise RequestError("max_tokens must be 1 or more, unless echo is true.", "max_tokens")
-        return Sampling(
-            max_tokens=limit,
-            n=self.n,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            seed=self.seed,
-            stop=self.stop,
-            logprobs=logprobs,
-            ignore_eos=self.ignore_eos,
-            top_k=max(0, self.top_k),
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            echo=echo,
-        )
+        settings: dict[str, Any] = self.model_dump(include=set(Sampling.__dataclass_fields__)) | {
+            "max_tokens": limit,
+            "logprobs": logprobs,
+            "top_k": max(0, self.top_k),
+            "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
+        }
+        return Sampling(**settings)
 
 
 class CompletionBody(Body):
@@ -125,6 +118,9 @@ class CompletionBody(Body):
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         return prompt if several else [prompt]
 
+    def encode(self, engine: "Engine") -> list[list[int]]:
+        return [engine.encode(p, self.add_special_tokens) if isinstance(p, str) else p for p in self.prompt]
+
     def sampling(self) -> Sampling:
         return self._sampling(16, self.logprobs, self.echo)  # OpenAI's default for this endpoint.
 
@@ -136,10 +132,10 @@ class ChatMessage(_Object):
 
     @field_validator("role", mode="before")
     @classmethod
-    def _no_tool(cls, role: Any) -> Any:
+    def _template_role(cls, role: Any) -> Any:
         if role in ("tool", "function"):
             raise ValueError(_USE_VLLM.removesuffix("."))
-        return role
+        return "system" if role == "developer" else role
 
     @field_validator("content", mode="before")
     @classmethod
@@ -178,16 +174,15 @@ class ChatBody(Body):
             raise RequestError(message, "add_generation_prompt")
         return self
 
-    def conversation(self) -> list[Message]:
-        return [
-            {"role": "system" if message.role == "developer" else message.role, "content": message.content}
-            | ({"name": message.name} if message.name else {})
-            for message in self.messages
-        ]
-
-    def template_options(self) -> dict[str, Any]:
+    def encode(self, engine: "Engine") -> list[list[int]]:
+        messages = [message.model_dump(exclude_defaults=True) for message in self.messages]
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return effort | self.chat_template_kwargs
+        try:
+            return [
+                engine.encode_chat(messages, self.continue_final_message, effort | self.chat_template_kwargs)
+            ]
+        except PulseError as error:  # the chat template may refuse the messages
+            raise error if isinstance(error, RequestError) else RequestError(str(error), "messages") from None
 
     def sampling(self) -> Sampling:
         return self._sampling(None, self.top_logprobs if self.logprobs else None)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor
 
 from pulse_peers.inference.batch import Batch, Job
 from pulse_peers.inference.choice import Choice
-from pulse_peers.inference.evaluation import answer
+from pulse_peers.inference.generation import answer
 from pulse_peers.inference.interface import Listener, RequestError, Sampling
 from pulse_peers.inference.scheduler import Limits, Scheduler
 from pulse_peers.inference.swap import Swap
 from pulse_swarm import sync
+from pulse_swarm.models import adapters
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.models.loading import check_fit, compute_dtype, load_model
 from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
@@ -36,7 +38,7 @@ _SLICE_CHARACTERS = 16_384
 
 
 class Engine:
-    """A `Holder` and a `TextGenerator`. Every method may be called from any thread."""
+    """Generates text, and moves from one version of the weights to the next. Any thread may call any method."""
 
     ready = True
 
@@ -49,14 +51,19 @@ class Engine:
         digest: bytes,
         limits: Limits | None = None,
         free_memory: Callable[[], int] | None = None,
+        adapter: Path | None = None,
     ) -> None:
-        """`free_memory` is asked once the model is loaded, and batches are kept to what fits."""
+        """`free_memory` is asked once the model is loaded, and batches are kept to what fits.
+
+        If the run trains the LoRA `adapter`, then `weights` are that adapter's, and the model stays as it is.
+        """
         device = torch.device(device)
         self._limits = limits or (GPU_LIMITS if device.type == "cuda" and free_memory else Limits())
         self._tokenizer = ChatTokenizer(folder)
         model = load_model(folder, device, compute_dtype(device))
         speed_up_decoding(model)
-        self._parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
+        trained = adapters.attach(model, adapter) if adapter else dict(model.named_parameters())
+        self._parameters = {name: parameter.detach() for name, parameter in trained.items()}
         check_fit(self._parameters, weights)
         # Decoding and hashing run on the host. With a copy there, only changed entries go to a GPU.
         self._mirror: dict[str, Tensor] | None = None
@@ -102,17 +109,17 @@ class Engine:
         return self.version.digest
 
     async def start(self) -> None:
-        """It answers from the moment it is made."""
+        """Unlike vLLM, this engine answers from the moment that it is made."""
 
     def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
-        """Decode and verify a chain while requests go on, then scatter it between them."""
+        """Decode and verify the patches while requests go on, and then write their changes between two tokens."""
         version = HeldVersion(round, digest)
         with self._one_version:
-            chain = list(map(map_patch, patches))
+            mapped = list(map(map_patch, patches))
             with nullcontext() if self._mirror else self._scheduler.holding_still():
-                prepared = sync.prepare(self._weights, chain, base_digest=self.digest, mirror=self._mirror)
+                prepared = sync.prepare(self._weights, mapped, base_digest=self.digest, mirror=self._mirror)
             require_digest(prepared.result, version, "the patched weights")
-            # Older versions may take a byte a parameter, which is half of another copy.
+            # Running requests finish on their old versions, whose entries may take up to a byte a parameter.
             room = min(sum(weight.numel() for weight in self._weights.values()), free_host_memory() // 2)
             swap = Swap.within(room, self._weights, prepared.changes())
             self.last_pause = self._scheduler.update(prepared.apply, version, swap, room)
@@ -129,12 +136,13 @@ class Engine:
         examples = task.held_out()
         with ExitStack() as stack:
             with self._one_version:
-                batch = stack.enter_context(self._scheduler.keeping())
+                batch = stack.enter_context(self._scheduler.pinned())
             submit = partial(self.submit, batch=batch)
             completions = answer(examples, task.max_new_tokens, self._tokenizer, self.batch_size, submit)
         return *batch.version, task.accuracy(examples, completions)
 
     def batch_size(self, tokens: int) -> int:
+        """The most choices that one request may ask for, if each has so many tokens with its prompt."""
         return max(1, min(self._limits.batch, self._limits.cache_tokens // tokens))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -155,14 +163,10 @@ class Engine:
         listener: Listener,
         batch: Batch | None = None,
     ) -> Callable[[], None]:
-        job = self._job(prompts, sampling, listener)
-        job.batch = batch
+        """Queue a request, for the newest version or else for that of `batch`. Returns a function that cancels it."""
+        job = replace(self._job(prompts, sampling, listener), batch=batch)
         self._scheduler.submit(job)
-
-        def cancel() -> None:
-            job.cancelled = True
-
-        return cancel
+        return partial(setattr, job, "cancelled", True)
 
     def close(self) -> None:
         """Stop after the current token. Unfinished requests and updates get an UnavailableError."""
@@ -191,10 +195,7 @@ class Engine:
             raise RequestError(f"{count} choices were asked for. Ask for at most {self._limits.batch}.", "n")
         if not prompts or not all(prompts):
             raise RequestError("A prompt is empty. Give at least one token.", "prompt")
-        for param, ids in [
-            *(("prompt", prompt) for prompt in prompts),
-            ("logit_bias", [*sampling.logit_bias]),
-        ]:
+        for param, ids in {"prompt": [*chain(*prompts)], "logit_bias": [*sampling.logit_bias]}.items():
             if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary:
                 raise RequestError(f"Token ids run from 0 to {self._vocabulary - 1} for this model.", param)
         longest, room = max(map(len, prompts)), min(self._context, self._limits.cache_tokens // count)

@@ -1,4 +1,4 @@
-"""What a model's folder holds for a version of a run: the base checkpoint, with the trained values."""
+"""Which files and tensor names a run's weights get in a folder: those of the base checkpoint or adapter."""
 
 import json
 import logging
@@ -22,6 +22,7 @@ class FolderForm:
         self._is_adapter = adapters.is_adapter(model_folder)
         self.weights_name = adapters.ADAPTER_WEIGHTS if self._is_adapter else WEIGHTS
         self.is_run_form = True
+        """Whether the folder names its tensors as the run does, so that patches apply to its file directly."""
         if self._is_adapter:
             return
         stored = map_tensors(weight_files(model_folder))
@@ -29,18 +30,19 @@ class FolderForm:
             self._map = hub.checkpoint_map(model_folder, base)
             self.is_run_form = self._map.is_identity(stored)
         except UnmappableError:
-            # `init` refuses such a model, but the first release's did not.
+            # `init` refuses such a model, but a stored run may have one.
             _require_no_buffers(stored, base)
             log.warning("warning: this model's folder gets transformers' own names, which only it may load")
 
     def tensors(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """For where the run's weights are not in the folder's form already."""
+        """The base checkpoint's tensors, with the values of the run's `weights`."""
         return self._map.checkpoint(weights, map_tensors(weight_files(self._folder)))
 
     def write_files(self, out: Path) -> None:
         if self._is_adapter:
             settings = adapters.read_settings(self._folder)
             write_atomically(out / adapters.ADAPTER_CONFIG, adapters.config_file(settings))
+            adapters.copy_companion_files(self._folder, out)
             return
         write_export_files(self._folder, out)
         config = read_json(out / CONFIG) if (out / CONFIG).is_file() else {}

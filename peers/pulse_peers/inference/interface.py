@@ -1,12 +1,11 @@
-"""All that the swarm and the HTTP API know of an engine. Another engine implements `Generator` and `Holder`."""
+"""What the two inference engines have in common: a request's settings, the output and the errors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.held_weights import HeldVersion
-from pulse_swarm.tasks.task import Message
 
 PATIENCE_SECONDS = 300.0
 CLOSED = "The server is shutting down. Try again once it is back."
@@ -59,7 +58,7 @@ class Piece:
     """If given, this piece is no generated token but the prompt, and these are its tokens."""
 
 
-Listener = Callable[[Piece | Exception], None]
+Listener = Callable[[Piece | Exception], object]
 """Called from the engine's thread, and must not block. An exception ends the whole request."""
 
 
@@ -72,53 +71,20 @@ class RequestError(PulseError):
 
 
 class QueueFullError(PulseError):
-    pass
+    """Too many requests are waiting. The same one may succeed later."""
 
 
 class UnavailableError(PulseError):
     """The engine is loading, closed or out of memory."""
 
 
-class Generator(Protocol):
-    @property
-    def version(self) -> HeldVersion: ...
-
-    def batch_size(self, tokens: int) -> int:
-        """The most choices, each of so many tokens with its prompt, that one request may ask for."""
-
-    def submit(
-        self, prompts: Sequence[Sequence[int]], sampling: Sampling, listener: Listener
-    ) -> Callable[[], None]:
-        """Queue a request, all of which one version will answer. Returns a function that cancels it."""
-
-
-class TextGenerator(Generator, Protocol):
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
-
-    def encode_chat(
-        self, messages: Sequence[Message], continue_final_message: bool, options: Mapping[str, object]
-    ) -> list[int]:
-        """`options` are variables of the chat template."""
-
-
 class ReplyStart(NamedTuple):
+    """Of a reply that is passed on from vLLM."""
+
     version: HeldVersion
     status: int
     streaming: bool
 
 
-Relayed = ReplyStart | bytes | None
-"""A reply's head, then its body in chunks, then None."""
-
-
-@runtime_checkable
-class Relay(Protocol):
-    """An engine that is itself a server of OpenAI's API."""
-
-    @property
-    def version(self) -> HeldVersion: ...
-
-    def relay(
-        self, path: str, body: dict[str, Any], listener: Callable[[Relayed | Exception], None]
-    ) -> Callable[[], None]:
-        """Pass a request on, all of which one version will answer. Returns a function that cancels it."""
+Relayed = ReplyStart | bytes
+"""A reply's start, and then the lines of its body. None ends it."""
