@@ -77,7 +77,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
     async def _run(self) -> None:
         metrics, notify = self._config.metrics, self._background.notify
         async with self._config.join("trainer") as swarm:
-            swarm.store.pins.append(lambda: parked_payloads(swarm.home))
+            swarm.store.in_use.append(lambda: parked_payloads(swarm.home))
             if not swarm.run.spec.exchange.has_outer_step:
                 raise PulseError("one trainer publishes this run's weights; that takes a Publisher")
             base = await fetch_base_model(swarm)

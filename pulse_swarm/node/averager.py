@@ -26,7 +26,7 @@ class SparseAverager:
         self._rates = Rates(GOSSIP_PER_SECOND)
         self._overheard: dict[tuple[int, bytes], Ref] = {}
         self._gathered: list[Ref] = []
-        swarm.store.pins += [self._overheard.values, lambda: self._gathered]
+        swarm.store.in_use += [self._overheard.values, lambda: self._gathered]
 
     def overhear_offers(self) -> None:
         """For a peer that will need every contribution."""

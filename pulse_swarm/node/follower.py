@@ -39,7 +39,7 @@ class Follower:
         self._lag = Lag()
         self._under_way: list[Ref] = []
         swarm.store.preferred.append(lambda: self._local_path)
-        swarm.store.pins.append(lambda: self._under_way)
+        swarm.store.in_use.append(lambda: self._under_way)
 
     async def run(self) -> None:
         chain = self._swarm.chain

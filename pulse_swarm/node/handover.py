@@ -16,7 +16,7 @@ TICK_SECONDS = 0.5
 
 
 async def inherit(swarm: ServerAccess, telemetry: TelemetryService, archive: VersionArchive) -> None:
-    """A new voter says in its presence when it has all that a former voter had. `amend --voters` waits for that."""
+    """A new voter says in its presence when it has all that the others had. `amend --voters` waits for that."""
     chain = swarm.chain
     has_telemetry: set[tuple[bytes, int]] = set()  # of a server, since a change of voters
     has_all: set[tuple[bytes, int]] = set()
@@ -31,5 +31,7 @@ async def inherit(swarm: ServerAccess, telemetry: TelemetryService, archive: Ver
                     has_telemetry.add(key)
                 if key not in has_all and await archive.copy_from(source):
                     has_all.add(key)
-        if swarm.identity.id in former or any((voter, since) in has_all for voter in former):
+        # One server may lack what another has, so all that can be reached count, and one has to be a former voter.
+        copied = {source for source in sources if (source, since) in has_all}
+        if copied == sources and not {*copied, swarm.identity.id}.isdisjoint(former):
             swarm.presence.update(inherited=since)

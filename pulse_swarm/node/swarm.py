@@ -85,7 +85,7 @@ class Swarm:
             self.changed,
         )
         self.pruner = Pruner(history, self.store, self.transfer, self._hindmost)
-        self.store.pins += [self._announced, self.voting.wanted, self.voting.wanted_later]
+        self.store.in_use += [self._announced, self.voting.wanted, self.voting.wanted_later]
         self._reach = Reach(daemon, client, self.mesh, bool(options.announce))
         self.linker = Linker(daemon, client, self.mesh, self.roster, self._is_hidden)
         self._introduces = options.direct_links and not code.is_loopback
@@ -136,9 +136,9 @@ class Swarm:
         self.spawn(self.heartbeats.discover(Dht(self.daemon, self.identity.id, self.run.id, self.roster)))
         self.spawn(
             self.pruner.run(
-                self._is_archivist,
+                self._holds_history,
                 lambda: self.voting.is_disabled,
-                lambda round: self.presence.update(archived=round),
+                lambda round: self.presence.update(holds_up_to=round),
             )
         )
 
@@ -174,7 +174,7 @@ class Swarm:
         """Whether most of the voters hold all that the former voters had, so that those can be switched off."""
         since = self.chain.voters_since
         presences = filter(None, map(self.roster.get, self.chain.voters))
-        done = [p for p in presences if p.inherited >= since and (p.archived or 0) >= since]
+        done = [p for p in presences if p.inherited >= since and (p.holds_up_to or 0) >= since]
         return len(done) >= self.chain.majority
 
     def _hindmost(self) -> int:
@@ -184,7 +184,7 @@ class Swarm:
     def _is_hidden(self) -> bool:
         return self.presence.current.reachable is False and not self.voting.is_voter
 
-    def _is_archivist(self) -> bool:
+    def _holds_history(self) -> bool:
         candidate = any(self.identity.id in head.candidates for head in self.heartbeats.heads().values())
         return self.is_server or candidate
 

@@ -42,7 +42,7 @@ class Presence(Message):
     shown: Pass | None = None  # until the log admits the peer
     round: Count = 0
     digest: Hash | None = None
-    archived: Count | None = None  # it holds every retained payload up to this round
+    holds_up_to: Count | None = None  # it holds every retained payload up to this round
     inherited: Count = 0  # the change of voters, by its round, whose credit and kept versions it has copied
     offer: Offer | None = None
     version: Version | None = None

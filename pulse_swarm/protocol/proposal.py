@@ -20,7 +20,7 @@ from pulse_swarm.protocol.spec import Ref
 
 MAX_PEERS = 4096
 FORGET_SECONDS = 60.0
-ARCHIVE_LAG = 8  # rounds by which a new voter may trail; it fetches them before it accepts a commit
+HISTORY_LAG = 8  # rounds by which a new voter may trail; it fetches them before it accepts a commit
 
 
 class Proposal:
@@ -44,9 +44,13 @@ class Proposal:
         named = (chain.voters, chain.verifiers, chain.contributors, self.candidates)
         return chain.members.get(peer) == "trainer" or any(peer in peers for peers in named)
 
-    def has_archived(self, peer: bytes, round: int) -> bool:
+    def holds_history(self, peer: bytes, round: int) -> bool:
         heard = self._heard.get(peer)
-        return heard is not None and heard.presence.archived is not None and heard.presence.archived >= round
+        return (
+            heard is not None
+            and heard.presence.holds_up_to is not None
+            and heard.presence.holds_up_to >= round
+        )
 
     def lack_of_verifiers(self, now: float) -> str | None:
         """Why the run stands still, if it waits for a seal that too few verifiers are up to give."""
@@ -95,7 +99,7 @@ class Proposal:
         if not self.amendment or not all(map(self._holds, self.amendment.body.payloads())):
             return None
         ready = sum(
-            self.has_archived(peer, self._chain.round - ARCHIVE_LAG)
+            self.holds_history(peer, self._chain.round - HISTORY_LAG)
             and now - self._heard[peer].at < LIVE_SECONDS
             for peer in self.candidates
         )

@@ -102,7 +102,8 @@ class TaskSpec(Message):
 class Settings(Message):
     """The organiser's choices. Each is a key of run.toml.
 
-    These defaults never change. The organiser's `Config` overrides those that new runs should not have.
+    The defaults here are those of the stored format, and never change. New runs get theirs from the organiser's
+    `Config`: `init` chooses the dithered exchange, for example, and not `pulse`.
     """
 
     task: Text = Field(

@@ -242,7 +242,7 @@ class Voter:
 
     def _can_accept(self, request: Accept) -> bool:
         """The first certificate of new voters also shows that most of them hold all the history."""
-        if self._chain.handing_over and not self.proposal.has_archived(self._identity.id, self._chain.round):
+        if self._chain.handing_over and not self.proposal.holds_history(self._identity.id, self._chain.round):
             return False
         return all(map(self._holds, request.commit.payloads()))
 

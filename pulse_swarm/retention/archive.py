@@ -120,6 +120,7 @@ class VersionArchive:
             ):
                 self._kept = self._kept.with_scores([BestScore(peer=peer, score=score)], self._chain)
                 self._tried.discard(score.round)
+                self._review()  # so that no one is shown the score without its version
 
     def _is_sealed(self, score: Score) -> bool:
         return self._history.digest(score.round) == score.digest
@@ -276,8 +277,10 @@ class VersionArchive:
         self._adopt(theirs)
         self._review()
         unchecked = any(best.score.round > self._chain.sealed_round for best in theirs.scores)
-        old = (version.round for version in theirs.versions if version.round < self._chain.snapshot_round)
-        return not unchecked and not any(self._lacks(round) and self._has_room_for(round) for round in old)
+        # An optional version whose patch the server has yet to make is not waited for, since it may never be made.
+        old = [v for v in theirs.versions if v.round < self._chain.snapshot_round and self._lacks(v.round)]
+        awaited = (self._has_room_for(v.round) if v.patch else self._is_promised(v.round) for v in old)
+        return not unchecked and not any(awaited)
 
     def _lacks(self, round: int) -> bool:
         wanted = self._kept.reason(round, self._chain.snapshot_round) and round not in self._dropped

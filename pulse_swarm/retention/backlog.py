@@ -6,8 +6,8 @@ from pulse_swarm.protocol.records import Snapshot
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.history import History
 
-# Of older snapshots, and of snapshots' worth of log. A peer with 1.5 times the downlink that rounds need
-# is at most 1.7 of those behind when it has fetched one.
+# Up to this many older snapshots are kept, and this many snapshots' worth of log. A peer with 1.5 times the
+# downlink that rounds need has fallen at most 1.7 snapshots' worth behind by the time it has fetched one.
 DEPTH = 2
 
 

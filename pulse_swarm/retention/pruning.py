@@ -1,9 +1,9 @@
 """Pruning a peer's payload store.
 
 Every peer deletes the payloads that nothing needs any more. What is needed is the newest snapshot and all
-contributions and patches since, which together rebuild the run (`essential`), and whatever the peer's own
-parts have pinned. Servers also fetch any of the essential payloads that they lack. Versions from before the
-snapshot survive only as the patches that `archive` makes of them.
+contributions and patches since, which together rebuild the run (`storage.catch_up.essential`), and whatever
+the peer's own parts are using. Servers also fetch any of the essential payloads that they lack. Versions
+from before the snapshot survive only as the patches that `archive` makes of them.
 """
 
 import asyncio
@@ -29,31 +29,31 @@ class Pruner:
     ) -> None:
         self._history, self._store, self._transfer = history, store, transfer
         self._backlog, self._hindmost = Backlog(history), hindmost
-        self._archivist, self._disabled = True, True  # until `run` knows better
+        self._holds_all, self._disabled = True, True  # until `run` knows better
 
     async def run(
         self,
-        is_archivist: Callable[[], bool],
+        holds_history: Callable[[], bool],
         is_disabled: Callable[[], bool],
         report: Callable[[int | None], None],
     ) -> None:
-        """`is_archivist` says whether this peer has to hold all essential payloads, and `report` is told up to
+        """`holds_history` says whether this peer has to hold all essential payloads, and `report` is told up to
         which round it does. A voter that has lost its votes (`is_disabled`) no longer knows which payloads it
         promised to store, so it prunes nothing and reports no round.
         """
         chain = self._history.chain
         while True:
-            needed, archivist = essential(self._history), is_archivist()
-            missing = [ref for ref in needed if not self._store.holds(ref)] if archivist else []
+            needed, holds_all = essential(self._history), holds_history()
+            missing = [ref for ref in needed if not self._store.holds(ref)] if holds_all else []
             self._transfer.want(
-                "archive", dict.fromkeys(missing[:AT_ONCE], frozenset(chain.voters)), background=True
+                "essential", dict.fromkeys(missing[:AT_ONCE], frozenset(chain.voters)), background=True
             )
-            self._archivist, self._disabled = archivist, is_disabled()
+            self._holds_all, self._disabled = holds_all, is_disabled()
             self._prune(list(needed), chain.run.spec.max_size(0.25))
-            unread = [ref for ref in needed if archivist and self._store.cached_hashes(ref) is None]
+            unread = [ref for ref in needed if holds_all and self._store.cached_hashes(ref) is None]
             whole = needed[unread[0]] - 1 if unread else chain.round
             floor = chain.snapshot_round
-            report(whole if archivist and not is_disabled() and whole >= floor else None)
+            report(whole if holds_all and not is_disabled() and whole >= floor else None)
             if len(unread) > len(missing):
                 # What was on disk at start-up is read once, while other peers can still replace it.
                 for ref in list(filter(self._store.holds, unread))[: 4 * AT_ONCE]:
@@ -69,17 +69,17 @@ class Pruner:
 
     def make_room(self, size: int) -> None:
         """If `size` more bytes do not fit, prune harder, but only if that would free enough room for them."""
-        staying = {*self._pinned(), *self._history.chain.files}
+        staying = {*self._in_use(), *self._history.chain.files}
         droppable = self._store.used - sum(ref.size for ref in staying if self._store.holds(ref))
         if self._store.shortage(size) and not self._store.shortage(size - droppable):
             self._prune(list(essential(self._history)), size)
 
-    def _pinned(self) -> list[Ref]:
-        return [*self._transfer.busy_with, *(ref for pin in self._store.pins for ref in pin())]
+    def _in_use(self) -> list[Ref]:
+        return [*self._transfer.busy_with, *(ref for named in self._store.in_use for ref in named())]
 
     def _for_others(self) -> list[Ref]:
         """Without these, a peer on a slow link would see each snapshot go before it had fetched it."""
-        backlog = self._backlog.after(self._hindmost()) if self._archivist else []
+        backlog = self._backlog.after(self._hindmost()) if self._holds_all else []
         return backlog + self._backlog.snapshots(self._transfer.is_in_demand)
 
     def _prune(self, needed: list[Ref], room: int) -> None:
@@ -88,14 +88,14 @@ class Pruner:
         The first sweep keeps all that is useful. Then goes the backlog for slow peers, then the spare payloads
         behind the snapshot, and last, on a peer that is no server, all that it could fetch again.
         """
-        if self._archivist and self._disabled:
+        if self._holds_all and self._disabled:
             return
-        pinned = self._pinned()
-        kept = [*pinned, *needed, *(ref for named in self._store.preferred for ref in named())]
+        in_use = self._in_use()
+        kept = [*in_use, *needed, *(ref for named in self._store.preferred for ref in named())]
         spares = kept + spare(self._history)
         tiers = [(spares + self._for_others(), IDLE_SECONDS), (spares, IDLE_SECONDS), (kept, PERIOD_SECONDS)]
-        if not self._archivist:
-            tiers.append((pinned + self._history.chain.files, PERIOD_SECONDS))
+        if not self._holds_all:
+            tiers.append((in_use + self._history.chain.files, PERIOD_SECONDS))
         for keep, idle in tiers:
             self._store.sweep(keep, idle)
             if not self._transfer.disk.text and not self._store.shortage(room):

@@ -45,7 +45,9 @@ class History:
     def __init__(self, path: Path, run: Run) -> None:
         self.chain = Chain(run)
         self.snapshots: list[Snapshot] = []
-        self.kept: dict[int, Snapshot] = {}  # old rounds that a server has, with an anchor that is a patch
+        # Old versions that a server keeps. They have no outer state, but a catch-up can start from one as from
+        # a snapshot, so each is a Snapshot whose anchor is the version's patch from the base model.
+        self.kept: dict[int, Snapshot] = {}
         self._skipped = 0  # rounds of which a reader that began at a bookmark has no certificates
         self._skipped_versions: dict[int, Version] = {}
         self._doubt = path.with_suffix(".doubt")

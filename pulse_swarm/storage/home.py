@@ -21,7 +21,7 @@ KEPT, FORK = "kept", "fork"  # records that several parts of a peer read
 OWN_NAMES = (
     *("lock", "spec", "votes", "peers", "port", "parked", "log.sqlite", "log.doubt", "log.damaged"),
     *("figures.sqlite", "payloads", "model", "converted", "scratch", "bootstraps", "flags"),
-    *(KEPT, FORK, "log.forked", "seeded-starts"),
+    *(KEPT, FORK, "log.forked", "figures.forked", "seeded-starts"),
 )
 
 
@@ -109,11 +109,11 @@ class Home:
         sync_folder(self.path)
 
     def set_log_aside(self) -> None:
-        """For a history that has been given up. Whatever was made for its rounds goes too."""
-        for name in ("parked", "figures.sqlite", "log.sqlite-wal", "log.sqlite-shm"):
+        """For a history that has been given up. Its log and its telemetry stay, under other names."""
+        for name in ("parked", "log.sqlite-wal", "log.sqlite-shm"):
             self.remove(name)
-        if self.log.exists():
-            self.log.replace(self.log.with_suffix(".forked"))
+        for path in filter(Path.exists, (self.path / "figures.sqlite", self.log)):
+            path.replace(path.with_suffix(".forked"))
 
     def identity(self) -> Identity:
         return read_key(self.key)

@@ -82,7 +82,7 @@ class Store:
         self._hashes: dict[Ref, bytes] = {}
         self._claiming = threading.Lock()
         # Parts of a peer add functions to these lists, which the pruner calls to learn what must stay.
-        self.pins: list[Callable[[], Iterable[Ref]]] = []  # payloads that are in use, and are never pruned
+        self.in_use: list[Callable[[], Iterable[Ref]]] = []  # payloads that are in use, and are never pruned
         self.preferred: list[Callable[[], Iterable[Ref]]] = []  # those that only a shortage of room may cost
         for path in folder.iterdir():
             if not path.is_file():  # such as lost+found, when the folder is a disk of its own

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pulse_swarm.net.limits import MAX_TRACKED_PEERS
+from pulse_swarm.protocol.records import MAX_ENTRIES
 from pulse_swarm.protocol.reports import (
     MAX_ROWS,
     Credit,
@@ -59,13 +60,17 @@ class CreditBook:
         self._names[peer] = name
 
     def hear_steps(self, peer: bytes, round: int, steps: int) -> None:
-        if self._is_open(round):
+        if self._is_open(round) and len(self._steps.get(round, ())) < MAX_TRACKED_PEERS:
             self._steps.setdefault(round, {}).setdefault(peer, min(steps, MAX_STEPS))
 
     def hear_verdicts(self, peer: bytes, report: VerdictReport) -> None:
-        """They may come before their commit, which says whether the peer is to be believed."""
-        may_attest = peer in (self._history.chain.verifiers or [peer])
-        if may_attest and self._is_open(report.round) and report.round not in self._verdicts:
+        """They may come just before their commit, which says whether the peer is to be believed."""
+        chain, round = self._history.chain, report.round
+        if chain.verifiers or 0 < round <= chain.round:
+            may_attest = self._is_open(round) and peer in attesters(self._history, round)
+        else:
+            may_attest = round == chain.round + 1 and len(self._reports.get(round, ())) < MAX_ENTRIES
+        if may_attest and round not in self._verdicts:
             self._reports.setdefault(report.round, {}).setdefault(peer, report)
 
     def of(self, peer: bytes) -> Credit:

@@ -20,6 +20,7 @@ from pulse_swarm.protocol.reports import (
     RoundMetrics,
     Score,
 )
+from pulse_swarm.protocol.requests import MAX_ROSTER
 from pulse_swarm.storage.history import History
 from pulse_swarm.telemetry.table import Table
 
@@ -51,8 +52,11 @@ class RoundBook:
 
     def hear(self, peer: bytes, claim: RoundMetrics) -> bool:
         """Whether the claim was taken. A trainer's first claim about a round is the one that counts."""
-        if abs(claim.round - self._history.chain.round) > OPEN_ROUNDS or peer in self._claims.get(
-            claim.round, ()
+        known = self._claims.get(claim.round, {})
+        if (
+            abs(claim.round - self._history.chain.round) > OPEN_ROUNDS
+            or peer in known
+            or len(known) >= MAX_ROSTER
         ):
             return False
         self._claims.setdefault(claim.round, {})[peer] = claim
@@ -61,7 +65,11 @@ class RoundBook:
 
     def hear_score(self, peer: bytes, score: Score) -> None:
         """Scoring may take any number of rounds, so a score only has to be later than the peer's last."""
-        if self._last_scored.get(peer, -1) < score.round <= self._history.chain.round + OPEN_ROUNDS:
+        has_room = len(self._scores.get(score.round, ())) < MAX_ROSTER
+        if (
+            has_room
+            and self._last_scored.get(peer, -1) < score.round <= self._history.chain.round + OPEN_ROUNDS
+        ):
             if len(self._last_scored) >= MAX_TRACKED_PEERS:
                 self._last_scored.clear()
             self._last_scored[peer] = score.round

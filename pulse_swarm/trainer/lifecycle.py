@@ -22,7 +22,7 @@ GLANCE_SECONDS = 5.0  # that a peer whose word is not needed waits for the last 
 async def take_part(swarm: Swarm, trainer: Trainer, at_end: Callable[[], object] = lambda: None) -> None:
     """Returns when the run has ended. If cancelled, it leaves the run and saves the trainer's state."""
     record = load_stop_record(swarm.home)
-    swarm.store.pins.append(lambda: [offer.payload] if (offer := trainer.outbox.offer) else [])
+    swarm.store.in_use.append(lambda: [offer.payload] if (offer := trainer.outbox.offer) else [])
     await compute(resume, record, swarm.home, swarm.store, trainer)
     if record and record.snapshot and trainer.exchange.round == record.round:
         swarm.presence.update(snapshot=record.snapshot)
@@ -80,6 +80,6 @@ async def finish(swarm: Swarm, digest: bytes) -> None:
             f"the last round is not sealed, so inference peers stay at round {chain.sealed_round}; "
             "start again when the voters and most of that round's trainers are up"
         )
-    if swarm.voting.is_voter:
+    if swarm.is_server:
         log.info("staying up as a voter; Ctrl-C stops it")
-        await swarm.changed.until(lambda: not swarm.voting.is_voter)
+        await swarm.changed.until(lambda: not swarm.is_server)

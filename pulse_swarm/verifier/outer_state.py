@@ -63,7 +63,9 @@ class OuterState:
         self.snapshot: Snapshot | None = None  # the last one that we stored
         # Payloads that no presence or commit names yet, and that the pruner would therefore delete.
         self._unannounced: list[Ref] = []
-        store.pins.append(lambda: self._unannounced)
+        store.in_use.append(
+            self._unannounced.copy
+        )  # which, unlike a method of ours, lets this object be freed
         with suppress(OSError):
             warm_up(round_settings(self._chain, 1), device)
 
@@ -101,7 +103,7 @@ class OuterState:
         except OSError as error:
             log.warning("cannot store the patch of round %d, so it is not attested: %s", self.round, error)
             return
-        self._unannounced = [ref]
+        self._unannounced[:] = [ref]
         state = self.replica.state_digest()
         self.version = Version(
             round=self.round, digest=patch.result, state=state, base=self.sealed_round, patch=ref

@@ -25,7 +25,11 @@ Replay = Callable[[], Awaitable[None]]
 
 
 class Recovery:
-    """`report` is told the contributions, those left out, and the patch's size, when a rollback ends a round."""
+    """Catches a verifier up with the log, and rebuilds its state when that has diverged.
+
+    A rollback ends a round with no outer step, so `report` is called here for it, with the number of
+    contributions, the number left out, and the patch's size.
+    """
 
     def __init__(
         self,

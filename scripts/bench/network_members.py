@@ -25,7 +25,7 @@ PATIENCE_SECONDS = 120
 
 def _store(swarm: Swarm, size: int, seed: object) -> Ref:
     ref = swarm.store.add(lambda file: file.write(random.Random(str(seed)).randbytes(size)))[0]
-    swarm.store.pins.append(lambda: [ref])
+    swarm.store.in_use.append(lambda: [ref])
     return ref
 
 

@@ -155,7 +155,7 @@ def test_a_callback_refuses_a_trainer_whose_parameters_lie_outside_the_published
 def test_a_failed_publish_neither_goes_out_nor_costs_the_next_one():
     weights = {"a": torch.ones(4).bfloat16(), "b": torch.ones(4).bfloat16()}
     swarm = mock.Mock(**{"run.spec.model.digest": digest(weights), "store.add.return_value": ("ref", None)})
-    swarm.store.pins, swarm.store.preferred = [], []
+    swarm.store.in_use, swarm.store.preferred = [], []
     publishing = Publishing(swarm, mock.Mock(weights=lambda: weights), Metrics(), print)
     publishing.stage(weights)
     in_flight, *_ = publishing._make_patch()

@@ -42,7 +42,7 @@ def payload(chunks, seed=0):
 
 def put(swarm, data):
     ref, _ = swarm.store.add(lambda file: file.write(data))
-    swarm.store.pins.append(lambda: [ref])
+    swarm.store.in_use.append(lambda: [ref])
     return ref
 
 

@@ -288,7 +288,7 @@ async def test_max_upload_holds_over_all_downloaders(net, cast):
 async def test_max_disk_refuses_a_download_that_does_not_fit(net, cast):
     peer = await net.add("inference", Options(max_disk=len(DATA) + CHUNK))
     first = put(net.bootstrap, DATA)
-    peer.store.pins.append(lambda: [first])
+    peer.store.in_use.append(lambda: [first])
     await fetch(peer, first)
     with pytest.raises(OSError, match="--max-disk"):
         await fetch(peer, put(net.bootstrap, payload(2)))

@@ -275,11 +275,11 @@ def test_a_version_needs_more_than_half_of_the_contributors():
 def test_new_voters_are_seated_only_when_most_hold_the_history():
     table = Table("a")
     table.proposal.propose(amendment(table.chain.run, voters=ids("DEF")))
-    table.proposal.hear(key("D").id, trainer(state="starting", archived=1), 0)
+    table.proposal.hear(key("D").id, trainer(state="starting", holds_up_to=1), 0)
     table.proposal.hear(key("E").id, trainer(state="starting"), 0)
     table.round(a=Habit(1))
     assert table.chain.voters == ids("ABC")
-    table.proposal.hear(key("E").id, trainer(state="starting", archived=2), 1)
+    table.proposal.hear(key("E").id, trainer(state="starting", holds_up_to=2), 1)
     table.round(a=Habit(1))
     assert table.chain.voters == ids("DEF")
 

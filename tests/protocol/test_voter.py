@@ -204,10 +204,10 @@ def test_new_voters_accept_nothing_until_they_hold_the_history():
     for chain in council.chains.values():
         chain.extend(next_commit(chain, "t", amendment=amendment(council.run, voters=ids("CBA"))))
     council.tell("ABC", trainer(ref("work"), 4), [ref("work")])
-    council.tell("A", trainer(state="starting", archived=3), peer="A")
-    council.tell("B", trainer(state="starting", archived=2), peer="B")
+    council.tell("A", trainer(state="starting", holds_up_to=3), peer="A")
+    council.tell("B", trainer(state="starting", holds_up_to=2), peer="B")
     assert council.wait(20) is None
-    council.tell("B", trainer(state="starting", archived=3), peer="B")
+    council.tell("B", trainer(state="starting", holds_up_to=3), peer="B")
     assert council.wait(5)
 
 

@@ -21,8 +21,11 @@ def test_a_moved_run_keeps_its_credit_its_metrics_and_its_versions(cluster, tmp_
 
     new_id = cluster.identify("new")
     new = cluster.bootstrap("new", prepare=[saboteurs.prune_at_once])
-    cluster.command("amend", cluster.run, "--voters", new_id)
+    moved = cluster.command("amend", cluster.run, "--voters", new_id).splitlines()[-1]
     old.kill()
+    assert (
+        cluster.command("amend", cluster.run, "--voters", new_id).splitlines()[-1] == moved
+    )  # with no new commit
 
     after = cluster.status()  # through the run folder's join.txt
     assert [voter["id"] for voter in after["voters"]] == [new_id] and after["reached"]

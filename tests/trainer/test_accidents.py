@@ -148,7 +148,7 @@ async def test_a_verifier_keeps_its_patch_until_it_is_attested_or_makes_it_again
     async with DitheredSwarm(tmp_path) as swarm:
         await swarm.commit(swarm.add("a"))
         version = await swarm.verifier.advance()
-        swarm.store.sweep([ref for pin in swarm.store.pins for ref in pin()], -1)
+        swarm.store.sweep([ref for pin in swarm.store.in_use for ref in pin()], -1)
         assert swarm.store.holds(version.patch)
         swarm.store.sweep([], -1)
         assert not swarm.store.holds(version.patch)

@@ -158,7 +158,12 @@ def _amend(folder: Path, **changes: Any) -> None:
     round = process.run(Owner(folder).amend(**changes))
     if round is None:
         raise PulseError(
-            "stopped before a commit carried the change; it may yet take effect, so check `status`"
+            "stopped before the change was complete; it may yet take effect, so check `status`"
+            + (
+                ", and keep the old voters up until the same command has returned"
+                if changes.get("voters")
+                else ""
+            )
         )
     if changes.get("back_to") is not None:
         print(f"Round {round} has the weights of round {changes['back_to']}.")

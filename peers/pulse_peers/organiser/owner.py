@@ -3,12 +3,13 @@
 import logging
 import re
 import secrets
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pulse_peers.monitor.watching.kept import kept_status
-from pulse_swarm.concurrency import retry
+from pulse_swarm.concurrency import Notice, retry
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.config import PeerConfig, read_join
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from pulse_swarm.node.swarm import Swarm
 
 log = logging.getLogger(__name__)
+
+SLOW_HANDOVER_SECONDS = 120.0
 
 
 class Owner:
@@ -92,10 +95,19 @@ class Owner:
         async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
             await swarm.require_sync()
             chain = swarm.chain
-            if changes.get("voters") and {*chain.verifiers} == {*chain.voters}:
-                # Or the run would stop when the old voters do.
-                changes["verifiers"] = changes.get("verifiers") or changes["voters"]
-                log.info("the old voters were also the verifiers, so that duty moves too")
+            voters = {*(changes.get("voters") or ())}
+            if voters == {*chain.voters}:  # the same command again, after it was stopped
+                changes["voters"] = None
+                if all(change is None for change in (back_to, settings, *changes.values())):
+                    await self._hand_over(swarm)
+                    return chain.voters_since
+            elif (
+                voters
+                and not changes.get("verifiers")
+                and (moved := _moved_verifiers(chain, changes["voters"]))
+            ):
+                changes["verifiers"] = moved
+                log.info("the old voters were also verifiers, so that duty moves too")
             if isinstance(changes.get("revoke"), str):
                 changes["revoke"] = _peer_named(swarm, changes["revoke"])
             _check(chain, Amendment(number=0, **changes))
@@ -108,7 +120,7 @@ class Owner:
             )
             log.info("waiting for the next commit%s", waiting)
             round = await self._submit(swarm, changes)
-            if changes.get("voters"):
+            if voters:
                 await self._hand_over(swarm)
             if chain.ended and (back_to is not None or settings):
                 log.info("the run has ended; `pulse-swarm amend --rounds` opens it again")
@@ -139,7 +151,15 @@ class Owner:
         log.info(
             "keep the old voters up: the new ones are copying the last rounds, the credit and the kept versions"
         )
-        await retry(lambda: swarm.sync(1), until=lambda _: swarm.is_handed_over(), seconds=0.5)
+        slow, started = Notice("the new voters have it all"), time.monotonic()
+
+        async def is_done() -> bool:
+            await swarm.sync(1)
+            if time.monotonic() - started > SLOW_HANDOVER_SECONDS:
+                slow.set("this is taking long; the voters' logs say what they are fetching, or cannot keep")
+            return not swarm.chain.voters_since or swarm.is_handed_over()
+
+        await retry(is_done, until=bool, seconds=0.5)
         addresses = tuple(dict.fromkeys([*swarm.mesh.entry_addresses(), *self._code.addresses]))
         write_atomically(
             self.home.join_file, f"{replace(self._code, addresses=addresses).encode()}\n".encode(), PRIVATE
@@ -149,6 +169,18 @@ class Owner:
             "give newcomers %s, or a new invite",
             self.home.join_file,
         )
+
+
+def _moved_verifiers(chain: Chain, voters: tuple[bytes, ...]) -> tuple[bytes, ...] | None:
+    """The verifiers that go with new voters, or the run would stop when the old voters are switched off."""
+    if {*chain.verifiers} == {*chain.voters}:
+        return voters
+    leaving = {*chain.voters}.difference(voters)
+    if leaving.isdisjoint(chain.verifiers):
+        return None
+    staying = [peer for peer in chain.verifiers if peer not in leaving and peer not in chain.revoked]
+    successors = [peer for peer in voters if peer not in staying]
+    return (*staying, *successors)[: len(chain.verifiers)]
 
 
 async def _with_payloads(

@@ -23,10 +23,12 @@ from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.paxos import Votes
 from pulse_swarm.protocol.records import Amendment, SignedAmendment
+from pulse_swarm.protocol.retention import Kept
 from pulse_swarm.protocol.spec import Ref, Run
+from pulse_swarm.retention.listing import learn_kept
 from pulse_swarm.storage.catch_up import CatchUpPlan, essential, plans
 from pulse_swarm.storage.history import History
-from pulse_swarm.storage.home import FORK, Home, read_key
+from pulse_swarm.storage.home import FORK, KEPT, Home, read_key
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.storage.readonly import borrowed
 
@@ -173,7 +175,7 @@ def _rolled_back(chain: Chain, round: int) -> list[str]:
 
 async def _gather(swarm: Swarm, source: Store | None, refs: list[Ref]) -> bool:
     """Whether the store now holds them all, from the member's home or from peers."""
-    swarm.store.pins.append(lambda: refs)
+    swarm.store.in_use.append(lambda: refs)
     for ref in refs:
         if source and not swarm.store.holds(ref) and source.holds(ref):
             with suppress(FileNotFoundError), source.path(ref).open("rb") as original:
@@ -217,6 +219,9 @@ async def _roll_back(swarm: Swarm, round: int, plan: CatchUpPlan) -> None:
 async def _newest_version(swarm: Swarm, source: Store | None) -> tuple[int, CatchUpPlan]:
     """The sealed weights if anyone has a way to them, and else the newest to which the two homes have one."""
     history, newest = swarm.history, swarm.chain.sealed_round
+    history.note_kept(
+        [*(swarm.home.load(KEPT, Kept) or Kept()).versions, *(await learn_kept(swarm)).versions]
+    )
     for round in range(newest, min(0, newest - 1), -1):
         for store in filter(None, (swarm.store, source)):
             for plan in plans(history, store, 0, round):

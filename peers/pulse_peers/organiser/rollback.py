@@ -21,11 +21,11 @@ async def fetch_rollback(swarm: Swarm, round: int) -> Rollback:
 
 async def make_rollback(swarm: Swarm, plan: CatchUpPlan, round: int) -> Rollback:
     """The plan's payloads are at hand."""
-    swarm.store.pins.append(lambda: plan.payloads)
+    swarm.store.in_use.append(lambda: plan.payloads)
     base, digest = await fetch_base_model(swarm), digest_at(swarm.history, round)
     try:
         patch = await store_version(swarm, base, plan, round)
     except PulseError as error:
         raise PulseError(f"round {round} cannot be rebuilt ({error}); choose an earlier one") from None
-    swarm.store.pins.append(lambda: [patch])
+    swarm.store.in_use.append(lambda: [patch])
     return Rollback(round=round, digest=digest, patch=patch)

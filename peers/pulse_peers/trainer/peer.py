@@ -29,7 +29,7 @@ class TrainerOptions:
 
 async def train(config: PeerConfig, choices: TrainerOptions) -> None:
     async with config.join("trainer") as swarm:
-        swarm.store.pins.append(lambda: parked_payloads(swarm.home))
+        swarm.store.in_use.append(lambda: parked_payloads(swarm.home))
         refuse_publishing(swarm.run.spec, "train")
         refuse_external(swarm.run.spec, "join with the organiser's training script")
         tasks = await RunTask.fetch(swarm)

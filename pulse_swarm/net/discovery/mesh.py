@@ -227,7 +227,7 @@ class Mesh:
     def link(self, peer: bytes) -> Link:
         return self._links.setdefault(peer, Link())
 
-    def credit(self, peer: bytes, size: int) -> None:
+    def count_received(self, peer: bytes, size: int) -> None:
         self.received[self.is_bootstrap(peer)] += size
 
     def distrust(self, peer: bytes) -> None:

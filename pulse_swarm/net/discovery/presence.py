@@ -13,7 +13,7 @@ class PresenceChanges(TypedDict, total=False):
     state: State
     round: int
     digest: bytes
-    archived: int | None
+    holds_up_to: int | None
     inherited: int
     offer: Offer
     version: Version

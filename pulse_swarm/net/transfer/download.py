@@ -341,7 +341,7 @@ class Download:
         donor.delivered += 1
         self._progressed = donor.useful_at = time.monotonic()
         donor.link.record(self._progressed - asked, full=len(data) == self._chunk)
-        self._peers.credit(donor.peer, len(data))
+        self._peers.count_received(donor.peer, len(data))
         if not donor.spared:
             self._fed_at = self._progressed
             if self._shortfall.backlog() < MAX_GRACE_SECONDS:

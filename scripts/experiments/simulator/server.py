@@ -211,12 +211,14 @@ class Server(Peer):
             self.later(
                 world.random.random() * (0.4 if id in wanted else world.weather.backlog), self._fetched, id
             )
-        archived = None
+        holds_up_to = None
         if archivist and not voter.disability:
             missing = (self._needed.get(id, 1 if id in files else self.round) for id in needed - self.store)
-            archived = min(missing, default=self.round + 1) - 1
-        if (archived, self.round) != (self._presence.archived, self._presence.round):
-            self._presence = self._presence.model_copy(update={"archived": archived, "round": self.round})
+            holds_up_to = min(missing, default=self.round + 1) - 1
+        if (holds_up_to, self.round) != (self._presence.holds_up_to, self._presence.round):
+            self._presence = self._presence.model_copy(
+                update={"holds_up_to": holds_up_to, "round": self.round}
+            )
         if world.now >= self._next_sweep and not voter.disability:
             self._next_sweep = world.now + SWEEP_SECONDS
             unpinned = (

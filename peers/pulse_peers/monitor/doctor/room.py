@@ -11,7 +11,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.driver import is_wsl
 from pulse_swarm.node.disk_needs import disk_needs
 from pulse_swarm.node.footprint import MemoryNeeds, Workload, verifying_needs
-from pulse_swarm.protocol.exchanges import DITHERED, ExchangeRules
+from pulse_swarm.protocol.exchanges import GATED, ExchangeRules
 
 WSL_REMEDY = r"raise `memory` under [wsl2] in %UserProfile%\.wslconfig, then run `wsl --shutdown`"
 
@@ -25,7 +25,7 @@ def check_memory(
     parameters: int,
     device: str | None,
     home: Path,
-    exchange: ExchangeRules = DITHERED,
+    exchange: ExchangeRules = GATED,
     verifying: bool = False,
     peers: int = 1,
 ) -> tuple[Finding, int]:
@@ -70,7 +70,7 @@ def check_disk(
     parameters: int,
     home: Path,
     mapped: int = 0,
-    exchange: ExchangeRules = DITHERED,
+    exchange: ExchangeRules = GATED,
     verifying: bool = False,
 ) -> Finding:
     room = shutil.disk_usage(_existing(home)).free
