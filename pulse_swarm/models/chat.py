@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,18 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.files import CONFIG, context_length, read_json, template_options
 from pulse_swarm.models.loading import safe_view
-from pulse_swarm.models.thoughts import marks_in
 from pulse_swarm.tasks.task import Completion, Example, Message
+from pulse_swarm.tasks.thoughts import marks_in
 
 _BYTE_OF: dict[str, int] = {character: byte for byte, character in bytes_to_unicode().items()}
 # Some templates write the date. A task's prompts must be the same every day, so they get Llama's own default.
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _TASK_DATE = date(2024, 7, 26)
 _ANY_QUESTION = ({"role": "user", "content": "Why?"},)
+_ANY_REPLY = {"role": "assistant", "content": "Because"}
+_ANSWER_MARK = re.compile(
+    r"\W+(?:(?:begin|end)_of_)?(?:answer|solution|box|think|thinking)\W+", re.IGNORECASE
+)
 
 
 class ChatTokenizer:
@@ -42,7 +47,6 @@ class ChatTokenizer:
             # The first call clears any stored truncation and padding. Later ones only read, on any thread.
             self.encode("")
             self._template: str = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else ""
-        self.end_tokens = frozenset(token for token in ends if isinstance(token, int))
         self.special_tokens: list[str] = [
             token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special
         ]
@@ -50,6 +54,25 @@ class ChatTokenizer:
         self._task_template = _TODAY.sub(lambda now: repr(_TASK_DATE.strftime(now[2])), self._template)
         self._marks = marks_in(self._template)
         self._arguments = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        added = self._tokenizer.added_tokens_decoder
+        self._control = {
+            i for i, token in added.items() if token.special and not _ANSWER_MARK.fullmatch(token.content)
+        }
+        self.end_tokens = frozenset(token for token in (*ends, self._end_of_turn()) if isinstance(token, int))
+
+    def _end_of_turn(self) -> int | None:
+        """The special token that the template writes after a reply, which need not be listed as an EOS token."""
+        with suppress(PulseError):
+            variables = {**self.options, "add_generation_prompt": False}
+            chat = self._render([*_ANY_QUESTION, _ANY_REPLY], self._task_template or " ", variables)
+            after = chat.partition(_ANY_REPLY["content"])[2].strip()
+            return next((token for token in self.encode(after, False) if token in self._control), None)
+        return None
+
+    def has_chat_marks(self, text: str) -> bool:
+        """Whether a prompt seems to have been through the chat template already."""
+        first = next((mark for mark in self.special_tokens if text.startswith(mark)), None)
+        return first is not None and (first in self._template or first == self._tokenizer.bos_token)
 
     def require_known_options(self) -> None:
         """A template ignores a variable that it does not read, so a misspelt one would pass unseen."""
@@ -89,7 +112,8 @@ class ChatTokenizer:
 
     def encode_example(self, example: Example) -> list[int]:
         if not example.chat:
-            return self.encode(example.messages[0]["content"] + example.prefill)
+            text, bos = example.messages[0]["content"] + example.prefill, self._tokenizer.bos_token
+            return self.encode(text, add_special_tokens=not (bos and text.startswith(bos)))
         return self._encode_chat(example.conversation(), bool(example.prefill), self._task_template, {})
 
     def render(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Any] = ()) -> str:
@@ -107,20 +131,19 @@ class ChatTokenizer:
         """What the model wrote for an example, with any thought set apart from what rewards read."""
         marks = self._marks
         if marks is None or not example.chat:
-            return Completion(self.decode(tokens), tokens)
+            return Completion(self._reply(tokens), tokens)
         if example.prefill:
             opened = marks.is_unfinished(example.prefill)
         else:
             prompt = self._render(example.messages, self._task_template, self.options)
             opened = marks.is_opened_by(prompt)
-        # The marks may be special tokens, which `decode` drops.
-        written = self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
-        thought, reply = marks.split(written, opened)
-        if not thought:
-            return Completion(self.decode(tokens), tokens)
-        return Completion(
-            self.decode(self._tokenizer.encode(reply, add_special_tokens=False)), tokens, thought
-        )
+        thought, reply = marks.split(self.written(tokens), opened)
+        text = self._reply(self.encode(reply, add_special_tokens=False) if thought else tokens)
+        return Completion(text, tokens, thought, opening=marks.opening * opened)
+
+    def _reply(self, tokens: Sequence[int]) -> str:
+        """Without special tokens, except those that mark an answer or a thought, which rewards look for."""
+        return self.written([token for token in tokens if token not in self._control])
 
     def _encode_chat(
         self, messages: Sequence[Message], unfinished: bool, template: str, options: Mapping[str, object]
@@ -167,9 +190,8 @@ class ChatTokenizer:
                 list(messages),
                 chat_template=template,
                 tokenize=False,
-                add_generation_prompt=not unfinished,
                 continue_final_message=unfinished,
-                **variables,
+                **{"add_generation_prompt": not unfinished, **variables},
             )
         except Exception as error:
             cause = " ".join(str(error).split())[:200]

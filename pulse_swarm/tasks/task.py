@@ -57,6 +57,8 @@ class Completion(NamedTuple):
     thought: str = ""
     """What a reasoning model wrote before `text`, marks included. Rewards do not read it."""
     episode: Episode | None = None
+    opening: str = ""
+    """The mark that began the thought, if it was in the prompt and so is not in `thought`."""
 
 
 class Scores(NamedTuple):

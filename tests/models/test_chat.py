@@ -1,5 +1,6 @@
 """Prompts and completions under the real chat templates, which TRL ships."""
 
+import copy
 import json
 from datetime import datetime
 
@@ -9,8 +10,9 @@ from transformers import AutoTokenizer
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.chat import ChatTokenizer
 from pulse_swarm.tasks.task import Example
-from tests.models.families import add_template
+from tests.models.families import add_template, edit
 from tests.rl.architectures import save_architecture
+from tests.tiny import tiny_tokenizer
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 QWEN = "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
@@ -101,4 +103,33 @@ def test_rewards_see_what_follows_the_thought(chat, template, prefill, thought, 
     tokenizer = chat(template)
     tokens = tokenizer.encode(thought + reply + "<|end|>" * bool(reply))
     completion = tokenizer.completion(Example(QUESTION, "8", prefill), tokens)
-    assert completion == (reply, tokens, thought)
+    assert completion[:3] == (reply, tokens, thought)
+    if "think>" in thought or not reply:
+        assert (completion.opening + thought).startswith("<think>")
+
+
+def with_tokens(folder, special, **settings):
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.add_special_tokens({"extra_special_tokens": special, **settings}, False)
+    tokenizer.save_pretrained(save_architecture("llama", folder))
+    edit(folder / "config.json", eos_token_id=tokenizer.eos_token_id)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    return ChatTokenizer(folder)
+
+
+def test_special_tokens_that_mark_an_answer_reach_the_rewards(tmp_path):
+    tokenizer = with_tokens(tmp_path, ["<answer>", "</answer>", "<|reserved_7|>"])
+    tokens = tokenizer.encode("<answer>4</answer><|reserved_7|><|end|>")
+    assert (
+        len(tokens) == 5 and tokenizer.completion(Example(QUESTION, "4"), tokens).text == "<answer>4</answer>"
+    )
+
+
+def test_the_token_that_ends_a_turn_ends_a_reply_though_it_is_not_eos(tmp_path):
+    tokenizer = with_tokens(tmp_path, ["<|eot|>"], eos_token="<|eot|>")
+    assert tokenizer.end_tokens == set(tokenizer.encode("<|end|><|eot|>"))
+
+
+def test_a_prompt_that_has_been_rendered_is_recognised(tmp_path):
+    tokenizer = with_tokens(tmp_path, [])
+    assert tokenizer.has_chat_marks("<|user|>Why?<|end|>") and not tokenizer.has_chat_marks("Why <|user|>?")

@@ -1,4 +1,5 @@
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +10,7 @@ from pulse_swarm.tasks.data.building import build_task
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.rewards import checker
 from pulse_swarm.tasks.rewards.checker import Checker
-from pulse_swarm.tasks.rewards.scoring import load_scorers
+from pulse_swarm.tasks.rewards.scoring import Scorer, load_scorers
 from pulse_swarm.tasks.task import Completion, Example, RewardFailed
 from tests.tasks.plugin import install_rewards
 
@@ -117,9 +118,15 @@ def test_generated_tasks_keep_their_own_scorer_and_run_no_text(tmp_path):
     entries = {entry["question"]: entry for entry in own}
     for example in built.task.held_out():
         entry = entries[example.messages[0]["content"]]
-        for text in (entry["answer"], f"{entry['answer']}.0", "wrong"):
+        for text in (entry["answer"], "wrong"):
             assert built.task.reward(example, f"So <answer>{text}</answer>") == own.score_answer(text, entry)
         assert built.task.reward(example, entry["answer"]) == 1
+    task = build_task("gym:leg_counting", DataSettings(size=10)).task
+    (example,) = task.held_out()
+    replies = [form.format(example.answer) for form in ("{}1", "-{}", "The answer is {}.", "So {} legs.")]
+    assert [task.reward(example, reply) for reply in replies] == [0, 0, 1, 1]
+    task.scorers = [Scorer("gym", 1, lambda *_: [1, 0.9])]
+    assert task.accuracy([example] * 2, [Completion("")] * 2) == 0.5
 
     # A run's owner can skip the refusal at `init`, so the volunteer's process has to hold by itself.
     matrices = reasoning_gym.create_dataset("spiral_matrix", size=1, seed=0)
@@ -155,8 +162,15 @@ def test_rewards_add_up_by_weight_and_the_first_is_the_accuracy(sums):
     bonus = int(example.answer) / 2
     assert task.rewards([example] * 2, completions) == [2 + bonus / 2 + 3, bonus / 2]
     assert task.accuracy([example] * 2, completions) == 0.5
-    by_name = {"numeric": [1, 0], "bonus": [bonus, bonus], "later": [3, 0]}
+    by_name = {"numeric": [1, 0], "bonus": [bonus, bonus], "later": [3, None]}
     assert task.scores([example] * 2, completions).by_name == by_name
+
+
+def test_a_completion_on_which_no_reward_has_a_say_has_no_total(sums):
+    task = build_task(sums, rewards=[Reward(name="later")]).task
+    assert task.rewards(task.held_out() * 2, [Completion("", [1, 2]), Completion("", [1])]) == pytest.approx(
+        [2, math.nan], nan_ok=True
+    )
 
 
 def test_a_reward_that_is_named_twice_is_told_apart_by_its_place(sums):
@@ -197,8 +211,22 @@ def test_a_bad_reward_is_refused(sums, reward, error, expected):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "paid"), [(r"^<think>.+</think>\s*8", 1), (r"\[/?THINK\]|so 7", 1), ("so 7", 0), ("^8", 1)]
+    ("prefill", "completion"),
+    [
+        ("", Completion("8", (), "<think>so 7</think> ")),
+        ("", Completion("8", (), "so 7</think> ", opening="<think>")),
+        ("", Completion("<think>so 7</think> 8")),
+        ("<think>", Completion("so 7</think> 8")),
+    ],
 )
-def test_a_pattern_reads_the_thought_only_if_it_names_its_marks(pattern, paid):
-    (scorer,) = load_scorers([Reward(name="regex", pattern=pattern)])
-    assert scorer.score([Example([], "")], [Completion("8", (), "<think>so 7</think> ")]) == [paid]
+def test_a_pattern_reads_the_thought_only_if_it_names_its_marks(prefill, completion):
+    patterns = (r"^<think>.+</think>\s*8", r"\[/?THINK\]|so 7", "so 7", "^8")
+    scorers = load_scorers([Reward(name="regex", pattern=pattern) for pattern in patterns])
+    assert [scorer.score([Example([], "", prefill)], [completion])[0] for scorer in scorers] == [1, 1, 0, 1]
+
+
+def test_a_thought_that_never_ends_is_no_answer():
+    (scorer,) = load_scorers([Reward(name="numeric")])
+    assert scorer.score(
+        [Example([], "4")] * 2, [Completion("<think>4"), Completion("<think>3</think>4")]
+    ) == [0, 1]

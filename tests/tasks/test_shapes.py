@@ -41,6 +41,9 @@ def turns(question, answer=None):
 
 
 ROWS = [{"input": question, "target": answer} for question, answer in SUMS]
+NO_UNITS = [("When?", "3 pm"), ("How many?", "2 million"), ("Which day?", "4 March")]
+INLINE = ["Sea? A) red B) blue C) tan", "Soil?\n(a) red\n(b) blue\n(c) tan"]
+BY_LETTER = list(zip(INLINE, "BC", strict=True))
 SHAPES = {
     "hashes": (
         sums(lambda q, a: {"question": q, "answer": f"In 2 steps.\n#### {int(a):,}"}),
@@ -90,18 +93,43 @@ SHAPES = {
             }
         ),
         [(f"{q}\n\nSo?", f"x{a}") for q, a in SUMS],
-        "exact",
+        "text",
+    ),
+    "words after hashes": (
+        sums(lambda q, a: {"prompt": q, "answer": f"Hm.\n#### x{a}"}),
+        [(q, f"x{a}") for q, a in SUMS],
+        "text",
+    ),
+    "units": (as_csv(rows=[("3 + 4?", "7 (eggs)"), ("9 * 200?", "1,800 square feet")]), SUMS, "numeric"),
+    "no units": (as_csv(rows=NO_UNITS), NO_UNITS, "text"),
+    "a mixed number": (as_csv(rows=[*SUMS, ("Half?", "3 1/2")]), [*SUMS, ("Half?", "7/2")], "numeric"),
+    "fenced": (f"```csv\n{as_csv(rows=SUMS)}```\n", SUMS, "numeric"),
+    "options in the question": (
+        as_csv(rows=zip(INLINE, ("B) blue", "(C)"), strict=True)),
+        BY_LETTER,
+        "choice",
+    ),
+    "their texts": (as_csv(rows=zip(INLINE, ("blue", "tan"), strict=True)), BY_LETTER, "choice"),
+    "options called answers": (
+        lines(*({"question": q, "answers": TEXTS, "label": n} for q, n in (("Sea?", 1), ("Soil?", 0)))),
+        [COLOURS[0], (COLOURS[1][0], "A")],
+        "choice",
+    ),
+    "aliases called answers": (
+        sums(lambda q, a: {"query": q, "answer": a, "answers": [a, "x"]}),
+        SUMS,
+        "numeric",
     ),
     "terms": (as_csv(("prompt", "a", "b", "answer"), [(q, 1, 2, a) for q, a in SUMS]), SUMS, "numeric"),
-    "letters": (colours("b", "(C)", options=["A) red", "B) blue", "C) tan"]), COLOURS, "exact"),
-    "option texts": (colours("blue", "tan", choices=TEXTS), COLOURS, "exact"),
-    "from one": (colours(2, 3, choices=TEXTS), COLOURS, "exact"),
-    "from zero": (colours(1, 0, choices=TEXTS), [COLOURS[0], (COLOURS[1][0], "A")], "exact"),
-    "labelled": (colours("2", "3", choices={"text": TEXTS, "label": ["1", "2", "3"]}), COLOURS, "exact"),
+    "letters": (colours("b", "(C)", options=["A) red", "B) blue", "C) tan"]), COLOURS, "choice"),
+    "option texts": (colours("blue", "tan", choices=TEXTS), COLOURS, "choice"),
+    "from one": (colours(2, 3, choices=TEXTS), COLOURS, "choice"),
+    "from zero": (colours(1, 0, choices=TEXTS), [COLOURS[0], (COLOURS[1][0], "A")], "choice"),
+    "labelled": (colours("2", "3", choices={"text": TEXTS, "label": ["1", "2", "3"]}), COLOURS, "choice"),
     "option columns": (
         as_csv(("Question", *"ABCD", "Answer"), [("Sea?", *TEXTS, "", "B"), ("Soil?", *TEXTS, "", "C")]),
         COLOURS,
-        "exact",
+        "choice",
     ),
     "a stem": (
         lines(
@@ -111,12 +139,12 @@ SHAPES = {
             )
         ),
         COLOURS,
-        "exact",
+        "choice",
     ),
     "an array in a cell": (
         as_csv(("question", "choices", "answer"), [("Sea?", ARRAY, "blue"), ("Soil?", ARRAY, "tan")]),
         COLOURS,
-        "exact",
+        "choice",
     ),
     "other right answers": (
         sums(lambda q, a: {"question": q, "answer": a, "answer1": a, "answer2": f"{a}.0"}),
@@ -126,7 +154,7 @@ SHAPES = {
     "a list in a cell": (
         as_csv(("question", "choices", "answer"), [("Sea?", TEXTS, "B"), ("Soil?", TEXTS, "C")]),
         COLOURS,
-        "exact",
+        "choice",
     ),
 }
 
@@ -137,7 +165,8 @@ def test_a_common_shape_needs_no_settings(tmp_path, shape):
     built = build(tmp_path, content)
     assert pairs(built) == sorted(expected)
     assert [reward.name for reward in built.rewards] == [reward]
-    assert built.trial == (reward, len(expected), [])
+    assert built.trial[:3] == (reward, len(expected), []) and not built.cautions
+    assert (built.trial.worded, built.trial.wrong) == ((len(expected),) * 2, (0, 2 * len(expected)))
     # As when `init` is given the run.toml that it wrote.
     assert vars(build(tmp_path, content, rewards=built.rewards).examples) == vars(built.examples)
 
@@ -166,19 +195,33 @@ def test_the_other_fields_of_a_nested_question_are_named(tmp_path):
     assert list(built.account.unused) == ["q.hint"]
 
 
-def test_a_letter_is_paid_as_models_write_it(tmp_path):
-    built = build(tmp_path, colours("B", "B", choices=TEXTS))
-    right = (
-        "B",
-        " B. blue",
-        "**B**",
-        "(B)",
-        "A sea is wet, so the answer is B.",
-        r"\boxed{\text{B}}",
-        "Answer: B",
+@pytest.mark.parametrize(
+    "rendered",
+    [
+        "<|im_start|>system\nAdd.<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\nSo ",
+        "<|begin_of_text|><|start_header_id|>system<|end_header_id|>\n\nAdd.<|eot_id|><|start_header_id|>user"
+        "<|end_header_id|>\n\n{}<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\nSo ",
+        "<|system|>Add.<|end|><|user|>{}<|end|><|assistant|>So ",
+        "<s>Add. [INST] {} [/INST] So ",
+    ],
+)
+def test_a_prompt_with_chat_marks_becomes_messages_again(tmp_path, rendered):
+    content = sums(lambda q, a: {"prompt": rendered.format(q), "answer": a})
+    example = max(every(build(tmp_path, content)), key=lambda example: example.answer)
+    turns = [tuple(message.values()) for message in example.conversation()]
+    assert turns == [("system", "Add."), ("user", "3 + 4?"), ("assistant", "So")]
+    assert pairs(build(tmp_path, content, chat=False))[0][0] == rendered.format("3 + 4?")
+
+
+def test_the_trial_warns_of_a_reward_that_a_model_would_miss_or_fool(tmp_path):
+    words = as_csv(rows=[("Sea?", "blue"), ("Soil?", "tan")])
+    built = build(tmp_path, words, rewards=[Reward(name="exact")])
+    assert built.trial.worded == (0, 2) and "seldom pays a right answer in a sentence" in built.cautions[0]
+    built = build(
+        tmp_path, as_csv(rows=[("a", 100), ("b", 101)]), rewards=[Reward(name="numeric", tolerance=0.5)]
     )
-    wrong = ("A", "Blue", "A or B", "The answer is C, not B", "")
-    assert [built.task.reward(every(built)[0], text) for text in right + wrong] == [1] * 7 + [0] * 5
+    assert built.trial.wrong == (2, 4) and "pays many wrong replies" in built.cautions[0]
+    assert "a copy of the prompt" in build(tmp_path, as_csv(rows=[("Say 1", 1), ("Say 2", 2)])).cautions[0]
 
 
 RATED = sums(lambda q, a: {"messages": turns(q, a), "label": True}) + "\n"
@@ -226,6 +269,18 @@ STORIES = sums(lambda q, a: {"scene": q, "question": "So?", "answer": a})
             r'template = "{tools}\n\n{query}"',
             [(f'{{"name": "add"}}\n\n{q}', a) for q, a in SUMS],
         ),
+        (
+            sums(lambda q, a: {"conversations": turns(q, a), "tools": "add"}),
+            "may need 'tools'",
+            r'template = "{tools}\n\n{conversations}"',
+            [(f"add\n\n{q}", a) for q, a in SUMS],
+        ),
+        (
+            sums(lambda q, a: {"problem": q, "solution": f"So.\n#### {a}", "answer": None}),
+            "'answer' is empty",
+            'answer = "solution"',
+            SUMS,
+        ),
         (as_csv(rows=[*SUMS, ("8 / 2?", "n/a")]), "line 4: the answer 'n/a'", "skip_bad_rows = true", SUMS),
         (as_csv(rows=[*SUMS, ("Total", 1807)]), "line 4: 'Total' sums", "skip_bad_rows = true", SUMS),
         (as_csv(rows=[("a", ""), *SUMS, ("b", 1, 2)]), "Bad rows: 2 of 4", "skip_bad_rows = true", SUMS),
@@ -247,7 +302,13 @@ def test_a_refusal_gives_a_setting_that_works(tmp_path, content, cause, setting,
         (sums(lambda q, a: {"prompt": q, "output": "Well, " * 20}), {}, "long texts"),
         (sums(lambda q, a: {"prompt": q, "output": f"{q[:-1]} = {a}, so she has {a}"}), {}, "long texts"),
         (sums(lambda q, a: {"prompt": q, "output": f"把两个数放在一起算得出结果是{a}个"}), {}, "long texts"),
-        (sums(lambda q, a: {"prompt": q, "answer": "Hm.\n#### yes"}), {}, "exact reward pays only 0 of 2"),
+        ("Was ist 2 mal 3?\t6\nUnd 4 mal 5?\t20\n", {}, "no header row; add a first line"),
+        (sums(lambda q, a: {"prompt": q, "answer": {"sum": a, "terms": 2}}), {}, "only a custom reward"),
+        (
+            sums(lambda q, a: {"prompt": f"Make {a}.", "goal": {"sum": a, "terms": 2}}),
+            {"answer": "goal.sum"},
+            "repeating the prompt would be paid",
+        ),
         (SHAPES["hashes"][0], {"rewards": [Reward(name="exact")]}, "exact reward pays only 0 of 2"),
         (colours("x", "y", choices=TEXTS), {}, "name none of the options"),
         (json.dumps({"train": ROWS, "dev": ROWS}), {}, "rows under 'train' and 'dev'"),

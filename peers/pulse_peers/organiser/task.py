@@ -16,6 +16,8 @@ from pulse_swarm.storage.payloads import Store
 from pulse_swarm.tasks.data.building import BuiltTask, build_task
 from pulse_swarm.tasks.data.columns import listed
 from pulse_swarm.tasks.data.rows import TOO_LONG
+from pulse_swarm.tasks.data.trial import Trial
+from pulse_swarm.tasks.rewards.code import COLUMN, tests_of
 from pulse_swarm.tasks.rewards.scoring import ScoreFunction
 from pulse_swarm.tasks.task import Example
 
@@ -80,6 +82,8 @@ class _Fits:
 
     def __call__(self, example: Example) -> bool:
         self._progress.advance()
+        if example.chat and self._tokenizer.has_chat_marks(example.messages[0]["content"]):
+            raise PulseError("the prompts already hold the model's chat marks; set data.chat = false")
         size = sum(len(message["content"].encode()) for message in example.messages)
         if size > _LONGEST_TOKEN_BYTES * self._longest:
             return False
@@ -105,11 +109,27 @@ def describe(built: BuiltTask, longest: int) -> Iterator[str]:
         yield f"Left out {len(account.bad):,} bad rows, such as {': '.join(account.bad[0])}."
     if account.unused:
         yield f"The model does not see {listed(account.unused)}; data.template can add a column to the prompt."
-    if trial := built.trial:
-        paid = trial.tried - len(trial.unpaid)
-        missed = f"; not the one at {trial.unpaid[0].place}" if trial.unpaid else ""
-        yield f"The {trial.reward} reward pays {paid} of {trial.tried} of the data's own answers{missed}."
+    if built.trial:
+        yield _describe_trial(built.trial)
     yield from (f"Warning: {caution}" for caution in built.cautions)
     yield "For example:"
     yield from (quoted(message["role"], message["content"]) for message in first.conversation())
-    yield quoted("answer", first.answer)
+    if COLUMN not in first.columns:
+        yield quoted("answer", first.answer)
+    elif cases := (tests := tests_of(first)).cases:
+        yield from (quoted("input", cases[0][0]), quoted("output", cases[0][1]))
+    else:
+        yield quoted("tests", tests.source)
+
+
+def _describe_trial(trial: Trial) -> str:
+    own = "solutions" if trial.reward == "code" else "answers"
+    counts = {
+        f"of the data's own {own}": (trial.tried - len(trial.unpaid), trial.tried),
+        "right replies as a model would word them": trial.worded,
+        "wrong replies": trial.wrong,
+    }
+    paid = ", ".join(f"{count} of {tried} {what}" for what, (count, tried) in counts.items() if tried)
+    cause = f" ({trial.cause})" if trial.cause else ""
+    missed = f" It does not pay the one at {trial.unpaid[0].place}{cause}." if trial.unpaid else ""
+    return f"The {trial.reward} reward pays {paid}.{missed}"

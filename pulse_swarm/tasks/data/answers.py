@@ -1,5 +1,6 @@
 """What the rows' answers are, taken together: options, worked solutions, numbers, formulas or text."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,8 +13,8 @@ from pulse_swarm.tasks.data.numbers import looks_numeric, plain_number
 from pulse_swarm.tasks.data.rows import Draft
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.data.tables import BadRow
-from pulse_swarm.tasks.rewards.checks import last_match
 from pulse_swarm.tasks.rewards.notation import last_box
+from pulse_swarm.tasks.rewards.stated import last_match, options_in
 
 LONGEST_EXACT_WORDS = 12
 _LATEX = re.compile(
@@ -46,7 +47,29 @@ _NAMINGS: dict[str, Callable[[Options], list[str]]] = {
 def _place(draft: Draft, naming: str) -> int | None:
     names = _NAMINGS[naming](draft.options or {})
     answer = draft.answer.strip("().").upper() if naming == "labels" else draft.answer
+    if naming == "labels" and (labelled := re.match(r"\(?([A-Z])[.):] ", draft.answer)):  # as in "B) blue"
+        answer = (
+            labelled[1]
+            if draft.answer[labelled.end() :] == (draft.options or {}).get(labelled[1])
+            else answer
+        )
     return names.index(answer) if answer in names else None
+
+
+def find_options_in_prompts(parts: Sequence[list[Draft]]) -> None:
+    """If most prompts list options and their answers name one, give each draft the options in its prompt."""
+
+    def with_options(draft: Draft) -> Draft:
+        if draft.options or not draft.messages:
+            return draft
+        return draft._replace(options=options_in(json.loads(draft.messages)[-1]["content"]) or None)
+
+    sample = [with_options(d) for d in parts[0][:: len(parts[0]) // 200 + 1] if d.messages and not d.options]
+    if 2 * sum(_place(d, "labels") is not None or _place(d, "texts") is not None for d in sample) > len(
+        sample
+    ):
+        for drafts in parts:
+            drafts[:] = map(with_options, drafts)
 
 
 class Answers:
@@ -58,7 +81,7 @@ class Answers:
         self.reward = first or self._suitable_reward(drafts)
         # The math reward finds the answer in a whole solution by itself, if less surely.
         self._takes_whole = first is not None and first.name == "math" and not settings.skip_bad_rows
-        if self.reward.name == "exact" and not self.reward.pattern and all(map(_is_short, given)):
+        if self.reward.name in ("exact", "text") and not self.reward.pattern and all(map(_is_short, given)):
             self.ending = None  # such as "Answer: yes", which is the form that is asked for
 
     def picked(self, draft: Draft) -> str:
@@ -82,15 +105,19 @@ class Answers:
         answer = self.picked(draft)
         if "numeric" in names:
             return plain_number(answer, draft.decimal)
+        if "choice" in names:
+            if draft.messages and not re.fullmatch(r"\(?[A-Za-z][.)]?", answer):
+                raise BadRow(
+                    f"the answer {answer[:60]!r} is no option's letter; correct it, or choose another reward"
+                )
+            return answer.strip("().").upper()
         if "math" in names and _NO_ANSWER.fullmatch(answer):
             raise BadRow(f"{answer!r} stands for no answer; fill it in, or remove the row")
         return answer
 
     def _suitable_reward(self, drafts: Sequence[Draft]) -> Reward:
         if self._naming:
-            last = LETTERS[max(len(draft.options or ()) for draft in drafts) - 1]
-            said = r"(?:(?i:answer|option)(?: is)?|\\boxed(?:\{\\text)?)\W*"
-            return Reward(name="exact", pattern=rf"^\W*([A-{last}])(?:[.):*\n]|\s*$)|{said}([A-{last}])\b")
+            return Reward(name="choice")
         pick = _ENDINGS[self.ending] if self.ending else str
         answers = [pick(draft.answer) or draft.answer for draft in drafts]
         answers = [answer for answer in answers if not _NO_ANSWER.fullmatch(answer)] or answers
@@ -108,7 +135,7 @@ class Answers:
                 f"{drafts[0].place}: the answers are long texts, which no model would match word for word; "
                 "pick the final answer out with data.answer_pattern, or name a reward with --reward"
             )
-        return Reward(name="exact")
+        return Reward(name="text")
 
 
 def _words(answer: str) -> int:

@@ -13,13 +13,13 @@ from blake3 import blake3
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import MAX_TASK_BYTES, Reward
 from pulse_swarm.tasks.data import columns, sources
-from pulse_swarm.tasks.data.answers import Answers
+from pulse_swarm.tasks.data.answers import Answers, find_options_in_prompts
 from pulse_swarm.tasks.data.rows import Draft, ReadReport, RowReader, may_need
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.data.tables import BadRow, Table
 from pulse_swarm.tasks.data.task_file import DataTask, Examples, decode, encode
 from pulse_swarm.tasks.data.trial import Trial, Written, cautions, try_rewards
-from pulse_swarm.tasks.rewards.checks import BUILT_IN, COMPARING
+from pulse_swarm.tasks.rewards.checks import CHECKS, COMPARING
 from pulse_swarm.tasks.rewards.scoring import ScoreFunction, load_scorers, packages_of
 from pulse_swarm.tasks.task import Example
 
@@ -74,6 +74,11 @@ def build_task(
     first = next((reward for reward in rewards if reward.name in COMPARING), None)
     reader = RowReader(settings, fits, rewards, all_columns=bool(own))
     account, parts = reader.account, _read(source, settings, reader)
+    chosen = not rewards
+    if reader.is_code and chosen:
+        rewards = [Reward(name="code")]
+    if not rewards or (first and first.name == "choice"):
+        find_options_in_prompts(parts)
     answers = Answers([d for part in parts for d in part], settings, first) if first or not rewards else None
     rewards = tuple(rewards) if rewards or not answers else (answers.reward,)
     tried: list[Written] = []
@@ -93,7 +98,12 @@ def build_task(
     name = path.resolve().name if (path := Path(source).expanduser()).exists() else source
     task = DataTask(name, examples, load_scorers(rewards, None, own), max_new_tokens)
     trial = try_rewards(task, rewards, tried)
-    notes = cautions(rewards, [line.answer for line in training], tried, conflicts)
+    if trial and trial.echoed and chosen and "." in settings.answer:
+        raise PulseError(
+            f"repeating the prompt would be paid, so {settings.answer} is not the answer; "
+            "checking a reply against the rest of its object takes a custom reward"
+        )
+    notes = cautions(rewards, [line.answer for line in training], tried, conflicts, trial)
     return BuiltTask(task, examples, rewards, account, trial, notes)
 
 
@@ -110,9 +120,9 @@ def _check_settings(source: str, settings: DataSettings, rewards: Sequence[Rewar
     for reward in rewards:
         if reward.name == "regex" and not reward.pattern:
             raise PulseError("the regex reward has no pattern; give it one under [[rewards]] in run.toml")
-        if reward.pattern and reward.name not in BUILT_IN:
+        if reward.pattern and reward.name not in CHECKS:
             raise PulseError(
-                f"only a built-in reward takes a pattern, and {reward.name!r} is none; remove it"
+                f"only a built-in reward for text takes a pattern; remove it from {reward.name!r}"
             )
         if reward.name != "numeric" and reward.tolerance:
             raise PulseError(f"only the numeric reward takes a tolerance; remove it from {reward.name!r}")
@@ -167,7 +177,7 @@ def _lines(
     while drafts:
         draft = drafts.pop()
         try:
-            answer = answers.final(draft, names) if answers else draft.answer
+            answer = answers.final(draft, names) if answers else "" if "code" in names else draft.answer
         except BadRow as error:
             account.bad.append((draft.place, str(error)))
             continue
@@ -175,11 +185,13 @@ def _lines(
             raise PulseError(f"{draft.place}: {error}") from None
         if draft.messages:
             example = Example(
-                json.loads(draft.messages), answer, settings.prefill, draft.columns or {}, settings.chat
+                json.loads(draft.messages), answer, draft.prefill, draft.columns or {}, settings.chat
             )
             line = _Line(blake3(draft.messages.encode()).digest(), encode(example), answer)
             if len(lines) % every == 0 and len(tried) < TRIED_ROWS:
-                worked = answers and answers.ending and answers.picked(draft) != draft.answer
+                worked = (
+                    answers.ending and answers.picked(draft) != draft.answer if answers else "code" in names
+                )
                 tried.append(Written(draft.place, decode(line.text), draft.answer if worked else None))
             lines.append(line)
     return lines

@@ -30,8 +30,10 @@ def as_text(cell: Any, what: str) -> str:
     if isinstance(cell, list) and all(item == cell[0] for item in cell):
         return as_text(cell[0], what)
     if isinstance(cell, list | dict | bytes):
-        field = f", or name a field with data.{what}, as in column.field" if isinstance(cell, dict) else ""
-        raise BadRow(f"the {what} {repr(cell)[:60]} is not text or a number; make it one{field}")
+        field = f'; if one field is the whole answer, name it as in data.{what} = "column.field"'
+        remedy = "only a custom reward can check a reply against it" if what == "answer" else "make it one"
+        field = field if isinstance(cell, dict) else ""
+        raise BadRow(f"the {what} {repr(cell)[:60]} is not text or a number; {remedy}{field}")
     if isinstance(cell, float) and math.isfinite(cell) and cell.is_integer():
         return str(int(cell))
     text = json.dumps(cell) if isinstance(cell, bool) else str(cell).replace("\r\n", "\n")
@@ -49,7 +51,7 @@ def as_part(cell: Any) -> str:
     return as_text(cell, "prompt").strip()
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     """Parse a list in a CSV cell: as JSON, as pandas writes it (Python), or as NumPy does (no commas)."""
     if re.fullmatch(rf"\s*\[(\s*({_QUOTED}))+\s*\]\s*", text):
         text = f"[{','.join(re.findall(_QUOTED, text))}]"
@@ -59,9 +61,15 @@ def _parsed(text: str) -> Any:
     return None
 
 
+def is_conversation(cell: Any) -> bool:
+    """Whether it is a list of messages, or such a list written as text."""
+    start = str(cell[:1]) if isinstance(cell, list) else cell if isinstance(cell, str) else ""
+    return re.match(r"\s*\[\s*\{\s*[\"'](role|content|from)[\"']", start) is not None
+
+
 def as_messages(cell: Any, chat: bool) -> list[Message]:
-    if isinstance(cell, str) and re.match(r"\s*\[\s*\{\s*[\"'](role|content|from)[\"']", cell):
-        cell = _parsed(cell)
+    if isinstance(cell, str) and is_conversation(cell):
+        cell = parsed(cell)
         if not isinstance(cell, list):
             raise BadRow("the messages are not valid JSON; correct or remove the row")
     if not isinstance(cell, list) or not cell:
@@ -79,7 +87,7 @@ def _message(message: Any) -> Message:
     if role is None or content is None or fields.get("tool_calls"):
         raise BadRow(
             f"{repr(message)[:60]} is not a message; "
-            "give each a role (system, user or assistant) and a content, which is text alone"
+            "give each a role (system, user or assistant) and a content of text, or remove the row"
         )
     return {"role": role, "content": as_text(content, "message").strip()}
 
@@ -87,7 +95,7 @@ def _message(message: Any) -> Message:
 def as_options(cell: Any) -> Options:
     """Read a cell's list of options. The result is empty if it has none, or has them all in one text."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        cell = _parsed(cell)
+        cell = parsed(cell)
     with suppress(KeyError, TypeError, ValueError):
         if isinstance(cell, list) and isinstance(cell[0] if cell else None, dict):
             cell = {option["label"]: option["text"] for option in cell}

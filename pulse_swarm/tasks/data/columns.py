@@ -18,7 +18,7 @@ ANSWERS = (
     "answers", "correct", "completion", "response",
 )  # fmt: skip
 CONTEXTS = ("context", "passage", "body", "story", "article", "paragraph", "document", "table", "premise")
-OPTIONS = ("choices", "options", "endings", "question.choices")
+OPTIONS = ("choices", "options", "endings", "question.choices", "answer_choices", "candidates")
 # What the question needs, but has no one way to be written in a prompt.
 UNJOINABLE = ("tools", "functions", "starter_code", "hypothesis", "image", "images", "audio", "video")
 PLACEHOLDER = re.compile(r"\{(\{\w[\w .-]*\})\}|\{([^\W\d][\w .-]*)\}")

@@ -4,11 +4,22 @@ import re
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.tasks.data.tables import BadRow
-from pulse_swarm.tasks.rewards.notation import NUMBER, plain_signs
+from pulse_swarm.tasks.rewards.notation import NUMBER, plain_fractions, plain_signs
+
+# Words after a number that do not change its value, as in "6 (eggs)" and "12 square feet".
+_UNIT = re.compile(
+    r"(?<=[\d%])(?:\s*\([^\d()]{2,30}\)|\s*°[CF]?|(?: (?!(?:hundred|thousand|[mb]illion|trillion|dozen|[ap]\.?m"
+    r"|pi|[abinxyz]|or|and|to|squared|cubed|half|third|quarter|fourth)s?\b)[a-z]+(?:/[a-z]+|\^?[23²³])?){1,3}\.?)\Z"
+)
 
 
 def _bare(answer: str) -> str:
-    text = plain_signs(answer).strip().removeprefix("+").removesuffix("%").strip()
+    text = (
+        _UNIT.sub("", plain_fractions(plain_signs(answer)).strip())
+        .removeprefix("+")
+        .removesuffix("%")
+        .strip()
+    )
     text = re.sub(r"(?<=\d)[\s'\N{RIGHT SINGLE QUOTATION MARK}](?=\d{3}(?![\d/]))", "", text)
     return re.sub(r"^(?:\(([\d.,]+)\)|([\d.,]+)-)$", r"-\1\2", text)  # as accountants write a negative
 

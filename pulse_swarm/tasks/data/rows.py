@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import Reward
-from pulse_swarm.tasks.data import columns
+from pulse_swarm.tasks.data import columns, programs
 from pulse_swarm.tasks.data.cells import (
     Options,
     as_messages,
@@ -19,13 +19,17 @@ from pulse_swarm.tasks.data.cells import (
     as_part,
     as_text,
     is_blank,
+    is_conversation,
     lettered,
 )
-from pulse_swarm.tasks.data.columns import ColumnLayout, find, no_column
+from pulse_swarm.tasks.data.columns import ColumnLayout, find, find_all, no_column
 from pulse_swarm.tasks.data.numbers import looks_numeric
+from pulse_swarm.tasks.data.rendered import unwrapped
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.data.tables import BadRow, Row
-from pulse_swarm.tasks.rewards.checks import BUILT_IN, COMPARING, last_match
+from pulse_swarm.tasks.rewards import code
+from pulse_swarm.tasks.rewards.checks import BUILT_IN, COMPARING
+from pulse_swarm.tasks.rewards.stated import last_match
 from pulse_swarm.tasks.task import Example, Message
 
 ASK_FOR_A_LETTER = "Answer with the letter of the right option."
@@ -41,10 +45,12 @@ class Draft(NamedTuple):
     messages: str
     """As JSON, which takes a fraction of the memory. Empty if the prompt is too long."""
     answer: str
+    """Of a programming task, the data's own solution."""
     decimal: str | None
     """The answer's decimal mark: empty for the usual one, and None if it could be either."""
     options: Options | None
     columns: dict[str, Any] | None
+    prefill: str
 
 
 @dataclass
@@ -71,7 +77,11 @@ class RowReader:
         self._needs_answer = bool(comparing or not rewards)
         # Other columns travel only if a reward or an environment can see them.
         self._needs_columns = all_columns or any(r.name == "gym" or r.name not in BUILT_IN for r in rewards)
-        self._by_letter = not rewards or comparing[:1] == ["exact"]  # any other wants the answer as it is
+        self._by_letter = not rewards or comparing[:1] in (["choice"], ["exact"])  # others take it as it is
+        self.is_code = (
+            any(reward.name == "code" for reward in rewards) if rewards else bool(settings.tests) or None
+        )
+        """Whether the rows are programming tasks. If the settings do not say, the first row decides."""
         self._layout = lru_cache(256)(lambda names: columns.layout_of(names, settings))
         self._column = lru_cache(256)(lambda names, name: find(names, [name]))
         self._wanted = {
@@ -92,7 +102,9 @@ class RowReader:
                 if row.fault:
                     raise BadRow(row.fault)
                 if self._is_kept(cells := columns.flattened(row.cells)):
-                    yield self._draft(row, cells)
+                    if self.is_code is None:
+                        self.is_code = not self._settings.answer and programs.has_tests(cells)
+                    yield self._code_draft(row, cells) if self.is_code else self._draft(row, cells)
                     good += 1
                 else:
                     account.left_out["rows that data.keep does not pick"] += 1
@@ -119,8 +131,12 @@ class RowReader:
 
     def _draft(self, row: Row, cells: dict[str, Any]) -> Draft:
         settings, layout = self._settings, self._layout(tuple(cells))
+        if layout.unused and not (layout.options or settings.prompt or settings.template):
+            layout = _with_listed_answers(cells, layout)
         options, self.prompt_column = _options(cells, layout), layout.prompt or ""
-        messages = self._question(cells, layout, options)
+        messages, prefill = self._question(cells, layout, options), settings.prefill
+        if settings.chat and len(messages) == 1 and (turns := unwrapped(messages[0]["content"])):
+            messages, prefill = turns[0] or [{"role": "user", "content": ""}], prefill or turns[1]
         reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else None
         if not messages or not messages[-1]["content"].strip():
             raise BadRow(f"{layout.prompt!r} is empty; fill it in, or remove the row")
@@ -132,21 +148,66 @@ class RowReader:
         self._complete(messages, cells, layout, options)
         is_number = isinstance(cell[0] if isinstance(cell, list) and cell else cell, Number)
         decimal = "." if is_number else settings.decimal or (None if row.foreign else "")
-        others = None
-        if self._needs_columns:
-            others = {n: c for n, c in row.cells.items() if n and (settings.template or n != layout.prompt)}
-        fits = self._fits(Example(messages, answer, settings.prefill, {}, settings.chat))
-        self.account.left_out[TOO_LONG] += not fits
-        text = json.dumps(messages) if fits else ""
-        return Draft(row.place, text, answer, decimal, (self._by_letter and options) or None, others)
+        others = self._other_columns(row, layout)
+        text = self._encoded(messages, prefill)
+        return Draft(row.place, text, answer, decimal, (self._by_letter and options) or None, others, prefill)
+
+    def _code_draft(self, row: Row, cells: dict[str, Any]) -> Draft:
+        settings = self._settings
+        if settings.tests:
+            self._cell(cells, settings.tests, "tests")
+        elif not programs.has_tests(cells):
+            raise no_column(cells, "tests", "")
+        hidden = (
+            [] if settings.prompt or settings.template else programs.hidden_columns(cells, settings.tests)
+        )
+        shown = {name: cell for name, cell in cells.items() if name not in hidden}
+        if not columns.has_prompt(shown, settings) and (
+            name := find(shown, ("text", "description", "content"))
+        ):
+            shown["prompt"] = shown.pop(name)
+        layout = self._layout(tuple(shown))
+        messages = self._question(shown, layout, {})
+        if messages[-1]["role"] != "user" or not messages[-1]["content"].strip():
+            raise BadRow(f"{layout.prompt!r} does not end in a question; correct or remove the row")
+        problem = programs.read_problem(cells, messages[-1]["content"], settings.tests, settings.chat)
+        messages[-1]["content"] = problem.question
+        self._complete(messages, shown, layout, {})
+        self.account.unused |= dict.fromkeys(
+            {*layout.unused} - {*programs.hidden_columns(cells, settings.tests)}
+        )
+        problem.tests.fuel = settings.fuel * 10**9
+        others = (self._other_columns(row, layout) or {}) | {
+            code.COLUMN: problem.tests.model_dump(exclude_defaults=True)
+        }
+        text = self._encoded(messages, settings.prefill)
+        return Draft(row.place, text, problem.solution, "", None, others, settings.prefill)
+
+    def _other_columns(self, row: Row, layout: ColumnLayout) -> dict[str, Any] | None:
+        if not self._needs_columns:
+            return None
+        return {
+            n: cell for n, cell in row.cells.items() if n and (self._settings.template or n != layout.prompt)
+        }
+
+    def _encoded(self, messages: list[Message], prefill: str) -> str:
+        if self._fits(Example(messages, "", prefill, {}, self._settings.chat)):
+            return json.dumps(messages)
+        self.account.left_out[TOO_LONG] += 1
+        return ""
 
     def _question(self, cells: dict[str, Any], layout: ColumnLayout, options: Options) -> list[Message]:
-        settings, filled = self._settings, list[str]()
+        """In a template, a column of messages stands for its last question, and keeps its other turns."""
+        settings, filled, before, after = self._settings, list[str](), list[Message](), list[Message]()
 
         def fill(match: re.Match[str]) -> str:
             if match[1]:
                 return match[1]
             cell = self._cell(cells, match[2], "template")
+            if is_conversation(cell):
+                before[:] = as_messages(cell, settings.chat)
+                after[:] = [before.pop()] if len(before) > 1 and before[-1]["role"] == "assistant" else []
+                cell = before.pop()["content"]
             filled.append(
                 lettered(options) if options and cell is cells[layout.options[0]] else as_part(cell)
             )
@@ -154,7 +215,7 @@ class RowReader:
 
         if settings.template:
             text = columns.PLACEHOLDER.sub(fill, settings.template)
-            return as_messages(text if any(filled) else "", settings.chat)
+            return [*before, *as_messages(text if any(filled) else "", settings.chat), *after]
         if not layout.prompt:
             raise no_column(cells, "prompt", settings.prompt)
         return as_messages(cells[layout.prompt], settings.chat)
@@ -195,9 +256,12 @@ class RowReader:
                 raise BadRow(f"data.answer_pattern is not in {answer[-60:]!r}; correct either")
             answer = picked.strip()
         if not answer and self._needs_answer:
+            other = next(
+                (name for name in find_all(cells, columns.ANSWERS) if not is_blank(cells[name])), None
+            )
+            remedy = f'set data.answer = "{other}"' if other else "name another column with data.answer"
             raise BadRow(
-                f"{layout.answer or 'the reply'!r} is empty; fill it in, remove the row, "
-                "or name another column with data.answer"
+                f"{layout.answer or 'the reply'!r} is empty; fill it in, remove the row, or {remedy}"
             )
         if self._labels and _key(answer) not in self._labels:
             raise BadRow(f"data.labels lacks {answer[:60]!r}; add it, or pick other rows with data.keep")
@@ -244,6 +308,18 @@ def _refuse_preferences(
     raise PulseError(
         f"{row.place}: this is preference data, which rates replies and has no answers; {remedy}"
     )
+
+
+def _with_listed_answers(cells: dict[str, Any], layout: ColumnLayout) -> ColumnLayout:
+    """A column `answers` lists the options if the answer is a place or a letter, and else other right answers."""
+    name = find(layout.unused, ["answers"])
+    if not name or not layout.answer or not (options := as_options(cells[name])):
+        return layout
+    answer = _key(cells[layout.answer])
+    is_alias = columns.plain(layout.answer) not in ("label", "correct") and answer in options.values()
+    if is_alias or not re.fullmatch(r"\d\d?|[A-Za-z]", answer):
+        return layout
+    return layout._replace(options=[name], unused=[other for other in layout.unused if other != name])
 
 
 def _options(cells: dict[str, Any], layout: ColumnLayout) -> Options:

@@ -20,6 +20,10 @@ class DataSettings(Message):
     answer_pattern: str = Field(
         default="", description="A regular expression that picks the answer out of its cell."
     )
+    tests: str = Field(default="", description="Code: the column of tests. Empty finds a usual name.")
+    fuel: int = Field(
+        default=10, ge=1, le=200, description="Code: the billions of instructions that a program may run."
+    )
     labels: dict[str, str] = Field(
         default={}, description="The answer that each of the data's labels becomes."
     )

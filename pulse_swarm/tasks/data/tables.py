@@ -58,7 +58,9 @@ def read_text(path: Path, encoding: str) -> str:
             f"{path}, line {line}: not {error.encoding} text; unpack an archive, save a workbook or a text "
             'as CSV UTF-8, or set data.encoding, as in "cp1252"'
         ) from None
-    return re.sub(r"\r(?:\r*\n)?", "\n", text).lstrip("\ufeff").rstrip("\0\x1a")
+    text = re.sub(r"\r(?:\r*\n)?", "\n", text).lstrip("\ufeff").rstrip("\0\x1a")
+    fence = re.match(r"\s*```\w*", text)  # as around a table that was pasted from a chat
+    return text[fence.end() :].rstrip().removesuffix("```") if fence else text
 
 
 def json_table(path: Path, text: str, is_header: IsHeader, key: str | None) -> Table:
@@ -122,7 +124,12 @@ def _inner_table(path: Path, outer: dict[str, Any], is_header: IsHeader, key: st
 
 def csv_table(path: Path, text: str, is_header: IsHeader) -> Table:
     csv.field_size_limit(MAX_TASK_BYTES)
-    skipped, delimiter = _find_header(text, is_header)
+    skipped, delimiter, headings = _find_header(text, is_header)
+    if not is_header(headings) and any(re.search(r"\?|^\W*\d+\W*$|(\S+ ){4}", cell) for cell in headings):
+        raise PulseError(
+            f"{path}, line {skipped + 1}: this looks like data, so the file has no header row; "
+            f"add a first line that names the columns, such as {f'prompt{delimiter}answer'!r}"
+        )
     records = islice(csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True), _COUNTED_ROWS)
     return Table(_csv_rows(path, text, skipped, delimiter), sum(map(any, records)) - skipped - 1)
 
@@ -160,13 +167,12 @@ def _csv_rows(path: Path, text: str, skipped: int, delimiter: str) -> Iterator[R
             yield Row(place, dict(zip_longest(header, cells[: len(header)])), delimiter != ",")
 
 
-def _find_header(text: str, is_header: IsHeader) -> tuple[int, str]:
-    """How many lines precede the header, and the delimiter. A line with a known heading is preferred."""
+def _find_header(text: str, is_header: IsHeader) -> tuple[int, str, list[str]]:
+    """How many lines precede the header, its delimiter and its cells. A line with a known heading is preferred."""
     candidates = []
     for number, line in enumerate(islice(_lines(text), _TITLE_LINES)):
         for delimiter in _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             width = sum(bool(cell.strip()) for cell in cells)
-            candidates.append(((is_header(cells), min(width, 2), -number, width), number, delimiter))
-    _, number, delimiter = max(candidates, key=lambda candidate: candidate[0], default=((), 0, ","))
-    return number, delimiter
+            candidates.append(((is_header(cells), min(width, 2), -number, width), (number, delimiter, cells)))
+    return max(candidates, key=lambda candidate: candidate[0], default=((), (0, ",", [])))[1]

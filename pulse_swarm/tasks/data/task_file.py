@@ -4,6 +4,7 @@ It is JSON lines: a header, the held-out examples, then the training examples.
 """
 
 import json
+import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from typing import Annotated, Any, BinaryIO, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.tasks.rewards.scoring import Scorer
+from pulse_swarm.tasks.rewards.scoring import Scorer, correctness
 from pulse_swarm.tasks.task import Completion, Example, Scores, Task
 
 _FORMAT = "pulse-swarm task"
@@ -114,13 +115,16 @@ class DataTask(Task):
         return self.scores(examples, completions).total
 
     def scores(self, examples: Sequence[Example], completions: Sequence[Completion]) -> Scores:
-        total, by_name = [0.0] * len(examples), dict[str, list[float]]()
+        weighted, by_name = list[list[float]](), dict[str, list[float | None]]()
         for place, (name, weight, score) in enumerate(self.scorers, 1):
-            values = by_name[f"{name}_{place}" if name in by_name else name] = score(examples, completions)
-            total = [so_far + weight * value for so_far, value in zip(total, values, strict=True)]
-        return Scores(total, by_name)
+            values, label = score(examples, completions), f"{name}_{place}" if name in by_name else name
+            by_name[label] = [None if math.isnan(value) else value for value in values]
+            weighted.append([weight * value for value in values])
+        # As in TRL, a reward that has no say adds nothing, and a completion that none scored has no total.
+        terms = ([term for term in row if not math.isnan(term)] for row in zip(*weighted, strict=True))
+        return Scores([sum(row) if row else math.nan for row in terms], by_name)
 
     def accuracy(self, examples: Sequence[Example], completions: Sequence[Completion]) -> float:
         """The mean of the first reward alone, since the others only shape training."""
-        scores = self.scorers[0].score(examples, completions)
-        return sum(min(1.0, max(0.0, score)) for score in scores) / len(scores)
+        name, _, score = self.scorers[0]
+        return sum(correctness(name, value) for value in score(examples, completions)) / len(examples)

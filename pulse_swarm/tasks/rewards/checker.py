@@ -7,9 +7,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import Reward
@@ -27,9 +25,10 @@ class Checker:
         self._lock = threading.Lock()
         self._start()
 
-    def __call__(self, text: str, answer: str, columns: Mapping[str, Any]) -> float:
+    def __call__(self, text: str, answer: str, context: object = "") -> float:
+        """`context` is the prompt, or for `gym` the example's columns."""
         with self._lock:
-            if reply := self._ask([text, answer, columns]):
+            if reply := self._ask([text, answer, context]):
                 return float(reply)
             log.warning("the %s reward gave up on a completion, which scores 0", self._reward.name)
             self._stop()

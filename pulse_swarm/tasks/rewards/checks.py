@@ -6,7 +6,6 @@ math-verify's own timeouts are signals, which reach no thread but the main one a
 
 import json
 import logging
-import math
 import re
 import resource
 import signal
@@ -15,24 +14,18 @@ import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from pulse_swarm.tasks.rewards.notation import final_number, readings
+from pulse_swarm.tasks.rewards import notation, stated
 
 MEMORY_BYTES = 4 << 30
-COMPARING = ("exact", "numeric", "math")
+COMPARING = ("exact", "text", "choice", "numeric", "math")
 """The rewards that compare a completion with the example's answer."""
-_ANSWER_TAGS = r"<answer>(.*?)</answer>"
+_ABOUT_CASE = r"(?i)(upper|lower|camel|snake|title)[ _-]?case|capitali[sz]|capital letters|all caps"
 
 Check = Callable[[str, str, Any], float]
-"""Takes the text, the answer and the example's other columns."""
-
-
-def last_match(pattern: str, text: str) -> str | None:
-    """The first group of the pattern's last match, or all of that match if no group took part in it."""
-    matches = list(re.finditer(pattern, text, re.DOTALL))
-    return next((g for g in matches[-1].groups() if g is not None), matches[-1][0]) if matches else None
+"""Takes the text, the answer, and the example's prompt (or for `gym`, its other columns)."""
 
 
 def _exact(_: dict[str, Any]) -> Check:
@@ -42,37 +35,31 @@ def _exact(_: dict[str, Any]) -> Check:
     return lambda text, answer, _: normal(text) == normal(answer)
 
 
+def _text(_: dict[str, Any]) -> Check:
+    return lambda text, answer, prompt: stated.states_text(text, answer, not re.search(_ABOUT_CASE, prompt))
+
+
+def _choice(_: dict[str, Any]) -> Check:
+    return lambda text, answer, prompt: stated.stated_letter(text, stated.options_in(prompt)) == answer
+
+
 def _numeric(reward: dict[str, Any]) -> Check:
     def check(text: str, answer: str, _: Any) -> float:
-        expected = final_number(answer)
-        return abs(final_number(text) - expected) <= Fraction(str(reward["tolerance"])) * abs(expected)
+        expected, found = stated.stated_number(answer), stated.stated_number(text)
+        if expected is None or found is None:
+            return 0.0
+        return abs(found - expected) <= Fraction(str(reward["tolerance"])) * abs(expected)
 
     return check
 
 
 def _math(reward: dict[str, Any]) -> Check:
-    from math_verify import parse, verify  # type: ignore[import-untyped]
+    from pulse_swarm.tasks.rewards.formulas import states_formula
 
-    def read(text: str, bare: bool) -> list[Any]:
-        # math-verify looks for LaTeX only between delimiters.
-        boxed = bare and not re.search(r"\\boxed|(?<!\\)\$.+\$", text, re.DOTALL)
-        texts = readings(f"\\boxed{{{text}}}" if boxed else text)
-        return [found for text in texts for found in parse(text, parsing_timeout=None)]
-
-    def check(text: str, answer: str, _: Any) -> float:
-        expected, found = read(answer, True), read(text, bool(reward["pattern"]))
-        return bool(verify(expected, found, float_rounding=_decimals(expected), timeout_seconds=None))
-
-    check(r"\boxed{\frac{1}{2}}", "x+1", None)  # builds the parser, which no completion should pay for
-    return check
-
-
-def _decimals(expected: list[Any]) -> int:
-    """math-verify compares six decimals, by which all tiny numbers are equal. This keeps four digits."""
-    with suppress(Exception):  # most formulas have no value
-        value = abs(float(expected[0]))
-        return max(6, 3 - math.floor(math.log10(value))) if value else 15
-    return 6
+    states_formula(
+        r"\boxed{\frac{1}{2}}", "x+1", False
+    )  # builds the parser, which no completion should pay for
+    return lambda text, answer, _: states_formula(text, answer, picked=bool(reward["pattern"]))
 
 
 def _gym(reward: dict[str, Any]) -> Check:
@@ -86,13 +73,12 @@ def _gym(reward: dict[str, Any]) -> Check:
         if scoring and event == "compile" and arguments[1] == "<string>":
             raise PermissionError("a scorer may not run text as code")
 
-    def check(text: str, _: str, columns: Any) -> float:
+    def check(text: str, answer: str, columns: Any) -> float:
         nonlocal scoring
-        tagged = None if reward["pattern"] else last_match(_ANSWER_TAGS, text)
         scoring = True
         try:
             dataset = datasets(columns["gym"], columns["options"])
-            return float(dataset.score_answer((text if tagged is None else tagged).strip(), columns["entry"]))
+            return _gym_score(text, answer, partial(dataset.score_answer, entry=columns["entry"]))
         finally:
             scoring = False
 
@@ -100,8 +86,29 @@ def _gym(reward: dict[str, Any]) -> Check:
     return check
 
 
-# Each makes the check for a reward's settings. `regex` has nothing to check once its pattern has matched.
-BUILT_IN = {"exact": _exact, "numeric": _numeric, "regex": lambda _: lambda *_: 1, "math": _math, "gym": _gym}
+def _gym_score(reply: str, answer: str, scorer: Callable[[str], float]) -> float:
+    """A generator's scorer expects a bare answer, and often pays any text that contains it, by its share."""
+    statement = next(stated.statements(reply))
+    if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", answer):
+        is_right = stated.stated_number(reply) == notation.only_number(answer)
+    else:
+        is_right = bool(answer) and stated.states_text(reply, answer, ignore_case=False)
+    if is_right:
+        return scorer(answer)
+    score = max(map(scorer, {statement.text, statement.clause}))  # a puzzle may have other solutions
+    return 0.0 if score < 1 and answer and answer.lower() in statement.text.lower() else score
+
+
+CHECKS: dict[str, Callable[[dict[str, Any]], Check]] = {
+    "exact": _exact,
+    "text": _text,
+    "choice": _choice,
+    "numeric": _numeric,
+    "regex": lambda _: lambda *_: 1.0,  # there is nothing to check once its pattern has matched
+    "math": _math,
+    "gym": _gym,
+}
+BUILT_IN = (*CHECKS, "code")
 
 
 def main() -> None:
@@ -110,7 +117,7 @@ def main() -> None:
     logging.disable()
     reward, seconds = json.loads(sys.stdin.readline())
     try:
-        check = BUILT_IN[reward["name"]](reward)
+        check = CHECKS[reward["name"]](reward)
     except ImportError as error:
         print(error, file=replies, flush=True)
         return
@@ -123,7 +130,7 @@ def main() -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         score = 0.0
         with suppress(Exception):  # text that can't be read as an answer is a wrong answer
-            found = last_match(reward["pattern"], text) if reward["pattern"] else text
+            found = stated.last_match(reward["pattern"], text) if reward["pattern"] else text
             score = 0.0 if found is None else float(check(found, answer, columns))
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(score, file=replies, flush=True)

@@ -15,17 +15,28 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import Reward
 from pulse_swarm.tasks.rewards.checker import Checker
 from pulse_swarm.tasks.rewards.checks import BUILT_IN
+from pulse_swarm.tasks.rewards.code import score_programs
+from pulse_swarm.tasks.sandbox import component
 from pulse_swarm.tasks.task import Completion, Example, RewardFailed
+from pulse_swarm.tasks.thoughts import split_thought
 
 ENTRY_POINTS = "pulse_swarm.rewards"
 
 ScoreFunction = Callable[[Sequence[Example], Sequence[Completion]], Sequence[float | None]]
 
+Score = Callable[[Sequence[Example], Sequence[Completion]], list[float]]
+"""Gives a number for each completion, or NaN where the reward has no say."""
+
 
 class Scorer(NamedTuple):
     name: str
     weight: float
-    score: Callable[[Sequence[Example], Sequence[Completion]], list[float]]
+    score: Score
+
+
+def correctness(name: str, score: float) -> float:
+    """What a reward's score adds to the accuracy. A generator's partial credit is for a wrong answer."""
+    return float(score >= 1) if name == "gym" or math.isnan(score) else min(1.0, max(0.0, score))
 
 
 def is_installed(reward: Reward) -> bool:
@@ -34,7 +45,7 @@ def is_installed(reward: Reward) -> bool:
 
 def packages_of(rewards: Sequence[Reward]) -> dict[str, str]:
     """For each custom reward, the name and version of the package that offers it here."""
-    names = {reward.name for reward in rewards} - BUILT_IN.keys()
+    names = {reward.name for reward in rewards} - {*BUILT_IN}
     offered = (point for point in entry_points(group=ENTRY_POINTS) if point.name in names)
     return {point.name: f"{point.dist.name} {point.dist.version}" for point in offered if point.dist}
 
@@ -48,16 +59,26 @@ def load_scorers(
 
     `own` has the functions of rewards that the caller provides, such as a judge or an environment's.
     """
-    return [_load(r, (packages or {}).get(r.name), (own or {}).get(r.name)) for r in rewards]
+    own, packages = own or {}, packages or {}
+    functions = (
+        partial(_own, own[r.name]) if r.name in own else _load(r, packages.get(r.name)) for r in rewards
+    )
+    return [Scorer(r.name, r.weight, function) for r, function in zip(rewards, functions, strict=True)]
 
 
-def _load(reward: Reward, package: str | None, own: ScoreFunction | None) -> Scorer:
+def _own(
+    function: ScoreFunction, examples: Sequence[Example], completions: Sequence[Completion]
+) -> list[float]:
+    return [math.nan if score is None else score for score in function(examples, completions)]
+
+
+def _load(reward: Reward, package: str | None) -> Score:
     """A run names a reward and never a module, so only what a package offers as one can be called."""
-    if own:
-        return Scorer(reward.name, reward.weight, lambda *batch: [score or 0.0 for score in own(*batch)])
+    if reward.name == "code":
+        component.load()
+        return _code
     if reward.name in BUILT_IN:
-        reads_thought = re.search(r"think\\?[>\]]|channel\\?[|>]", reward.pattern, re.IGNORECASE) is not None
-        return Scorer(reward.name, reward.weight, partial(_built_in, Checker(reward), reads_thought))
+        return partial(_built_in, Checker(reward), reward)
     offered = entry_points(group=ENTRY_POINTS)
     if reward.name not in offered.names:
         names = [*BUILT_IN, *sorted(offered.names)]
@@ -67,7 +88,7 @@ def _load(reward: Reward, package: str | None, own: ScoreFunction | None) -> Sco
         unknown = f" ({hint}); install the package that offers it as a {ENTRY_POINTS} entry point"
         raise PulseError(f"the reward {reward.name!r} is not installed{known if package else unknown}")
     try:
-        return Scorer(reward.name, reward.weight, partial(_custom, reward.name, offered[reward.name].load()))
+        return partial(_custom, reward.name, offered[reward.name].load())
     except Exception as error:
         cause = _cause(error, offered[reward.name].module)
         raise PulseError(
@@ -76,13 +97,34 @@ def _load(reward: Reward, package: str | None, own: ScoreFunction | None) -> Sco
 
 
 def _built_in(
-    checker: Checker, reads_thought: bool, examples: Sequence[Example], completions: Sequence[Completion]
+    checker: Checker, reward: Reward, examples: Sequence[Example], completions: Sequence[Completion]
 ) -> list[float]:
-    """`reads_thought` puts the thought before the reply, for a pattern that looks for a thought's marks."""
-    return [
-        checker(completion.thought * reads_thought + completion.text, example.answer, example.columns)
-        for example, completion in zip(examples, completions, strict=True)
-    ]
+    """Only a pattern that looks for the marks of a thought is shown the thought."""
+    reads_thought = (
+        re.search(r"think(ing)?\\?[>\]]|channel\\?[|>]", reward.pattern, re.IGNORECASE) is not None
+    )
+    scores = []
+    for example, completion in zip(examples, completions, strict=True):
+        thought, reply = _thought_and_reply(example, completion)
+        prompt = "\n".join(message["content"] for message in example.messages[-1:])
+        context = example.columns if reward.name == "gym" else prompt
+        scores.append(checker(thought * reads_thought + reply, example.answer, context))
+    return scores
+
+
+def _code(examples: Sequence[Example], completions: Sequence[Completion]) -> list[float]:
+    replies = []
+    for example, completion in zip(examples, completions, strict=True):
+        thought, reply = _thought_and_reply(example, completion)
+        replies.append(reply if thought else example.prefill + reply)  # a prefill may open the block of code
+    return score_programs(examples, replies)
+
+
+def _thought_and_reply(example: Example, completion: Completion) -> tuple[str, str]:
+    if completion.thought:
+        return completion.opening + completion.thought, completion.text
+    start = example.prefill or ("" if example.chat else example.messages[0]["content"])
+    return split_thought(start, completion.text)
 
 
 def _as_turn(completion: Completion) -> list[Mapping[str, Any]]:
@@ -95,7 +137,7 @@ def _as_turn(completion: Completion) -> list[Mapping[str, Any]]:
 def _custom(
     name: str, function: Callable[..., Any], examples: Sequence[Example], completions: Sequence[Completion]
 ) -> list[float]:
-    """Call a function as TRL's GRPOTrainer does. None means that it has no say on that completion."""
+    """Call a function as TRL's GRPOTrainer does. Its None, for a completion on which it has no say, becomes NaN."""
     texts, chat = [completion.text for completion in completions], examples[0].chat
     keys = {key for example in examples for key in example.columns}
     arguments = {key: [example.columns.get(key) for example in examples] for key in keys} | {
@@ -113,10 +155,10 @@ def _custom(
     try:
         result = function(**arguments)
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
-        scores = [0.0 if score is None else float(score) for score in result]
+        scores = [math.nan if score is None else float(score) for score in result]
         if len(scores) != len(texts):
             raise ValueError(f"it gave {len(scores)} numbers for {len(texts)} completions")
-        return [0.0 if math.isnan(score) else score for score in scores]
+        return scores
     except Exception as error:
         raise RewardFailed(
             f"the reward {name!r} failed ({_cause(error, getattr(function, '__module__', ''))}); tell its author"

@@ -1,5 +1,6 @@
 """Building CPython as a WebAssembly component, once, and keeping it in the user's cache folder."""
 
+import atexit
 import os
 import platform
 import shutil
@@ -49,6 +50,7 @@ def load() -> tuple["Engine", "Component"]:
     from wasmtime.component import Component
 
     engine = _engine()
+    atexit.register(load.cache_clear)  # wasmtime cannot free its objects once Python has begun to shut down
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
@@ -104,7 +106,7 @@ def _step(what: str, folder: str, *arguments: str) -> None:
     if child.returncode:
         cause = " ".join(output.split())[-500:] or f"exit status {child.returncode}"
         raise PulseError(
-            f"the Python sandbox did not build ({cause}); it needs 2 GB of memory and 200 MB of disk"
+            f"the Python sandbox did not build ({cause}); it needs 1 GB of memory and 200 MB of disk"
         )
 
 

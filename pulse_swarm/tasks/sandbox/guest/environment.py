@@ -36,6 +36,9 @@ _WITH_SUBMODULES = (
     "urllib",
     "xml",
 )
+NO_PATH = "\ud800"
+"""On a syntax error CPython opens the source file, unless its name has this, which no path can hold."""
+_compile = compile
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "clock_gettime")
 _FILE_CALLS = ("open", "stat", "lstat", "listdir", "scandir", "getcwd", "mkdir", "remove")
 
@@ -53,6 +56,7 @@ def set_up() -> None:
     seed = random.Random.seed
     replacements: list[tuple[object, str, object]] = [
         (builtins, "open", _open),
+        (builtins, "compile", _compile_without_file),
         (io, "open", _open),
         (builtins, "exit", sys.exit),
         (builtins, "quit", sys.exit),
@@ -91,6 +95,10 @@ def _lacking(what: str) -> Callable[..., NoReturn]:
         raise OSError(f"the sandbox has no {what}")
 
     return refuse
+
+
+def _compile_without_file(source: Any, filename: str, *arguments: Any, **keywords: Any) -> Any:
+    return _compile(source, filename.removesuffix(NO_PATH) + NO_PATH, *arguments, **keywords)
 
 
 def _open(file: object, mode: str = "r", *_: object, **__: object) -> Any:

@@ -11,8 +11,7 @@ import wit_world  # type: ignore[import-not-found]
 from . import environment, remote
 
 _MAX_OUTPUT_BYTES = 1 << 24
-# On a syntax error CPython tries to open the source file, unless its name cannot be encoded as a path.
-_FILE = "<program\ud800>"
+_FILE = f"<program>{environment.NO_PATH}"
 _MODULE = types.ModuleType("__main__")
 
 

@@ -31,9 +31,23 @@ _KNOWN = (
     ThoughtMarks("<|channel>", "<channel|>"),  # Gemma 4
     ThoughtMarks("<|channel|>", "<|channel|>final<|message|>"),  # gpt-oss
     ThoughtMarks("[THINK]", "[/THINK]"),  # Mistral
+    ThoughtMarks("<thinking>", "</thinking>"),
 )
 
 
 def marks_in(template: str) -> ThoughtMarks | None:
-    """To a model whose template has no such marks they are ordinary text, which a reward may ask for."""
+    """The marks that a chat template knows of, if any."""
     return next((marks for marks in _KNOWN if marks.opening in template or marks.closing in template), None)
+
+
+def split_thought(start: str, text: str) -> tuple[str, str]:
+    """The thought and the reply, for a model that thinks although its template has no marks.
+
+    `start` is the end of the prompt or the prefill, which may have opened the thought.
+    """
+    for marks in _KNOWN:
+        opened = marks.is_opened_by(start) or marks.is_unfinished(start)
+        thought, reply = marks.split(text, opened)
+        if thought:
+            return marks.opening * opened + thought, reply
+    return "", text
