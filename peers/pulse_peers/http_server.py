@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 
-from pulse_swarm.node.listening import is_loopback
+from pulse_swarm.listening import is_loopback
 
 GRACE_SECONDS = 5.0
 

@@ -6,10 +6,11 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pulse_swarm.node.config import PeerConfig, peer_config
+from pulse_swarm.node.config import PeerConfig, peer_config, read_join_to_look
 from pulse_swarm.node.flags import network_options
 from pulse_swarm.telemetry.metrics import Metrics
 
@@ -20,7 +21,11 @@ def config_for(
     join: PathLike, home: PathLike | None, name: str, listen: str | None, max_upload: str | None
 ) -> PeerConfig:
     options = network_options([listen] if listen else None, None, False, max_upload, None)
-    return peer_config(os.fspath(join), None if home is None else Path(home), name, options, Metrics())
+    config = peer_config(os.fspath(join), None if home is None else Path(home), name, options, Metrics())
+    if config.code.invite and config.code.invite.grant == "inference":
+        # As is a publish run's join.txt. The owner's own program needs no other code.
+        return replace(config, code=read_join_to_look(os.fspath(join), "trainer"))
+    return config
 
 
 class Background:

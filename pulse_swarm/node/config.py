@@ -13,7 +13,7 @@ import platformdirs
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
-from pulse_swarm.protocol.invites import Invite
+from pulse_swarm.protocol.invites import Grant, Invite
 from pulse_swarm.protocol.joincode import JoinCode
 from pulse_swarm.protocol.presence import Role
 from pulse_swarm.storage.home import Home, read_key
@@ -47,14 +47,14 @@ def read_join(text: str) -> JoinCode:
         raise PulseError(f"{path}: {error}") from None
 
 
-def read_join_to_look(text: str) -> JoinCode:
+def read_join_to_look(text: str, grant: Grant = "inference") -> JoinCode:
     """Beside the owner's key it makes an invite of its own, since the one in join.txt may have been revoked."""
     code, path = read_join(text), Path(os.path.expanduser(text))
     home = Home(path if os.path.isdir(path) else path.parent)
     if path not in (home.path, home.join_file) or not os.access(home.owner_key, os.R_OK):
         return code
     return replace(
-        code, invite=Invite.issue(read_key(home.owner_key), code.run, secrets.token_bytes(16), "inference", 1)
+        code, invite=Invite.issue(read_key(home.owner_key), code.run, secrets.token_bytes(16), grant, 1)
     )
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pulse_swarm.concurrency import Notice
-from pulse_swarm.node.listening import Listener
+from pulse_swarm.listening import Listener
 from pulse_swarm.protocol.identity import peer_name, short_name
 from pulse_swarm.protocol.presence import MAX_NAME
 from pulse_swarm.protocol.reports import PHASES, Phase, Score, Standing

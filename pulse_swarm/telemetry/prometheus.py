@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Info, ProcessCo
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from pulse_swarm.node.listening import Listener, url_of
+from pulse_swarm.listening import Listener, url_of
 from pulse_swarm.protocol.identity import peer_name
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants, file_download, hf_hub_download
 from huggingface_hub.utils import _http
 
-from pulse_peers.monitor.doctor.model import check_model_access
+from pulse_peers.monitor.doctor.run_checks import check_model_access
 from pulse_peers.organiser.config import load_config
 from pulse_peers.organiser.exporting import export_from_home
 from pulse_peers.organiser.founding import found_run

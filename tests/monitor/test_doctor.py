@@ -12,8 +12,8 @@ import torch
 
 from pulse_kernels import backend
 from pulse_peers.monitor.doctor import machine, room
-from pulse_peers.monitor.doctor.running import Doctor, Patient
-from pulse_peers.monitor.doctor.verifiers import check_verifiers
+from pulse_peers.monitor.doctor.run_checks import check_verifiers
+from pulse_peers.monitor.doctor.running import Doctor, PlannedPeer
 from pulse_swarm.net.discovery.reach import ask_to_dial
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport import router
@@ -35,7 +35,7 @@ async def net(tmp_path_factory):
 
 
 async def examine(capsys, code, home, role="bootstrap", port=None, device=None):
-    verdicts = await Doctor(Patient(code, role, home, device, port)).examine()
+    verdicts = await Doctor(PlannedPeer(code, role, home, device, port)).examine()
     return verdicts["FAIL"], " ".join(capsys.readouterr().out.split())
 
 

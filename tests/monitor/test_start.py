@@ -8,7 +8,7 @@ import pytest
 
 from pulse_peers.cli.options import reporting
 from pulse_swarm.errors import PulseError
-from pulse_swarm.node.listening import Listener
+from pulse_swarm.listening import Listener
 from pulse_swarm.telemetry.trackers import Trackers
 
 MAIN = "from pulse_peers.cli.main import main; main()"

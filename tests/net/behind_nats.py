@@ -11,7 +11,7 @@ import network_peers as peers
 from network_lab import ask, crew
 from network_members import await_links, member
 
-from pulse_peers.monitor.doctor.running import Doctor, Patient
+from pulse_peers.monitor.doctor.running import Doctor, PlannedPeer
 from pulse_swarm.net import rollouts
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transfer import download
@@ -25,9 +25,9 @@ SIZE = 1_500_000
 LISTEN = (peers.ADDRESS, Address("ip6", lab.SERVER_IP6, 4001))
 
 
-async def be_patient(swarm, patient):
-    """However busy the machine is, a patient peer takes from the bootstrap only what that deals to it."""
-    download.SPARE_SECONDS = download.SECOND_TRY_SECONDS = 600 if patient else 0.5
+async def be_patient(swarm, peer):
+    """However busy the machine is, a peer peer takes from the bootstrap only what that deals to it."""
+    download.SPARE_SECONDS = download.SECOND_TRY_SECONDS = 600 if peer else 0.5
 
 
 async def refusals(swarm, peer):
@@ -71,7 +71,7 @@ async def reported(swarm, hub, peer):
 
 async def doctor(orders, code):
     findings = []
-    examination = Doctor(Patient(code, "inference", None, None, None))
+    examination = Doctor(PlannedPeer(code, "inference", None, None, None))
     examination._show = lambda *shown: findings.extend(shown)
     await examination._check_network()
     orders.reply([found.verdict for found in findings if found.check == "NAT"])

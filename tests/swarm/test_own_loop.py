@@ -109,6 +109,9 @@ def test_followers_track_a_publisher_across_restarts_and_pruning(small, tmp_path
     oldest = bootstrap.home / "payloads" / commits(bootstrap)[0]["entries"][0]["payload"]["id"].hex()
     small.until(lambda: not oldest.exists())
 
+    with pytest.raises(pulse_swarm.PulseError, match="inference peers only"):  # the code, away from owner.key
+        pulse_swarm.Publisher(loops.network(), small.join.read_text().strip(), home=tmp_path / "guest")
+
     # Another machine takes over with unrelated weights, and its first patch cannot be stored.
     second = small.call(
         loops.publish, small.join, tmp_path / "second", 21, 23, prepare=[saboteurs.fail_to_store_once]

@@ -134,7 +134,8 @@ def test_a_run_for_an_own_loop_turns_our_trainer_away(cluster, tmp_path):
 def test_a_published_run_has_nothing_to_train_or_score(cluster, tmp_path):
     cluster.init(exchange="publish")
     cluster.bootstrap()
-    join = (cluster.join, "--home", tmp_path / "home")
+    code = cluster.command("invite", cluster.run, "--role", "trainer", "--uses", 0).split()[-1]
+    join = (code, "--home", tmp_path / "home")
     for command in ("train", "verify"):
         assert f"nothing to {command}" in cluster.failure(command, *join)
     assert "drop --evaluate-every" in cluster.failure("serve", *join, "--port", 0, "--evaluate-every", 1)

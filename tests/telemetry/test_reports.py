@@ -23,6 +23,7 @@ from pulse_swarm.protocol.retention import BestScore
 from pulse_swarm.protocol.wire import decode
 from pulse_swarm.rl.metrics.samples import ScoredCompletion, ScoredGroup
 from pulse_swarm.storage.home import Home
+from pulse_swarm.storage.readonly import borrowed
 from pulse_swarm.tasks.task import Example
 from pulse_swarm.telemetry import courier, credit
 from pulse_swarm.telemetry.reports import trainer_report, verdict_report
@@ -182,7 +183,8 @@ async def test_a_model_card_shows_a_name_as_text_and_no_later_round(server, tmp_
         server.book.hear_score(key("s").id, score)
     server.credit.hear_name(key("a").id, name)
     server.write()
-    with asking_home(Home(tmp_path), server.history) as ask:
+    with borrowed(Home(tmp_path)) as copy:
+        ask = asking_home(copy, server.history)
         second, third = [await about_run(server.history, [fail, ask], round) for round in (2, 3)]
         trusted = BestScore(peer=key("t").id, score=score.model_copy(update={"accuracy": 0.625}))
         assert "accuracy: 0.625;" in await about_run(server.history, [ask], 3, [trusted])

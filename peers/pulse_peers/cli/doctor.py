@@ -33,7 +33,7 @@ def doctor(
     ] = None,
 ) -> None:
     """Check that this machine can take part, and say what to do if not."""
-    from pulse_peers.monitor.doctor.running import Doctor, Patient
+    from pulse_peers.monitor.doctor.running import Doctor, PlannedPeer
     from pulse_swarm.node import process
     from pulse_swarm.node.config import default_home, read_join
 
@@ -41,7 +41,7 @@ def doctor(
     if code and not home:
         is_run_folder = role == "bootstrap" and join and os.path.isdir(join)
         home = Path(str(join)) if is_run_folder else default_home(code, role)
-    patient = Patient(code, role, home, device, port)
-    verdicts = process.completed(Doctor(patient).examine())
+    peer = PlannedPeer(code, role, home, device, port)
+    verdicts = process.completed(Doctor(peer).examine())
     if failures := verdicts["FAIL"]:
         raise PulseError(f"{failures} of the checks failed; each has its fix above")

@@ -91,7 +91,7 @@ def reporting(
         _reporting(metavar="[HOST:]PORT", help="Serve Prometheus metrics, by default on loopback."),
     ] = None,
 ) -> "Metrics":
-    from pulse_swarm.node.listening import Listener
+    from pulse_swarm.listening import Listener
     from pulse_swarm.protocol.presence import MAX_NAME, is_plain
     from pulse_swarm.telemetry.metrics import Metrics
 

@@ -55,10 +55,10 @@ def serve(
         )
     config = peer_config(join, home, "inference", network, metrics)
     from pulse_peers.inference import engines, serving
+    from pulse_swarm.listening import Listener
     from pulse_swarm.models.driver import avoid_fragmentation
     from pulse_swarm.node import process
     from pulse_swarm.node.flags import parse_bytes
-    from pulse_swarm.node.listening import Listener
 
     if engine != "vllm":  # which manages its own memory
         avoid_fragmentation()

@@ -54,9 +54,9 @@ def dashboard(
 ) -> None:
     """Show a run as a live web page."""
     from pulse_peers.monitor.watching.dashboard import serve_dashboard
+    from pulse_swarm.listening import Listener, is_loopback, url_of
     from pulse_swarm.node import process
     from pulse_swarm.node.config import PeerConfig, read_join_to_look
-    from pulse_swarm.node.listening import Listener, is_loopback, url_of
     from pulse_swarm.telemetry.trackers import Trackers
 
     config, trackers = PeerConfig(read_join_to_look(join), None), Trackers(report_to or (), report_dir)

@@ -22,9 +22,9 @@ from pulse_peers.organiser.config import Config, load_config
 from pulse_peers.organiser.founding import found_run
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
+from pulse_swarm.listening import LOOPBACK, Listener, url_of
 from pulse_swarm.models.devices import pick_device
 from pulse_swarm.node.config import PeerConfig, read_join
-from pulse_swarm.node.listening import LOOPBACK, Listener, url_of
 from pulse_swarm.tasks.task import Example, Task, load_task
 
 T = TypeVar("T")

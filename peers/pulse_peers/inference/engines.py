@@ -39,7 +39,7 @@ class BuiltIn:
     async def open(self, swarm: Swarm) -> "tuple[BaseModel, Engine]":
         model = swarm.run.spec.whole_model
         device = memory.choose_device(self.device_name, self.max_gpu_memory, model.parameters)
-        memory.require_room_to_serve(model.parameters, memory.Room.here(device, swarm.home.path))
+        memory.require_room_to_serve(model.parameters, memory.Room.for_peer(swarm, "inference", device))
         (base, folder, adapter), digest = await _fetch(swarm), swarm.run.spec.model.digest
 
         def free_memory() -> int:

@@ -12,10 +12,10 @@ from pulse_peers.inference.engines import BuiltIn, Vllm
 from pulse_peers.inference.folder import FollowedFolder
 from pulse_peers.inference.supplying import Supplier, require_trainer_invite
 from pulse_swarm.errors import PulseError
+from pulse_swarm.listening import Listener, is_loopback, url_of
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.follower import Follower
-from pulse_swarm.node.listening import Listener, is_loopback, url_of
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.run_task import RunTask, refuse_external
 from pulse_swarm.node.swarm import Swarm

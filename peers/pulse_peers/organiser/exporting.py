@@ -147,7 +147,7 @@ def export_from_home(
             if history.kept:  # a voter's or bootstrap's home, so no one else has more
                 require_plans(history, store, round)
             raise PulseError(f"{home.path} does not hold round {round}; export it with the join code instead")
-        with asking_home(usable, history) as ask:
-            about = asyncio.run(about_run(history, [ask], round, kept.scores))
+        with borrowed(home) as copy:
+            about = asyncio.run(about_run(history, [asking_home(copy, history)], round, kept.scores))
         base = open_base_model(run.spec.model, usable, store)
         return _write(out, home, history, base, store, plan, round, about)

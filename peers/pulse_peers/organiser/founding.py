@@ -12,7 +12,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER, VERIFIER_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.exchanges import PATCH_BYTES_PER_PARAMETER
-from pulse_swarm.protocol.invites import Invite
+from pulse_swarm.protocol.invites import Grant, Invite
 from pulse_swarm.protocol.retention import Keeping, Kept, SignedKeeping
 from pulse_swarm.protocol.spec import CODEC, Run, RunSpec, SignedSpec
 from pulse_swarm.storage.history import History
@@ -79,7 +79,9 @@ def _found(home: Home, config: Config) -> Run:
     )
     run = Run.open(SignedSpec.by(owner, spec))
     History(home.log, run).close()
-    home.save("invite", Invite.issue(owner, run.id, secrets.token_bytes(16), "trainer", 0))
+    # A trainer of a publish run can replace its weights outright, so its join.txt admits none.
+    grant: Grant = "inference" if config.exchange == "publish" else "trainer"
+    home.save("invite", Invite.issue(owner, run.id, secrets.token_bytes(16), grant, 0))
     if config.keep_every:
         rules = Keeping(number=1, every=config.keep_every)
         home.save(KEPT, Kept(signed=SignedKeeping.by(owner, run.id, rules)))

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -15,6 +16,7 @@ from pulse_peers.inference.vllm.gate import Gate
 from pulse_peers.inference.vllm.process import VllmError, VllmProcess, lora_options
 from pulse_peers.inference.vllm.weights import HostCopy
 from pulse_peers.inference.vllm.worker import hash_parts
+from pulse_swarm.concurrency import retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.held_weights import HeldVersion
 from pulse_swarm.sync import PreparedPatch
@@ -22,7 +24,6 @@ from pulse_swarm.sync import PreparedPatch
 log = logging.getLogger(__name__)
 
 RESTARTING = "vLLM has stopped, and is being started again. Try again shortly."
-RETRY_SECONDS = (0, 5, 30)
 # Checking vLLM's weights reads them all, so after a check that took a second the next is due ten seconds later.
 REST_PER_CHECK = 10
 
@@ -72,15 +73,8 @@ class Supervisor:
                 await self.process.ended()
             self.version = None
             log.warning("vLLM has stopped")
-            for attempt, pause in enumerate(RETRY_SECONDS, 1):
-                await asyncio.sleep(pause)
-                try:
-                    await self.start()
-                    break
-                except PulseError as error:
-                    if attempt == len(RETRY_SECONDS):
-                        raise
-                    log.warning("%s", error)
+            warn = partial(log.warning, "%s")
+            await retry(self.start, PulseError, seconds=10, longest=20, attempts=3, on_error=warn)
 
     async def stop(self) -> None:
         self.version = None

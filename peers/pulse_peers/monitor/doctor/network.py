@@ -17,9 +17,8 @@ from pulse_swarm.net.nat.locating import locate
 from pulse_swarm.net.transport.daemon import DIAL_SECONDS, Daemon
 from pulse_swarm.net.transport.rpc import Client, PeerFailure, ProtocolMismatch, Refused, printable
 from pulse_swarm.protocol.addresses import Address
-from pulse_swarm.protocol.forks import FORKED
 from pulse_swarm.protocol.joincode import JoinCode
-from pulse_swarm.protocol.requests import Head, Heartbeat, Welcome
+from pulse_swarm.protocol.requests import Welcome
 from pulse_swarm.protocol.spec import Run
 
 NEW_CODE = "ask the organiser for a new join code"
@@ -27,7 +26,7 @@ NEW_CODE = "ask the organiser for a new join code"
 
 @dataclass(frozen=True)
 class Visit:
-    """What one address of the join code gave."""
+    """What came of contacting the bootstrap at one of the join code's addresses."""
 
     address: Address
     finding: Finding
@@ -37,32 +36,21 @@ class Visit:
 
 
 async def _port_trouble(address: Address) -> tuple[str, str] | None:
+    """Why no TCP connection can be made, and the remedy."""
     family = {"4": socket.AF_INET, "6": socket.AF_INET6}.get(address.family[-1], socket.AF_UNSPEC)
     try:
         async with asyncio.timeout(DIAL_SECONDS):
             _, writer = await asyncio.open_connection(address.host, address.port, family=family)
     except (socket.gaierror, UnicodeError):
-        return (
-            "has a name that does not resolve",
-            "check your DNS; the organiser may have mistyped --announce",
-        )
+        return "has a name that does not resolve", "check your DNS, and the organiser's --announce"
     except OSError as error:
         if address.is_loopback:
-            return (
-                "does not answer",
-                "start the bootstrap; this join code works only on the machine that runs it",
-            )
+            return "does not answer", "start the bootstrap; this join code works only on its machine"
         if isinstance(error, ConnectionRefusedError):
             return "refuses connections", "ask the organiser whether the bootstrap is running on that port"
         if isinstance(error, TimeoutError):
-            return (
-                "does not answer",
-                f"the organiser must open TCP port {address.port}, and your network must let it out",
-            )
-        return (
-            "cannot be routed to",
-            "check your connection; a private or IPv6 address may be of no use from here",
-        )
+            return "does not answer", f"TCP port {address.port} must be open there, and let out here"
+        return "cannot be routed to", "check your connection; a private or IPv6 address may not work here"
     writer.close()
     return None
 
@@ -98,20 +86,6 @@ async def visit(address: Address, code: JoinCode, daemon: Daemon, client: Client
     return Visit(address, Finding("ok", "bootstrap", text), run, clock - (before + after) / 2, after - before)
 
 
-async def check_run(run: Run, server: bytes, client: Client) -> Finding:
-    model = run.spec.model
-    text = f"{run.id.hex()[:12]} on {printable(model.name)} ({model.parameters:,} parameters), in formats that we read"
-    head = await client.attempt(server, Heartbeat(presence=None), Head)
-    if head and (trouble := head.trouble or head.paused):
-        return Finding(
-            "FAIL" if trouble.startswith(FORKED) else "warn",
-            "run",
-            f"{text}, but: {printable(trouble)}",
-            "tell the organiser; a peer that joins now waits",
-        )
-    return Finding("ok", "run", text + (f", at round {head.round}" if head else ""))
-
-
 def check_clock(visit: Visit) -> Finding:
     if abs(visit.offset) <= MAX_SKEW_SECONDS + visit.round_trip:
         return Finding("ok", "clock", f"{abs(visit.offset):.1f} s from the bootstrap's")
@@ -125,34 +99,27 @@ async def check_inbound(visit: Visit, client: Client, port: int | None, needed: 
     assert visit.address.peer
     family = socket.AF_INET6 if visit.address.family.endswith("6") else socket.AF_INET
     host = ("::1" if family == socket.AF_INET6 else "127.0.0.1") if visit.address.is_loopback else ""
+    tried, suggested = port or 0, port or 4001
     with ExitStack() as stack:
         try:
-            tried = stack.enter_context(socket.create_server((host, port or 0), family=family)).getsockname()[
-                1
-            ]
+            listening = stack.enter_context(socket.create_server((host, tried), family=family))
+            tried = listening.getsockname()[1]
         except OSError as error:
             if error.errno != errno.EADDRINUSE or port is None:
-                return Finding(
-                    "FAIL",
-                    "inbound",
-                    f"cannot listen on port {port or 0}: {error.strerror}",
-                    "name a --port above 1023",
-                )
-            tried = port
+                text = f"cannot listen on port {tried}: {error.strerror}"
+                return Finding("FAIL", "inbound", text, "name a --port above 1023")
         try:
             dialled = await ask_to_dial(client, visit.address.peer, tried)
         except PeerFailure as error:
             return Finding("skip", "inbound", f"the bootstrap did not try: {error}")
     seen = printable(dialled.host)
     kind, anywhere = ("ip6", "::") if ":" in seen else ("ip4", "0.0.0.0")
-    flags = f"--listen /{kind}/{anywhere}/tcp/{port or 4001} --announce /{kind}/{seen}/tcp/{port or 4001}"
+    flags = f"--listen /{kind}/{anywhere}/tcp/{suggested} --announce /{kind}/{seen}/tcp/{suggested}"
     if dialled.reached:
         own = {entry.address for entries in psutil.net_if_addrs().values() for entry in entries}
         hint = "" if seen in own else f"; so that others know, give the peer {flags}"
         return Finding("ok", "inbound", f"the bootstrap reaches port {tried} at {seen}{hint}")
-    remedy = (
-        f"forward TCP port {port or 4001} to this machine, check it with --port, and give the peer {flags}"
-    )
+    remedy = f"forward TCP port {suggested} to this machine, check it with --port, and give the peer {flags}"
     if needed:
         return Finding("FAIL", "inbound", f"the bootstrap cannot reach port {tried} at {seen}", remedy)
     text = f"others cannot dial {f'port {port} at ' if port else ''}{seen} over TCP"

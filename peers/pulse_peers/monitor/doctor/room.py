@@ -29,9 +29,9 @@ def check_memory(
     verifying: bool = False,
     peers: int = 1,
 ) -> tuple[Finding, int]:
-    """Also gives the bytes of mapped files. A peer that is `verifying` does that beside its role.
+    """The finding, and the bytes of state that the peer would keep in memory-mapped files on its disk.
 
-    So many `peers` share the host and the disk.
+    A peer that is `verifying` does that beside its role. `peers` is how many share the host and the disk.
     """
     from pulse_swarm.models.devices import pick_device
     from pulse_swarm.node import memory

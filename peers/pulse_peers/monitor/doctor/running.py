@@ -3,15 +3,13 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from pulse_peers.monitor.doctor import machine, room
+from pulse_peers.monitor.doctor import machine, room, run_checks
 from pulse_peers.monitor.doctor.findings import Finding
-from pulse_peers.monitor.doctor.model import check_model_access
-from pulse_peers.monitor.doctor.rewards import check_rewards
 from pulse_peers.terminal import plain_console
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.options import Options
@@ -27,7 +25,7 @@ from pulse_swarm.storage.home import Home, HomeInUse
 
 
 @dataclass(frozen=True)
-class Patient:
+class PlannedPeer:
     """The peer that is to be started."""
 
     code: JoinCode | None
@@ -38,13 +36,13 @@ class Patient:
 
 
 class Doctor:
-    def __init__(self, patient: Patient) -> None:
-        self._patient, self._console = patient, plain_console()
-        self._devices: Sequence[str | None] = [patient.device]
-        if patient.device and patient.role == "trainer":
-            self._devices = split_devices(patient.device)
+    def __init__(self, peer: PlannedPeer) -> None:
+        self._peer, self._console = peer, plain_console()
+        self._devices: Sequence[str | None] = [peer.device]
+        if peer.device and peer.role == "trainer":
+            self._devices = split_devices(peer.device)
         self._running = False
-        self._verifying = False  # beside its role
+        self._verifying = False  # the run has named it as a verifier, which it does beside its own role
         self.verdicts: Counter[str] = Counter()
 
     def _show(self, *findings: Finding) -> None:
@@ -53,25 +51,23 @@ class Doctor:
             self._console.print(finding.render())
 
     async def examine(self) -> Counter[str]:
-        patient = self._patient
+        peer = self._peer
         self._show(machine.check_versions())
         run = await self._check_network()
-        working = patient.role != "bootstrap" and all([await self._check_device(n) for n in self._devices])
-        if run and run.spec.model.revision and (patient.role != "bootstrap" or self._verifying):
-            self._show(await compute(check_model_access, run.spec.model.name, run.spec.model.revision))
-        if run and patient.home:
-            self._check_room(run, patient.home, working)
-        else:
-            reason = (
-                "they need an answer from the run"
-                if patient.code
-                else "give JOIN for these and the bootstraps"
+        working = peer.role != "bootstrap" and all([await self._check_device(n) for n in self._devices])
+        if run and run.spec.model.revision and (peer.role != "bootstrap" or self._verifying):
+            self._show(
+                await compute(run_checks.check_model_access, run.spec.model.name, run.spec.model.revision)
             )
+        if run and peer.home:
+            self._check_room(run, peer.home, working)
+        else:
+            reason = "they need an answer from the run" if peer.code else "give JOIN for these"
             self._show(Finding("skip", "the rest", f"clock, inbound, memory and disk: {reason}"))
         return self.verdicts
 
     async def _check_device(self, name: str | None) -> bool:
-        finding, device = await compute(machine.check_gpu, name, self._patient.role == "trainer")
+        finding, device = await compute(machine.check_gpu, name, self._peer.role == "trainer")
         self._show(finding)
         if device is None or finding.verdict == "FAIL":
             return False
@@ -79,7 +75,7 @@ class Doctor:
         return True
 
     def _check_room(self, run: Run, home: Path, has_device: bool) -> None:
-        role, parameters, peers = self._patient.role, run.spec.model.parameters, len(self._devices)
+        role, parameters, peers = self._peer.role, run.spec.model.parameters, len(self._devices)
         exchange, mapped = run.spec.exchange, 0
         holds_model = self._verifying if role == "bootstrap" else has_device
         for index, device in enumerate(self._devices if holds_model else ()):
@@ -90,19 +86,18 @@ class Doctor:
             self._show(replace(finding, verdict="warn", remedy="your peer holds some") if held else finding)
         self._show(room.check_disk(role, peers * parameters, home, mapped, exchange, self._verifying))
 
-    def _take_home(self, stack: ExitStack) -> tuple[Home, bool]:
-        """The peer's own home where it is free, since a spent invite admits only that identity.
-        Also says whether the peer is running."""
-        code, path, running = self._patient.code, self._patient.home, False
+    def _take_home(self, stack: AsyncExitStack) -> Home:
+        """The peer's own home if it is free, since a used invite admits only that identity. Else a temporary one."""
+        code, path = self._peer.code, self._peer.home
         if code and path:
             try:
                 if (home := Home(path)).exists():
                     stack.enter_context(home.locked())
                     home.run(code.run)
                     home.identity()
-                    return home, False
+                    return home
             except HomeInUse:
-                running = True
+                self._running = True
                 self._show(
                     Finding("ok", "home", f"a peer is running in {path}; a second one needs its own --home")
                 )
@@ -110,13 +105,12 @@ class Doctor:
                 self._show(Finding("FAIL", "home", str(error), "put that right, or name another --home"))
         home = Home(Path(stack.enter_context(TemporaryDirectory(prefix="pulse-swarm-"))))
         stack.enter_context(home.locked())
-        return home, running
+        return home
 
     async def _check_network(self) -> Run | None:
-        code, role = self._patient.code, self._patient.role
+        code, role = self._peer.code, self._peer.role
         async with AsyncExitStack() as stack:
-            home, running = self._take_home(stack.enter_context(ExitStack()))
-            self._running = running
+            home = self._take_home(stack)
             try:
                 from pulse_swarm.net.transport.daemon import Daemon
 
@@ -131,9 +125,9 @@ class Doctor:
             self._show(Finding("ok", "daemon", "Hivemind's libp2p daemon starts"))
             if code is None:
                 return None
-            from pulse_peers.monitor.doctor import network, verifiers
+            from pulse_peers.monitor.doctor import network
 
-            need: Grant | None = None if running else "trainer" if role == "trainer" else "inference"
+            need: Grant | None = None if self._running else "trainer" if role == "trainer" else "inference"
             shown = code.invite.pass_for(code.run, home.identity().id) if code.invite else None
             client = Client(
                 daemon.open_stream, Hello(protocol=PROTOCOL_NUMBER, run=code.run, shown=shown, need=need)
@@ -147,22 +141,18 @@ class Doctor:
                 self._show(
                     replace(visit.finding, verdict="warn") if good and not visit.run else visit.finding
                 )
-            if not (good and good.run and good.address.peer):
+            if not (good and (run := good.run) and (server := good.address.peer)):
                 return None
-            self._show(
-                await network.check_run(good.run, good.address.peer, client), network.check_clock(good)
-            )
-            if role == "trainer" and good.run.spec.task:
-                self._show(await check_rewards(good.run.spec.task, good.address.peer, client))
-            if good.run.spec.verifiers:
-                own = Home(self._patient.home) if running and self._patient.home else home
-                finding, named = await verifiers.check_verifiers(
-                    good.run, good.address.peer, client, own.identity().id
-                )
-                self._verifying = named and good.run.spec.exchange.verifies_beside(role)
+            self._show(await run_checks.check_run(run, server, client), network.check_clock(good))
+            if role == "trainer" and run.spec.task:
+                self._show(await run_checks.check_rewards(run.spec.task, server, client))
+            own = (Home(self._peer.home) if self._running and self._peer.home else home).identity().id
+            if run.spec.verifiers:
+                finding, named = await run_checks.check_verifiers(run, server, client, own)
+                self._verifying = named and run.spec.exchange.verifies_beside(role)
                 self._show(finding)
-            needed = role == "bootstrap" or home.identity().id in good.run.spec.voters
-            self._show(await network.check_inbound(good, client, self._patient.port, needed))
+            must_be_reachable = role == "bootstrap" or own in run.spec.voters
+            self._show(await network.check_inbound(good, client, self._peer.port, must_be_reachable))
             if daemon.udp:
                 self._show(await network.check_nat(good, code, daemon, client))
-            return good.run
+            return run

@@ -1,17 +1,18 @@
-"""What `status` has made of a run's log, kept in the user's cache so that the next one reads only what is new."""
+"""A cache of what `status` has worked out from a run's log, so that the next one reads only the new rounds."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Self
 
 import msgpack
 import platformdirs
 from blake3 import blake3
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
-from pulse_peers.monitor.watching.series import Stretch
+from pulse_peers.monitor.watching.contributors import Contributors
+from pulse_peers.monitor.watching.series import Series
 from pulse_peers.monitor.watching.summary import RunSummary
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.node.swarm import Swarm
@@ -70,25 +71,13 @@ class _Chain(_Attributes):
     patience: int
 
 
-class _Account(_Attributes):
+class _Summary(_Attributes):
     counted: int
     patched: int
     totals: Counter[str]
     reward_names: set[str]
-
-
-class _Series(_Attributes):
-    folded: int
-    recent: dict[int, dict[str, int | float]]
-    stretches: defaultdict[int, Annotated[Stretch, Field(default_factory=Stretch)]]
-    width: int
-    ends: dict[str, tuple[tuple[int, float], tuple[int, float]]]
-
-
-class _Contributors(_Attributes):
-    contributions: Counter[bytes]
-    first: dict[bytes, int]
-    last: dict[bytes, int]
+    series: Series
+    contributors: Contributors
 
 
 class Bookmark(BaseModel):
@@ -96,27 +85,21 @@ class Bookmark(BaseModel):
 
     chain: _Chain
     versions: tuple[Version, ...]
-    account: _Account
-    series: _Series
-    contributors: _Contributors
+    summary: _Summary
 
     @classmethod
-    def of(cls, history: History, account: RunSummary) -> Self:
-        account.count()
+    def of(cls, history: History, summary: RunSummary) -> Self:
+        summary.count()
         return cls(
             chain=_Chain.of(history.chain, "run"),
             versions=tuple(islice(history.versions_back(history.chain.sealed_round), KEPT_VERSIONS)),
-            account=_Account.of(account, "_history", "_chain", "series", "contributors", "_excerpts"),
-            series=_Series.of(account.series, "_told"),
-            contributors=_Contributors.of(account.contributors, "_credits"),
+            summary=_Summary.of(summary, "_history", "_chain", "_excerpts"),
         )
 
-    def put_into(self, history: History, account: RunSummary) -> None:
+    def put_into(self, history: History, summary: RunSummary) -> None:
         self.chain.put_into(history.chain)
         history.skip(self.versions)
-        self.account.put_into(account)
-        self.series.put_into(account.series)
-        self.contributors.put_into(account.contributors)
+        self.summary.put_into(summary)
 
     def encode(self) -> bytes:
         data: bytes = msgpack.packb(self.model_dump(), default=list)
@@ -124,18 +107,18 @@ class Bookmark(BaseModel):
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        """Raises ValueError if the bytes are damaged, or from a release that kept other things."""
+        """Raises ValueError if the bytes are damaged, or have other fields."""
         if blake3(data[:-HASH]).digest() != data[-HASH:]:
             raise ValueError("a damaged bookmark")
         return cls.model_validate(msgpack.unpackb(data[:-HASH], use_list=False, strict_map_key=False))
 
 
 def _path(swarm: Swarm) -> Path:
-    return platformdirs.user_cache_path("pulse-swarm") / "bookmarks" / swarm.run.id.hex()
+    return platformdirs.user_cache_path("pulse-swarm") / "bookmarks" / swarm.run.id.hex()[:12]
 
 
 async def _is_in_the_log(swarm: Swarm, bookmark: Bookmark) -> bool:
-    """It is not if the run has gone on from a backup, and the server's account is then the one to show."""
+    """False if the run has since been recovered with another history, which makes the bookmark wrong."""
     mesh = swarm.mesh
     await mesh.changed.until(mesh.connected_servers, 5)
     for server in mesh.connected_servers():
@@ -145,21 +128,21 @@ async def _is_in_the_log(swarm: Swarm, bookmark: Bookmark) -> bool:
     return False
 
 
-async def synced_account(swarm: Swarm) -> RunSummary:
+async def synced_summary(swarm: Swarm) -> RunSummary:
     """For a swarm that has just joined from a throwaway home."""
-    history, account = swarm.history, RunSummary(swarm.history)
+    history, summary = swarm.history, RunSummary(swarm.history)
     history.hurry()
     with suppress(OSError, ValueError):
-        Bookmark.of(history, account)  # which fails if one would leave something out
+        Bookmark.of(history, summary)  # which fails if one would leave something out
         bookmark = Bookmark.decode(_path(swarm).read_bytes())
         if await _is_in_the_log(swarm, bookmark):
-            bookmark.put_into(history, account)
+            bookmark.put_into(history, summary)
     await swarm.require_sync()
-    return account
+    return summary
 
 
-def save(swarm: Swarm, account: RunSummary) -> None:
+def save(swarm: Swarm, summary: RunSummary) -> None:
     if swarm.chain.round > MAX_PAGE:  # a shorter log comes in one reply
         with suppress(OSError, ValueError):
             _path(swarm).parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(_path(swarm), Bookmark.of(swarm.history, account).encode(), PRIVATE)
+            write_atomically(_path(swarm), Bookmark.of(swarm.history, summary).encode(), PRIVATE)

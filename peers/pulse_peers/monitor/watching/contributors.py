@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from pulse_peers.monitor.watching.text import line
 from pulse_swarm.protocol.identity import peer_name
 from pulse_swarm.protocol.records import Commit
@@ -11,37 +13,36 @@ from pulse_swarm.protocol.reports import Credit
 from pulse_swarm.telemetry.reading import Ask, credit_pages
 
 
-class Contributors:
-    def __init__(self) -> None:
-        self.contributions: Counter[bytes] = Counter()
-        self._first: dict[bytes, int] = {}
-        self._last: dict[bytes, int] = {}
-        self._credits: dict[bytes, Credit] = {}
+class Contributors(BaseModel):
+    contributions: Counter[bytes] = Counter()
+    first: dict[bytes, int] = {}
+    last: dict[bytes, int] = {}
+    credits: dict[bytes, Credit] = Field({}, exclude=True)
 
     def count(self, commit: Commit) -> None:
         for entry in commit.entries:
             self.contributions[entry.peer] += 1
-            self._first.setdefault(entry.peer, commit.round)
-            self._last[entry.peer] = commit.round
+            self.first.setdefault(entry.peer, commit.round)
+            self.last[entry.peer] = commit.round
 
     async def read(self, ask: Ask) -> None:
         async for records in credit_pages(ask):
-            self._credits |= {record.credit.peer: record.credit for record in records}
+            self.credits |= {record.credit.peer: record.credit for record in records}
 
     def rows(self, present: Collection[bytes] | None) -> list[dict[str, Any]]:
         """Most contributions first. `present` is None while no one can say who is."""
-        ranked = sorted(self.contributions, key=lambda p: (-self.contributions[p], self._first[p], p))
+        ranked = sorted(self.contributions, key=lambda p: (-self.contributions[p], self.first[p], p))
         return [self._row(peer, None if present is None else peer in present) for peer in ranked]
 
     def _row(self, peer: bytes, present: bool | None) -> dict[str, Any]:
-        credit = self._credits.get(peer) or Credit(peer=peer)
+        credit = self.credits.get(peer) or Credit(peer=peer)
         return {
             "id": peer_name(peer),
             "name": line(credit.name),
             "contributions": self.contributions[peer],
             "steps": credit.steps or None,
-            "first_round": self._first[peer],
-            "last_round": self._last[peer],
+            "first_round": self.first[peer],
+            "last_round": self.last[peer],
             "present": present,
             "clipped": credit.clipped if credit.judged else None,
             "left_out": credit.left_out if credit.judged else None,

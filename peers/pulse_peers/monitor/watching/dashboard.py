@@ -1,6 +1,5 @@
 """`dashboard`: a web page that loads nothing from elsewhere, and the status.json that it polls."""
 
-import asyncio
 import json
 import socket
 from collections.abc import Callable
@@ -10,9 +9,9 @@ from typing import TYPE_CHECKING
 from fastapi import Depends, FastAPI, Response
 
 from pulse_peers.http_server import refuse_web_sites, serve_http
-from pulse_swarm.concurrency import Notice
+from pulse_swarm.concurrency import Notice, retry
+from pulse_swarm.listening import is_loopback
 from pulse_swarm.node.config import PeerConfig
-from pulse_swarm.node.listening import is_loopback
 from pulse_swarm.storage.home import Home
 from pulse_swarm.telemetry.trackers import Trackers
 
@@ -76,14 +75,18 @@ async def _follow(
     from pulse_swarm.node.joining import Unreachable
 
     outage = Notice("the run answers")
-    while True:
+
+    async def follow() -> None:
         try:
             async with config.join(None) as swarm:
-                while not await swarm.sync(15):
-                    await asyncio.sleep(1)
+                await retry(lambda: swarm.sync(15), until=bool)
                 outage.set(None)
                 await View(swarm, track).follow(show)
-        except Unreachable as error:
+        except Unreachable:
             if home and not outage.text and (stored := await stored_status(home, config.code.run, track)):
                 show(stored)
-            outage.set(f"{error}; the dashboard keeps trying")
+            raise
+
+    await retry(
+        follow, Unreachable, on_error=lambda error: outage.set(f"{error}; the dashboard keeps trying")
+    )

@@ -1,4 +1,4 @@
-"""The versions that a run keeps, for `status` and `keep`."""
+"""The old versions that a run's servers keep, as `status` and `keep` show them."""
 
 from collections.abc import Iterator
 from typing import Any

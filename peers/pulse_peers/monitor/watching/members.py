@@ -7,6 +7,7 @@ from pulse_peers.monitor.watching.text import line
 from pulse_swarm.net.interfaces import Messaging
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import peer_name
+from pulse_swarm.protocol.nat import LinkState
 from pulse_swarm.protocol.presence import Presence, SignedPresence
 from pulse_swarm.protocol.reports import PeerActivity
 from pulse_swarm.protocol.requests import Head
@@ -21,7 +22,7 @@ def in_order(present: Collection[SignedPresence]) -> list[SignedPresence]:
 
 
 def waiting(chain: Chain, live: Mapping[bytes, Presence]) -> str | None:
-    """What a run whose voters are well still lacks."""
+    """Which peers the run is waiting for, other than voters."""
     trainers = [presence for presence in live.values() if presence.role == "trainer"]
     ready = sum(trainer.state == "ready" for trainer in trainers)
     needed = 1 if chain.contributed else chain.run.spec.settings.start_trainers
@@ -47,6 +48,12 @@ def too_few_verifiers(chain: Chain, live: Collection[bytes]) -> str | None:
     up, needed = len(named.intersection(live)), len(named) // 2 + 1
     short = chain.run.spec.exchange.needs_verifiers and up < needed
     return f"{up} of {len(named)} verifiers are up, and a seal needs {needed}" if short else None
+
+
+def direct_share(links: Collection[LinkState]) -> float | None:
+    """Of the payload bytes that present peers have received, the share that no bootstrap sent."""
+    total = sum(link.direct_bytes + link.bootstrap_bytes for link in links)
+    return sum(link.direct_bytes for link in links) / total if total else None
 
 
 def left_out(activity: Collection[PeerActivity]) -> list[Status]:

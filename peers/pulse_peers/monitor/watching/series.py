@@ -1,9 +1,11 @@
-"""Figures by round, in bounded space: the newest rounds one by one, and older ones as means over stretches."""
+"""Metrics by round, in bounded space: the newest rounds one by one, and older ones as means over stretches."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
 
 from pulse_swarm.protocol.reports import LEARNING_METRICS, PHASES
 
@@ -12,7 +14,7 @@ MAX_STRETCHES = 400
 STARTING_ROUNDS = 2  # round 0 has the first accuracy and round 1 the first reward, so neither joins a mean
 KEYS = ("contributions", "contribution_bytes", "patch_bytes", "reward", "sent", "accuracy", *LEARNING_METRICS)
 TRENDS = ("reward", "accuracy")
-NAMED = "rewards/"  # begins the key of one reward's figure
+NAMED = "rewards/"  # begins the key of one reward's mean
 
 Row = dict[str, Any]
 
@@ -44,51 +46,52 @@ def _row(round: int, values: Mapping[str, float]) -> Row:
     }
 
 
-class Series:
-    def __init__(self) -> None:
-        self.folded = -1  # rounds up to this one take no more figures
-        self._recent: dict[int, dict[str, float]] = {}
-        self._stretches: defaultdict[int, Stretch] = defaultdict(Stretch)
-        self._width = 1
-        self._ends: dict[str, tuple[tuple[int, float], tuple[int, float]]] = {}
-        self._told: defaultdict[int, set[str]] = defaultdict(set)
+class Series(BaseModel):
+    folded: int = -1
+    """Rounds up to this one have been averaged into stretches, and take no more values."""
+    recent: dict[int, dict[str, int | float]] = {}
+    stretches: defaultdict[int, Annotated[Stretch, Field(default_factory=Stretch)]] = defaultdict(Stretch)
+    width: int = 1
+    ends: dict[str, tuple[tuple[int, float], tuple[int, float]]] = {}
+    reported: defaultdict[int, set[str]] = Field(defaultdict(set), exclude=True)
 
     def put(self, round: int, /, **values: float | None) -> None:
         if round > self.folded:
             known = {key: value for key, value in values.items() if value is not None}
-            self._recent.setdefault(round, {}).update(known)
+            self.recent.setdefault(round, {}).update(known)
             for key in known.keys() & TRENDS:
                 point = (round, known[key])
-                first, last = self._ends.get(key, (point, point))
-                self._ends[key] = (point if round <= first[0] else first, point if round >= last[0] else last)
+                first, last = self.ends.get(key, (point, point))
+                self.ends[key] = (point if round <= first[0] else first, point if round >= last[0] else last)
 
     def trends(self) -> dict[str, Row | None]:
-        """Each figure's first and last value as reported, which a mean over a stretch would blur."""
+        """Each metric's first and last value as reported, which a mean over a stretch would blur."""
         found = {
             key: {"first_round": first[0], "first": first[1], "last_round": last[0], "last": last[1]}
-            for key, (first, last) in self._ends.items()
+            for key, (first, last) in self.ends.items()
         }
         return {key: found.get(key) for key in TRENDS}
 
     def news(self, last: int) -> Iterator[tuple[int, dict[str, float]]]:
-        """The figures of rounds up to `last` that no earlier call has given. Folding them ends the chance."""
-        for round, values in sorted(self._recent.items()):
-            if round <= last and (keys := values.keys() - self._told[round]):
-                self._told[round] |= keys
+        """The metrics of rounds up to `last` that no earlier call has given. Call it before they are folded."""
+        for round, values in sorted(self.recent.items()):
+            if round <= last and (keys := values.keys() - self.reported[round]):
+                self.reported[round] |= keys
                 yield round, {f"phase_seconds/{key}" if key in PHASES else key: values[key] for key in keys}
 
     def fold(self, newest: int) -> None:
+        """Average all but the newest rounds into stretches, which double in width whenever there are too many."""
         self.folded = max(self.folded, newest - RECENT_ROUNDS)
-        while self.folded // self._width >= MAX_STRETCHES:
-            narrow, self._stretches, self._width = self._stretches, defaultdict(Stretch), 2 * self._width
+        while self.folded // self.width >= MAX_STRETCHES:
+            narrow, self.stretches, self.width = self.stretches, defaultdict(Stretch), 2 * self.width
             for index, stretch in narrow.items():
-                self._stretches[min(index, index // 2)].add(stretch.last, stretch.sums, stretch.counts)
-        for round in [round for round in self._recent if round <= self.folded]:
-            values = self._recent.pop(round)
-            self._told.pop(round, None)
-            index = round - STARTING_ROUNDS if round < STARTING_ROUNDS else round // self._width
-            self._stretches[index].add(round, values, dict.fromkeys(values, 1))
+                self.stretches[min(index, index // 2)].add(stretch.last, stretch.sums, stretch.counts)
+        for round in [round for round in self.recent if round <= self.folded]:
+            values = self.recent.pop(round)
+            self.reported.pop(round, None)
+            index = round - STARTING_ROUNDS if round < STARTING_ROUNDS else round // self.width
+            self.stretches[index].add(round, values, dict.fromkeys(values, 1))
 
     def rows(self) -> list[Row]:
-        old = [_row(stretch.last, stretch.means()) for _, stretch in sorted(self._stretches.items())]
-        return old + [_row(round, values) for round, values in sorted(self._recent.items())]
+        old = [_row(stretch.last, stretch.means()) for _, stretch in sorted(self.stretches.items())]
+        return old + [_row(round, values) for round, values in sorted(self.recent.items())]

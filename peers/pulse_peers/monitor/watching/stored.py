@@ -1,10 +1,6 @@
-"""A run as its server's folder remembers it, for when no server is up."""
+"""The status of a run from the folder of one of its servers, for when no server is up."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import closing
 from typing import cast
 
 from pulse_peers.monitor.watching import members
@@ -16,53 +12,39 @@ from pulse_swarm.protocol.retention import Kept
 from pulse_swarm.protocol.wire import M, Message
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import KEPT, Home
+from pulse_swarm.storage.readonly import borrowed
 from pulse_swarm.telemetry.credit import CreditBook
 from pulse_swarm.telemetry.reading import Ask
 from pulse_swarm.telemetry.rounds import FILE, RoundBook
 from pulse_swarm.telemetry.trackers import Track
 
 
-@contextmanager
-def _copies(*paths: Path) -> Iterator[Path]:
-    """A look must not lock or change the folder, whose peer may start at any moment."""
-    with TemporaryDirectory(prefix="pulse-swarm-") as folder:
-        for path in paths:
-            with suppress(FileNotFoundError):
-                shutil.copyfile(path, Path(folder, path.name))
-        yield Path(folder)
-
-
-@contextmanager
-def asking_home(home: Home, history: History) -> Iterator[Ask]:
-    """Answers as the home's peer would."""
+def asking_home(copy: Home, history: History) -> Ask:
+    """Answers requests for metrics and credits from a `borrowed` home, as its peer would."""
 
     async def ask(request: Message, reply: type[M]) -> M:
         if isinstance(request, GetMetrics):
-            return cast(M, RoundBook(folder / FILE, history).page(request))
-        return cast(M, CreditBook(folder / FILE, history).page(cast(GetCredits, request)))
+            return cast(M, RoundBook(copy.path / FILE, history).page(request))
+        return cast(M, CreditBook(copy.path / FILE, history).page(cast(GetCredits, request)))
 
-    with _copies(home.path / FILE) as folder:
-        yield ask
+    return ask
 
 
 async def stored_status(home: Home, run_id: bytes, track: Track | None = None) -> Status | None:
     run = home.run()
     if run is None or run.id != run_id:
         return None
-    with (
-        _copies(home.log, Path(f"{home.log}-wal")) as folder,
-        closing(History(folder / home.log.name, run)) as history,
-        asking_home(home, history) as ask,
-    ):
-        account, chain = RunSummary(history), history.chain
-        await account.read_metrics(ask)
-        await account.contributors.read(ask)
-        account.count()
+    # On a copy, since the folder's own peer may start at any moment.
+    with borrowed(home) as copy, closing(History(copy.log, run)) as history:
+        summary, chain, ask = RunSummary(history), history.chain, asking_home(copy, history)
+        await summary.read_metrics(ask)
+        await summary.contributors.read(ask)
+        summary.count()
         if track and chain.ended:
-            for round, figures in account.series.news(chain.round):
-                track(round, figures)
-        account.series.fold(chain.round)
-        return account.status(None) | {
+            for round, metrics in summary.series.news(chain.round):
+                track(round, metrics)
+        summary.series.fold(chain.round)
+        return summary.status(None) | {
             "reached": False,
             "paused": None if chain.ended else pause_reason(chain, {}),
             "waiting": None,

@@ -1,4 +1,4 @@
-"""What has happened in a run. Rounds and sizes come from its checked log, and the rest from what hubs keep."""
+"""What has happened in a run. Rounds and sizes come from its checked log, and the rest from its servers."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -72,7 +72,7 @@ class RunSummary:
             self.series.put(version.round, patch_bytes=version.patch.size)
 
     def status(self, present: Collection[bytes] | None) -> Status:
-        """All but who is in the run now."""
+        """The keys of `status --json` that do not depend on who is in the run now."""
         self.count()
         chain, model, rows = self._chain, self._chain.run.spec.model, self.series.rows()
         learned = [Learning(**{key: row[key] for key in Learning.__dataclass_fields__}) for row in rows]

@@ -163,10 +163,10 @@ async def _look(config: PeerConfig, home: Home | None) -> "Status":
 
     try:
         async with config.join(None) as swarm:
-            account = await bookmark.synced_account(swarm)
-            status = await View(swarm, account=account).first()
+            summary = await bookmark.synced_summary(swarm)
+            status = await View(swarm, summary=summary).first()
             if status["reached"]:
-                bookmark.save(swarm, account)
+                bookmark.save(swarm, summary)
             return status
     except Unreachable:
         stored = await stored_status(home, config.code.run) if home else None
@@ -205,6 +205,6 @@ async def watch(config: PeerConfig, as_json: bool) -> None:
         from pulse_peers.monitor.watching import bookmark
         from pulse_peers.monitor.watching.view import View
 
-        account = await bookmark.synced_account(swarm)
+        summary = await bookmark.synced_summary(swarm)
         with live or nullcontext():
-            await View(swarm, account=account).follow(update)
+            await View(swarm, summary=summary).follow(update)

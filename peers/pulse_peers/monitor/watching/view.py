@@ -1,4 +1,4 @@
-"""Where a live run stands: its account and its members, kept current by asking its servers."""
+"""The status of a live run, its history and its members, kept current by asking its servers."""
 
 import asyncio
 import time
@@ -8,13 +8,14 @@ from functools import partial
 
 from pulse_peers.monitor.watching import members
 from pulse_peers.monitor.watching.kept import kept_status
-from pulse_peers.monitor.watching.links import Links
 from pulse_peers.monitor.watching.summary import RunSummary, Status
 from pulse_swarm.concurrency import BackgroundTasks, Signal
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.discovery.heartbeat import pause_reason
 from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.node.swarm import Swarm
+from pulse_swarm.protocol.identity import peer_name
+from pulse_swarm.protocol.nat import GetLinks, LinkState, LinkTable
 from pulse_swarm.protocol.presence import SignedPresence
 from pulse_swarm.protocol.reports import Activity, GetActivity, PeerActivity
 from pulse_swarm.protocol.retention import Kept, SwapKept
@@ -24,15 +25,16 @@ from pulse_swarm.telemetry.trackers import Track
 PERIOD_SECONDS = 2.0
 PRESENCES_PER_SECOND = 100  # a large roster is read less often, since someone pays for the server's traffic
 ASK_SECONDS = 5.0
-SETTLE_SECONDS = 10.0  # for trainers to report a round, before trackers get its figures
+SETTLE_SECONDS = 10.0  # for trainers to report a round, before trackers get its metrics
 
 
 class View:
-    """`swarm` has joined with no role. `track` gets each figure of each round once."""
+    """`swarm` has joined with no role. `track` is given each metric of each round once."""
 
-    def __init__(self, swarm: Swarm, track: Track | None = None, account: RunSummary | None = None) -> None:
+    def __init__(self, swarm: Swarm, track: Track | None = None, summary: RunSummary | None = None) -> None:
         self._swarm, self._chain, self._track = swarm, swarm.chain, track
-        self._account, self._links = account or RunSummary(swarm.history), Links()
+        self._summary = summary or RunSummary(swarm.history)
+        self._links: dict[bytes, LinkState] = {}
         self._answered: dict[bytes, float] = {}
         self._present: list[SignedPresence] = []  # as of the last time that a server could be read
         self._silent: dict[bytes, int] = {}  # the last presence of each, by its sequence
@@ -41,12 +43,12 @@ class View:
         self._kept: Kept | None = None
         self._roster_due = self._credits_due = 0.0
         self._ended_at: float | None = None
-        self._errands, self._done = BackgroundTasks(), Signal()
+        self._requests, self._done = BackgroundTasks(), Signal()
 
     async def first(self) -> Status:
         """For a swarm that has just been synced."""
         self._space_roster()
-        with suppress(TimeoutError):  # a frozen server holds up no look for long
+        with suppress(TimeoutError):  # a server that hangs must not hold up `status` for long
             async with asyncio.timeout(ASK_SECONDS):
                 await asyncio.gather(*map(self._greet, self._swarm.mesh.connected_servers()))
         await self._read()
@@ -59,22 +61,18 @@ class View:
             while True:
                 await asyncio.sleep(PERIOD_SECONDS)
                 for server in self._swarm.mesh.connected_servers():
-                    self._errands.start(server, self._greet, server)
-                self._errands.start("read", self._read)
+                    self._requests.start(server, self._greet, server)
+                self._requests.start("read", self._read)
                 await self._done.wait(PERIOD_SECONDS)
                 show(self._status())
         finally:
-            await self._errands.close()
+            await self._requests.close()
             self._feed(self._chain.round)
 
     def _live_servers(self) -> list[bytes]:
         """Voters first, since they hear from every peer."""
-        since = time.monotonic() - LIVE_SECONDS
-        return [
-            server
-            for server in self._swarm.mesh.connected_servers()
-            if self._answered.get(server, since) > since
-        ]
+        since, connected = time.monotonic() - LIVE_SECONDS, self._swarm.mesh.connected_servers()
+        return [server for server in connected if self._answered.get(server, since) > since]
 
     async def _greet(self, server: bytes) -> None:
         if await self._swarm.heartbeats.tell(server, presence=False):
@@ -91,45 +89,54 @@ class View:
                     newest = self._chain.round  # the log may grow while the metrics are read
                     await self._read_server(server)
                     self._reached = True
-                    self._settle(newest)
+                    self._track_settled(newest)
                     break
         self._done.fire()
 
     async def _read_server(self, server: bytes) -> None:
-        swarm, account, ask = self._swarm, self._account, partial(self._swarm.client.call, server)
+        swarm, summary, ask = self._swarm, self._summary, partial(self._swarm.client.call, server)
         if roster_due := time.monotonic() >= self._roster_due:
             await swarm.heartbeats.ask_roster(server)
             self._space_roster()
         self._present = swarm.roster.present()
         if roster_due or not self._reached:
-            await self._links.read(swarm, self._live_servers())
+            await self._read_links()
             self._activity = {each.peer: each for each in (await ask(GetActivity(), Activity)).peers}
             # A server forgets a silent peer a little before we do.
             quiet = [s for s in self._present if self._activity_of(s).silent or self._is_silent(s)]
             self._silent = {signed.signer: signed.body.sequence for signed in quiet}
-        await account.read_metrics(ask)
+        await summary.read_metrics(ask)
         if time.monotonic() >= self._credits_due:
-            await account.contributors.read(ask)
+            await summary.contributors.read(ask)
             self._kept = await ask(SwapKept(), Kept)
             self._credits_due = (
-                time.monotonic() + len(account.contributors.contributions) / PRESENCES_PER_SECOND
+                time.monotonic() + len(summary.contributors.contributions) / PRESENCES_PER_SECOND
             )
         if not self._chain.refusal(swarm.identity.id, swarm.client.hello.shown, "inference"):
-            await account.read_excerpts(ask)
+            await summary.read_excerpts(ask)
 
-    def _settle(self, newest: int) -> None:
-        """A round's figures go to the trackers once its trainers have had time to report it."""
+    async def _read_links(self) -> None:
+        """A peer reports its direct links to the first bootstrap that it reaches, so the earlier ones prevail."""
+        links: dict[bytes, LinkState] = {}
+        for server in filter(self._swarm.mesh.is_bootstrap, self._live_servers()):
+            with suppress(PeerFailure):
+                table = await self._swarm.client.call(server, GetLinks(), LinkTable, ASK_SECONDS)
+                links = dict(table.peers) | links
+        self._links = links
+
+    def _track_settled(self, newest: int) -> None:
+        """A round's metrics go to the trackers once its trainers have had time to report it."""
         chain, now = self._chain, time.monotonic()
         self._ended_at = (self._ended_at or now) if chain.ended else None
         over = self._ended_at is not None and now - self._ended_at > SETTLE_SECONDS
         self._feed(newest if over else newest - 2)
-        self._account.series.fold(newest)
+        self._summary.series.fold(newest)
 
     def _feed(self, last: int) -> None:
-        self._account.count()
+        self._summary.count()
         if self._track:
-            for round, figures in self._account.series.news(last):
-                self._track(round, figures)
+            for round, metrics in self._summary.series.news(last):
+                self._track(round, metrics)
 
     def _status(self) -> Status:
         swarm, chain = self._swarm, self._chain
@@ -142,7 +149,7 @@ class View:
             raise PulseError(other)  # for all we can tell the run is going well
         present = members.in_order(self._present)
         live = {signed.signer: signed.body for signed in present if not self._is_silent(signed)}
-        status = self._account.status(live if self._reached else None)
+        status = self._summary.status(live if self._reached else None)
         paused = pause_reason(chain, heads)
         if self._reached:
             paused = paused or members.too_few_verifiers(chain, live)
@@ -158,18 +165,8 @@ class View:
                 members.verifier_row(v, swarm.roster.get(v), v in live if self._reached else None)
                 for v in chain.verifiers
             ],
-            "peers": [
-                members.peer_row(
-                    swarm,
-                    signed,
-                    self._state(signed),
-                    self._activity_of(signed),
-                    self._account.contributors.contributions[signed.signer],
-                )
-                | self._links.of(signed.signer)
-                for signed in present
-            ],
-            "direct_share": self._links.direct_share(),
+            "peers": list(map(self._peer_row, present)),
+            "direct_share": members.direct_share(self._links.values()),
             "left_out": members.left_out(self._activity.values()),
             **kept_status(chain, self._kept),
         }
@@ -180,5 +177,8 @@ class View:
     def _is_silent(self, signed: SignedPresence) -> bool:
         return self._silent.get(signed.signer) == signed.body.sequence
 
-    def _state(self, signed: SignedPresence) -> str:
-        return "unknown" if not self._reached else "silent" if self._is_silent(signed) else signed.body.state
+    def _peer_row(self, signed: SignedPresence) -> Status:
+        state = "unknown" if not self._reached else "silent" if self._is_silent(signed) else signed.body.state
+        count, link = self._summary.contributors.contributions[signed.signer], self._links.get(signed.signer)
+        links = {"links": link and list(map(peer_name, link.links)), "nat": link and link.nat}
+        return members.peer_row(self._swarm, signed, state, self._activity_of(signed), count) | links

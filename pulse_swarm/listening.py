@@ -1,4 +1,4 @@
-"""Where a peer's own HTTP pages listen: the dashboard and the Prometheus metrics."""
+"""Where a peer's own HTTP pages listen: the inference API, the dashboard and the Prometheus metrics."""
 
 import ipaddress
 import re

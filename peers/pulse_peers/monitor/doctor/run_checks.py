@@ -1,0 +1,84 @@
+"""Checks of the run itself: that it is going on, that its verifiers are up, and that we have its model and rewards."""
+
+from pulse_peers.monitor.doctor.findings import Finding
+from pulse_swarm.errors import PulseError
+from pulse_swarm.net.discovery.roster import Members
+from pulse_swarm.net.transport.rpc import Client, PeerFailure, printable
+from pulse_swarm.node.process import compute
+from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.forks import FORKED
+from pulse_swarm.protocol.requests import Chunk, GetChunk, GetLog, GetRoster, Head, Heartbeat, LogPage, Roster
+from pulse_swarm.protocol.spec import Run, TaskSpec
+from pulse_swarm.protocol.wire import BadMessage
+from pulse_swarm.tasks.data.task_file import packages_in
+from pulse_swarm.tasks.rewards.scoring import is_installed, load_scorers
+
+
+async def check_run(run: Run, server: bytes, client: Client) -> Finding:
+    text = (
+        f"{run.id.hex()[:12]} on {printable(run.spec.model.name)} ({run.spec.model.parameters:,} parameters)"
+    )
+    head = await client.attempt(server, Heartbeat(presence=None), Head)
+    if head and (trouble := head.trouble or head.paused):
+        text, remedy = f"{text}, but: {printable(trouble)}", "tell the organiser; a peer that joins now waits"
+        return Finding("FAIL" if trouble.startswith(FORKED) else "warn", "run", text, remedy)
+    return Finding("ok", "run", text + (f", at round {head.round}" if head else ""))
+
+
+def check_model_access(name: str, revision: str) -> Finding:
+    from pulse_swarm.models.downloads import UnreachableError, require_access
+
+    try:
+        require_access(name, revision)
+    except PulseError as error:
+        return Finding("warn" if isinstance(error, UnreachableError) else "FAIL", "model", str(error))
+    return Finding("ok", "model", f"you have {name}, or may download it")
+
+
+async def check_rewards(task: TaskSpec, server: bytes, client: Client) -> Finding:
+    packages = {}
+    if not all(map(is_installed, task.rewards)):  # the task file's first line names their packages
+        start = await client.attempt(server, GetChunk(payload=task.examples, index=0, insist=True), Chunk)
+        packages = packages_in(start.data) if start else {}
+    try:
+        await compute(load_scorers, task.rewards, packages)
+    except PulseError as error:
+        return Finding("FAIL", "rewards", str(error))
+    return Finding("ok", "rewards", "you have " + printable(", ".join(one.name for one in task.rewards)))
+
+
+async def check_verifiers(run: Run, server: bytes, client: Client, own: bytes) -> tuple[Finding, bool]:
+    """Whether enough are up to seal a round, and whether the peer `own` is one of them."""
+    try:
+        chain = await _read_log(run, server, client)
+        roster = await client.call(server, GetRoster(), Roster)
+        paused = (await client.call(server, Heartbeat(presence=None), Head)).paused or ""
+    except (PeerFailure, BadMessage) as error:
+        text = f"the bootstrap did not say which are up: {printable(str(error))}"
+        return Finding("skip", "verifiers", text), own in run.spec.verifiers
+    members, named = Members(chain), set(chain.verifiers) - chain.revoked
+    for signed in roster.peers:
+        members.add(signed)
+    up = named.intersection(signed.signer for signed in members.present())
+    needed = len(named) // 2 + 1
+    # A roster lists a peer for 30 s after it has died, and a voter that waits for a seal notices sooner.
+    overdue = "verifiers are up" in paused
+    text = f"{len(up)} of {len(named)} verifiers are up, and a seal needs {needed}"
+    text = printable(paused) if overdue else text
+    text += "; this peer is one" if own in named else ""
+    if chain.ended or (len(up) >= needed and not overdue):
+        return Finding("ok", "verifiers", text), own in named
+    remedy = "start this peer" if own in named - up else "tell the organiser; no round is sealed meanwhile"
+    return Finding("warn", "verifiers", text, remedy), own in named
+
+
+async def _read_log(run: Run, server: bytes, client: Client) -> Chain:
+    """The owner may have named other verifiers in any round."""
+    chain = Chain(run)
+    while True:
+        page = await client.call(server, GetLog(after=chain.round), LogPage, 30)
+        for certificate in page.certificates:
+            chain.check(certificate)
+            chain.extend(certificate.commit)
+        if not (page.more and page.certificates):
+            return chain
