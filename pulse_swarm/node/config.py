@@ -47,15 +47,20 @@ def read_join(text: str) -> JoinCode:
         raise PulseError(f"{path}: {error}") from None
 
 
+def named_home(text: str) -> Home | None:
+    """A bootstrap's folder, if JOIN is one or the join.txt in one."""
+    path = Path(os.path.expanduser(text))
+    home = Home(path if os.path.isdir(path) else path.parent)
+    return home if path in (home.path, home.join_file) and home.exists() else None
+
+
 def read_join_to_look(text: str, grant: Grant = "inference") -> JoinCode:
     """Beside the owner's key it makes an invite of its own, since the one in join.txt may have been revoked."""
-    code, path = read_join(text), Path(os.path.expanduser(text))
-    home = Home(path if os.path.isdir(path) else path.parent)
-    if path not in (home.path, home.join_file) or not os.access(home.owner_key, os.R_OK):
+    code, home = read_join(text), named_home(text)
+    if home is None or not os.access(home.owner_key, os.R_OK):
         return code
-    return replace(
-        code, invite=Invite.issue(read_key(home.owner_key), code.run, secrets.token_bytes(16), grant, 1)
-    )
+    invite = Invite.issue(read_key(home.owner_key), code.run, secrets.token_bytes(16), grant, 1)
+    return replace(code, invite=invite)
 
 
 def default_home(code: JoinCode, name: str) -> Path:

@@ -3,27 +3,17 @@
 import io
 import sys
 import warnings
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pulse_peers.cli import (
-    bootstrap,
-    doctor,
-    evaluate,
-    export,
-    init,
-    options,
-    owner,
-    patch,
-    plan,
-    recovery,
-    serve,
-    train,
-    watch,
-)
+from pulse_peers.cli import options
 from pulse_swarm.errors import PulseError
+
+# In the order in which --help lists their commands.
+COMMAND_MODULES = "evaluate init bootstrap owner recovery train serve export watch doctor plan patch"
 
 app = typer.Typer(
     help="Post-train a language model with RL on a peer-to-peer network of volunteers.",
@@ -71,21 +61,8 @@ def demo(
     process.completed(run_demo(rounds, model, lr, json_file, dashboard, device))
 
 
-for commands in (
-    evaluate,
-    init,
-    bootstrap,
-    owner,
-    recovery,
-    train,
-    serve,
-    export,
-    watch,
-    doctor,
-    plan,
-    patch,
-):
-    app.add_typer(commands.app)
+for module in COMMAND_MODULES.split():
+    app.add_typer(import_module(f"pulse_peers.cli.{module}").app)
 
 
 def main() -> None:

@@ -1,9 +1,8 @@
 """The commands that look at a run, and change nothing."""
 
-import os
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,19 +10,7 @@ from pulse_peers.cli import options as o
 from pulse_peers.cli.tracking import ReportDir, ReportTo
 from pulse_swarm.errors import PulseError
 
-if TYPE_CHECKING:
-    from pulse_swarm.storage.home import Home
-
 app = typer.Typer()
-
-
-def _named_home(join: str) -> "Home | None":
-    """A bootstrap's folder, if JOIN is one or the join.txt in one."""
-    from pulse_swarm.storage.home import Home
-
-    path = Path(os.path.expanduser(join))
-    home = Home(path if os.path.isdir(path) else path.parent)
-    return home if path in (home.path, home.join_file) and home.exists() else None
 
 
 @app.command(rich_help_panel=o.WATCH)
@@ -35,13 +22,13 @@ def status(
     """Show a run's rounds, voters and peers."""
     from pulse_peers.monitor.watching import table
     from pulse_swarm.node import process
-    from pulse_swarm.node.config import PeerConfig, read_join_to_look
+    from pulse_swarm.node.config import PeerConfig, named_home, read_join_to_look
 
     config = PeerConfig(read_join_to_look(join), None)
     if watch:
         process.run(table.watch(config, as_json))
     else:
-        process.completed(table.show(config, as_json, _named_home(join)))
+        process.completed(table.show(config, as_json, named_home(join)))
 
 
 @app.command(rich_help_panel=o.WATCH)
@@ -56,7 +43,7 @@ def dashboard(
     from pulse_peers.monitor.watching.dashboard import serve_dashboard
     from pulse_swarm.listening import Listener, is_loopback, url_of
     from pulse_swarm.node import process
-    from pulse_swarm.node.config import PeerConfig, read_join_to_look
+    from pulse_swarm.node.config import PeerConfig, named_home, read_join_to_look
     from pulse_swarm.telemetry.trackers import Trackers
 
     config, trackers = PeerConfig(read_join_to_look(join), None), Trackers(report_to or (), report_dir)
@@ -68,7 +55,7 @@ def dashboard(
                 "It has no password: anyone who can reach that port sees the run and some prompts.",
                 flush=True,
             )
-        process.run(serve_dashboard(config, listening, _named_home(join), trackers))
+        process.run(serve_dashboard(config, listening, named_home(join), trackers))
 
 
 @app.command(rich_help_panel=o.WATCH)

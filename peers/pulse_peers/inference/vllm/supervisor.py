@@ -34,8 +34,6 @@ class Supervisor:
         self.version: HeldVersion | None = None
         """What vLLM holds, or None while it must not be asked."""
         self.in_place = False
-        self.last_pause = 0.0
-        """Seconds from the end of the last request before an update until requests could start again."""
         self.process: VllmProcess | None = None
         self._copy, self._shapes = copy, {name: tensor.shape for name, tensor in copy.weights.items()}
         self._options, self._frozen = [*lora_options(self._shapes), *options] if frozen else options, frozen
@@ -115,7 +113,6 @@ class Supervisor:
             log.info("reloading vLLM for round %d", copy.version.round)
             await asyncio.to_thread(copy.write_folder)
         async with self._gate.update():
-            started = time.perf_counter()
             try:
                 async with process.paused():
                     await (
@@ -125,7 +122,6 @@ class Supervisor:
                 self.version = None  # before the gate opens on half a version
                 raise
             self.version = self.version and copy.version  # unless it has crashed meanwhile
-            self.last_pause = time.perf_counter() - started
         if self.in_place and time.monotonic() >= self._next_check and not await self.verify(process):
             self._trusted = False
             raise VllmError("its weights are not the sealed ones")

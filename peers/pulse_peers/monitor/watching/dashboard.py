@@ -17,7 +17,6 @@ from pulse_swarm.telemetry.trackers import Trackers
 
 if TYPE_CHECKING:
     from pulse_peers.monitor.watching.summary import Status
-    from pulse_swarm.telemetry.trackers import Track
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -57,24 +56,11 @@ async def serve_dashboard(
     Until then it shows what is stored in `home`, the folder of a voter or bootstrap.
     """
     status: Status | None = None
+    outage = Notice("the run answers")
 
     def show(update: "Status") -> None:
         nonlocal status
         status = update
-
-    async with serve_http(create_app(lambda: status, is_loopback(listening.getsockname()[0])), listening):
-        with (trackers or Trackers()).opened(config.code.run, "run", whole=True) as track:
-            await _follow(config, home, track, show)
-
-
-async def _follow(
-    config: PeerConfig, home: Home | None, track: "Track", show: Callable[["Status"], None]
-) -> None:
-    from pulse_peers.monitor.watching.stored import stored_status
-    from pulse_peers.monitor.watching.view import View
-    from pulse_swarm.node.joining import Unreachable
-
-    outage = Notice("the run answers")
 
     async def follow() -> None:
         try:
@@ -82,11 +68,17 @@ async def _follow(
                 await retry(lambda: swarm.sync(15), until=bool)
                 outage.set(None)
                 await View(swarm, track).follow(show)
-        except Unreachable:
+        except Unreachable as error:
             if home and not outage.text and (stored := await stored_status(home, config.code.run, track)):
                 show(stored)
+            outage.set(f"{error}; the dashboard keeps trying")
             raise
 
-    await retry(
-        follow, Unreachable, on_error=lambda error: outage.set(f"{error}; the dashboard keeps trying")
-    )
+    async with serve_http(create_app(lambda: status, is_loopback(listening.getsockname()[0])), listening):
+        # These take seconds to import.
+        from pulse_peers.monitor.watching.stored import stored_status
+        from pulse_peers.monitor.watching.view import View
+        from pulse_swarm.node.joining import Unreachable
+
+        with (trackers or Trackers()).opened(config.code.run, "run", whole=True) as track:
+            await retry(follow, Unreachable)
