@@ -44,6 +44,15 @@ def prepare_prefill_inputs_cpu(inputs, _, requests, starts, tokens, prompt_lengt
 
 
 @kernel
+def get_prompt_logprobs_token_ids_cpu(count, starts, requests, computed, tokens):
+    following = torch.zeros(count, dtype=torch.long)
+    for _, request, start, end in spans(requests, starts):
+        first = int(computed[request]) + 1
+        following[start:end] = tokens[request, first : first + end - start]
+    return following
+
+
+@kernel
 def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
     lengths.zero_()
     for row, request, start, end in spans(requests, starts):

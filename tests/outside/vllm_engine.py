@@ -91,7 +91,7 @@ async def test_under_load_no_request_fails_and_the_result_is_a_fresh_vllms(
         assert patched == await greedy_answers(served.client) != before
 
 
-@pytest.mark.parametrize("layers", ["all-linear", ["v_proj", "lm_head"]])
+@pytest.mark.parametrize("layers", ["all-linear", ["q_proj", "v_proj", "up_proj", "down_proj", "lm_head"]])
 async def test_an_adapter_is_served_as_peft_computes_it(layers, tmp_path):
     model = make_model(tmp_path / "model", "llama", tie_word_embeddings=False)
     settings = {"target_modules": layers, "rank_pattern": {"v_proj": 12}, "use_rslora": True}
