@@ -41,9 +41,10 @@ def make_adapter_rounds(model, folder, sizes, **settings):
 
 
 @torch.no_grad()
-def peft_logprobs(model, adapter):
+def peft_logprobs(model, adapter, following=PROMPT[1:]):
+    """Of the token that follows each prefix of PROMPT."""
     logits = peft.PeftModel.from_pretrained(reference_model(model), adapter)(torch.tensor([PROMPT])).logits
-    return logits[0, :-1].log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]]
+    return logits[0, :-1].log_softmax(-1)[range(len(PROMPT) - 1), following]
 
 
 def distance(found, expected):

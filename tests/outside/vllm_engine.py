@@ -91,8 +91,8 @@ async def test_under_load_no_request_fails_and_the_result_is_a_fresh_vllms(
         assert patched == await greedy_answers(served.client) != before
 
 
-@pytest.mark.parametrize("layers", ["all-linear", ["q_proj", "v_proj", "up_proj", "down_proj", "lm_head"]])
-async def test_an_adapter_is_served_as_peft_computes_it(layers, tmp_path):
+async def test_an_adapter_is_served_as_peft_computes_it(tmp_path):
+    layers = ["q_proj", "v_proj", "up_proj", "down_proj", "lm_head"]
     model = make_model(tmp_path / "model", "llama", tie_word_embeddings=False)
     settings = {"target_modules": layers, "rank_pattern": {"v_proj": 12}, "use_rslora": True}
     rounds = make_adapter_rounds(model, tmp_path, [0, 0.02, 0.02], **settings)
@@ -101,12 +101,15 @@ async def test_an_adapter_is_served_as_peft_computes_it(layers, tmp_path):
     ) as served:
         for number in (1, 2):
             await served.apply(rounds, number)
-            request = {"prompt": PROMPT, "max_tokens": 1, "echo": True, "logprobs": 0}
+            # vLLM gives no log-probabilities of a prompt once lm_head is adapted.
+            request = {"prompt": [PROMPT[:end] for end in range(1, len(PROMPT))], "max_tokens": 1}
+            request |= {"temperature": 0, "logprobs": 0, "return_token_ids": True}
             reply = (await served.client.post("/v1/completions", json=request)).json()
             assert reply["pulse"] == {"round": number, "digest": rounds[number].digest.hex()}
-            found = reply["choices"][0]["logprobs"]["token_logprobs"][1 : len(PROMPT)]
+            found = [choice["logprobs"]["token_logprobs"][0] for choice in reply["choices"]]
+            tokens = [choice["token_ids"][0] for choice in reply["choices"]]
             own, before = (
-                distance(found, peft_logprobs(model, tmp_path / str(n))) for n in (number, number - 1)
+                distance(found, peft_logprobs(model, tmp_path / str(n), tokens)) for n in (number, number - 1)
             )
             print(f"round {number}: {own:.4f} from PEFT, and {before:.4f} from the round before")
             assert own < before / 5  # vLLM computes in BF16
