@@ -1,8 +1,8 @@
+import atexit
 import gc
 import os
 
 import pytest
-import torch
 
 # Hundreds of libp2p daemons start, and most live for seconds. This spares each the collector and idle threads.
 os.environ |= {"GOGC": "off", "GOMEMLIMIT": "128MiB", "GOMAXPROCS": "1"}
@@ -12,6 +12,8 @@ LONGEST_FIRST = ["gpu", "swarm", "released", "net", "kernels", "protocol"]
 @pytest.fixture(scope="session", autouse=True)
 def one_thread():
     """More threads only slow tiny tensors, a hundredfold on a busy machine. Tests of threading set their own."""
+    import torch
+
     torch.set_num_threads(1)
 
 
@@ -27,6 +29,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [*LONGEST_FIRST, item.path.parent.name].index(item.path.parent.name))
 
 
-def pytest_collection_finish():
-    """The libraries are millions of objects, which every full collection would walk through."""
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting tests imports millions of objects, which the garbage collector would walk through again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # Triton reports what is not freed at exit

@@ -1,12 +1,16 @@
 """A tiny Llama for tests, made with no download."""
 
 import functools
+import hashlib
+import inspect
 import random
 import re
+from importlib import metadata
 from itertools import islice
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, logging
 
@@ -72,10 +76,23 @@ def _model(primed):
             torch.manual_seed(0)
             model = LlamaForCausalLM(config)
             if primed:
-                _prime(model)
+                _prime_once(model)
     finally:
         torch.set_num_threads(threads)
     return model.bfloat16()
+
+
+def _prime_once(model):
+    """Priming takes seconds, and several processes need it. They share it until its sources change."""
+    sources = Path(__file__).read_bytes() + Path(inspect.getfile(load_task)).read_bytes()
+    key = hashlib.sha256(sources + f"{torch.__version__} {metadata.version('transformers')}".encode())
+    path = Path(__file__).with_name("__pycache__") / f"primed-{key.hexdigest()[:16]}.pt"
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            _prime(model)
+            torch.save(model.state_dict(), path.with_suffix(".part"))
+            path.with_suffix(".part").replace(path)
+    model.load_state_dict(torch.load(path))
 
 
 def _prime(model, steps=150, batch=32):

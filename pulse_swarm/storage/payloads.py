@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from blake3 import blake3
 
+from pulse_swarm.concurrency import Notice
 from pulse_swarm.disk import TEMPORARY_SUFFIX, sync_folder
 from pulse_swarm.protocol.spec import Ref
 
@@ -83,6 +84,7 @@ class Store:
         self._claiming = threading.Lock()
         # Parts of a peer add functions to these lists, which the pruner calls to learn what must stay.
         self.in_use: list[Callable[[], Iterable[Ref]]] = []  # payloads that are in use, and are never pruned
+        self.patch_trouble = Notice("patches can be stored again")  # a voter tells the other peers of it
         self.preferred: list[Callable[[], Iterable[Ref]]] = []  # those that only a shortage of room may cost
         for path in folder.iterdir():
             if not path.is_file():  # such as lost+found, when the folder is a disk of its own

@@ -101,9 +101,12 @@ class OuterState:
             self._store.require(len(patch.data))
             ref, _ = self._store.add(lambda file: file.write(patch.data))
         except OSError as error:
-            log.warning("cannot store the patch of round %d, so it is not attested: %s", self.round, error)
+            self._store.patch_trouble.set(
+                f"cannot store the patch of round {self.round}, so it is not attested: {error.strerror or error}"
+            )
             return
         self._unannounced[:] = [ref]
+        self._store.patch_trouble.set(None)
         state = self.replica.state_digest()
         self.version = Version(
             round=self.round, digest=patch.result, state=state, base=self.sealed_round, patch=ref

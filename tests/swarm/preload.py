@@ -3,6 +3,7 @@
 Nothing here may start a thread, since a fork keeps only the thread that called it.
 """
 
+import atexit
 import gc
 import pkgutil
 from importlib import import_module
@@ -16,7 +17,13 @@ from pulse_swarm.loco.warm_up import warm_up
 
 # These run a program when they are imported, need an extra that few tests use, or must not meet Hivemind.
 LEFT_OUT = ("__main__", ".vllm", ".observer", ".callback")
-LIBRARIES = [
+OTHER_MODULES = [
+    "netaddr",
+    "pytest",
+    "tests.swarm.harness",
+    "tests.swarm.inspection",
+    "tests.swarm.pacing",
+    "tests.swarm.saboteurs",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
@@ -37,10 +44,11 @@ def load_kernels():
 
 
 gc.disable()
-for library in LIBRARIES:
-    import_module(library)
+for name in OTHER_MODULES:
+    import_module(name)
 for package in ("pulse_swarm", "pulse_peers"):
     import_package(package)
 load_kernels()
 gc.freeze()  # or each peer's collections would walk through, and so copy, all that it inherits
 gc.enable()
+atexit.register(gc.unfreeze)  # Triton reports what is not freed at exit

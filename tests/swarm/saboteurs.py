@@ -21,6 +21,8 @@ from pulse_swarm.rl.grpo import GrpoLearner
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.trainer.trainer import Trainer
 
+SLOW_STEP_SECONDS = 2
+
 
 def wrap(owner, name):
     """Replace a method by a function that takes the original first."""
@@ -50,7 +52,7 @@ def fail_to_store_once():
 def step_slowly():
     @wrap(GrpoLearner, "step")
     def _(step, *arguments):
-        time.sleep(2)
+        time.sleep(SLOW_STEP_SECONDS)
         return step(*arguments)
 
 

@@ -81,7 +81,12 @@ def test_a_very_slow_trainer_still_contributes(cluster):
     cluster.advance(2, fast, slow)
     cluster.until(lambda: sum(slow.id in contributors(commit) for commit in commits(bootstrap)) >= 4)
     cluster.until(lambda: any(contributors(commit) == {fast.id} for commit in commits(bootstrap)))
-    cluster.until(lambda: any(e["steps"] == 0 and e["contribution_bytes"] for e in slow.events("trained")))
+
+    def offered_before_any_step(event):
+        began = event["time"] - event["seconds"]
+        return event["contribution_bytes"] and event["stepped_at"] - began < saboteurs.SLOW_STEP_SECONDS
+
+    cluster.until(lambda: any(map(offered_before_any_step, slow.events("trained"))))
     assert {event["left_out"] for event in bootstrap.events("verified")} == {0}
     cluster.digests()
 

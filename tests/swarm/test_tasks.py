@@ -14,6 +14,7 @@ from pulse_swarm.node import memory
 from pulse_swarm.rl.grpo import GrpoLearner
 from pulse_swarm.tasks.task import load_task
 from pulse_swarm.trainer.remote_groups import RemoteGroups
+from tests.swarm.pacing import at_full_speed
 from tests.swarm.saboteurs import prune_at_once, wrap
 from tests.tasks.plugin import install_rewards
 
@@ -107,7 +108,9 @@ def test_what_a_volunteer_lacks_is_named_at_join_and_local_samples_fill_in(clust
     )
 
     server = cluster.add("serve", "server", "--rollouts")
-    trainer = cluster.add("train", "trainer", prepare=[installed])
+    cluster.until(lambda: server.round == 0)
+    # A patch outdates the groups in hand, so only a round's later steps can use any.
+    trainer = cluster.add("train", "trainer", prepare=[installed, at_full_speed])
     cluster.until(lambda: any(event["remote_groups"] for event in trainer.events("trained")))
     server.kill()
     cluster.advance(4, trainer)

@@ -159,6 +159,7 @@ def test_a_run_can_be_watched(cluster):
             "bootstrap",
             "run",
             "clock",
+            "verifiers",
             "inbound",
             "GPU",
             "kernels",

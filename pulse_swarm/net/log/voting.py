@@ -161,7 +161,7 @@ class Voting:
         paused = self._voter.proposal.lack_of_verifiers(now)
         if live < chain.majority and now - self._started > SILENT_SECONDS:
             paused = f"{live} of {len(chain.voters)} voters can vote, and a round needs {chain.majority}"
-        notices = (self._disk, self._replication.disk, self._transfer.disk)
+        notices = (self._disk, self._replication.disk, self._transfer.disk, self._store.patch_trouble)
         return Head(
             round=chain.round,
             sealed=chain.sealed_round,
