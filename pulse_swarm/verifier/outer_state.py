@@ -63,7 +63,9 @@ class OuterState:
         self.snapshot: Snapshot | None = None  # the last one that we stored
         # Payloads that no presence or commit names yet, and that the pruner would therefore delete.
         self._unannounced: list[Ref] = []
-        store.pins.append(lambda: self._unannounced)
+        store.in_use.append(
+            self._unannounced.copy
+        )  # which, unlike a method of ours, lets this object be freed
         with suppress(OSError):
             warm_up(round_settings(self._chain, 1), device)
 
@@ -99,9 +101,12 @@ class OuterState:
             self._store.require(len(patch.data))
             ref, _ = self._store.add(lambda file: file.write(patch.data))
         except OSError as error:
-            log.warning("cannot store the patch of round %d, so it is not attested: %s", self.round, error)
+            self._store.patch_trouble.set(
+                f"cannot store the patch of round {self.round}, so it is not attested: {error.strerror or error}"
+            )
             return
-        self._unannounced = [ref]
+        self._unannounced[:] = [ref]
+        self._store.patch_trouble.set(None)
         state = self.replica.state_digest()
         self.version = Version(
             round=self.round, digest=patch.result, state=state, base=self.sealed_round, patch=ref
