@@ -18,6 +18,7 @@ from pulse_swarm.net.discovery.reach import ask_to_dial
 from pulse_swarm.net.options import Options
 from pulse_swarm.net.transport import router
 from pulse_swarm.node import memory
+from pulse_swarm.protocol.exchanges import DITHERED
 from pulse_swarm.protocol.records import Amendment, SignedAmendment
 from pulse_swarm.protocol.requests import Amend, Head
 from tests.net.swarms import Network, eventually, invented
@@ -127,8 +128,8 @@ def test_a_dithered_run_is_judged_with_its_verifying(tmp_path, monkeypatch):
     def verdicts(role, host, disk, verifying=False):
         monkeypatch.setattr(memory.Room, "here", lambda *_: memory.Room(host * 10**9, None, disk * 10**9))
         monkeypatch.setattr(room.shutil, "disk_usage", lambda _: SimpleNamespace(free=disk * 10**9))
-        finding, mapped = room.check_memory(role, 10**9, "cpu", tmp_path, True, verifying)
-        return finding.verdict, room.check_disk(role, 10**9, tmp_path, mapped, True, verifying).verdict
+        finding, mapped = room.check_memory(role, 10**9, "cpu", tmp_path, DITHERED, verifying)
+        return finding.verdict, room.check_disk(role, 10**9, tmp_path, mapped, DITHERED, verifying).verdict
 
     assert verdicts("trainer", 20, 26) == ("ok", "ok")  # a gated trainer needs 62 GB of disk
     assert verdicts("trainer", 20, 26, verifying=True) == ("FAIL", "FAIL")
