@@ -62,14 +62,14 @@ class Batch:
     def __init__(self, model: Any, version: HeldVersion) -> None:
         self.version = version
         self.rows: list[BatchRow] = []
-        self.in_use = 0
+        self.pins = 0
         """How many callers, such as an evaluation, will submit further jobs for this version."""
         self._model, self._decoder = model, make_decoder(model)
         self._reader = LogprobReader(model, temperature=1.0, micro_batch_tokens=0)
 
     @property
     def in_use(self) -> bool:
-        return bool(self.rows or self.in_use)
+        return bool(self.rows or self.pins)
 
     @property
     def width(self) -> int:

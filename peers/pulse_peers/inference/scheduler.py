@@ -114,12 +114,12 @@ class Scheduler:
         """Within the block, jobs may name the present version's batch. Don't enter it during an update."""
         batch = self._newest
         with self._changed:
-            batch.in_use += 1
+            batch.pins += 1
         try:
             yield batch
         finally:
             with self._changed:
-                batch.in_use -= 1
+                batch.pins -= 1
 
     @contextmanager
     def holding_still(self) -> Iterator[None]:
@@ -215,11 +215,11 @@ class Scheduler:
         if swap and (not newest.rows or waited >= self._limits.drain_seconds):
             self._switch(update, swap)
             return None
-        if not swap and waited >= self._limits.patience_seconds and not any(b.in_use for b in self._batches):
+        if not swap and waited >= self._limits.patience_seconds and not any(b.pins for b in self._batches):
             update.since = None
             for row in self._batches[0].rows:
                 row.job.tell(UnavailableError(OUTLIVED))
-        if not swap and (self._past or newest.in_use):
+        if not swap and (self._past or newest.pins):
             return None  # holding new requests back would not make those end sooner
         # Only a job that must end before the awaited rows could may start. So traffic can't starve an
         # update, and one long request does not hold up all short ones.
