@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -15,6 +16,7 @@ from pulse_peers.inference.vllm.gate import Gate
 from pulse_peers.inference.vllm.process import VllmError, VllmProcess, lora_options
 from pulse_peers.inference.vllm.weights import HostCopy
 from pulse_peers.inference.vllm.worker import hash_parts
+from pulse_swarm.concurrency import retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.held_weights import HeldVersion
 from pulse_swarm.sync import PreparedPatch
@@ -22,7 +24,6 @@ from pulse_swarm.sync import PreparedPatch
 log = logging.getLogger(__name__)
 
 RESTARTING = "vLLM has stopped, and is being started again. Try again shortly."
-RETRY_SECONDS = (0, 5, 30)
 # Checking vLLM's weights reads them all, so after a check that took a second the next is due ten seconds later.
 REST_PER_CHECK = 10
 
@@ -33,8 +34,6 @@ class Supervisor:
         self.version: HeldVersion | None = None
         """What vLLM holds, or None while it must not be asked."""
         self.in_place = False
-        self.last_pause = 0.0
-        """Seconds from the end of the last request before an update until requests could start again."""
         self.process: VllmProcess | None = None
         self._copy, self._shapes = copy, {name: tensor.shape for name, tensor in copy.weights.items()}
         self._options, self._frozen = [*lora_options(self._shapes), *options] if frozen else options, frozen
@@ -72,15 +71,8 @@ class Supervisor:
                 await self.process.ended()
             self.version = None
             log.warning("vLLM has stopped")
-            for attempt, pause in enumerate(RETRY_SECONDS, 1):
-                await asyncio.sleep(pause)
-                try:
-                    await self.start()
-                    break
-                except PulseError as error:
-                    if attempt == len(RETRY_SECONDS):
-                        raise
-                    log.warning("%s", error)
+            warn = partial(log.warning, "%s")
+            await retry(self.start, PulseError, seconds=10, longest=20, attempts=3, on_error=warn)
 
     async def stop(self) -> None:
         self.version = None
@@ -121,7 +113,6 @@ class Supervisor:
             log.info("reloading vLLM for round %d", copy.version.round)
             await asyncio.to_thread(copy.write_folder)
         async with self._gate.update():
-            started = time.perf_counter()
             try:
                 async with process.paused():
                     await (
@@ -131,7 +122,6 @@ class Supervisor:
                 self.version = None  # before the gate opens on half a version
                 raise
             self.version = self.version and copy.version  # unless it has crashed meanwhile
-            self.last_pause = time.perf_counter() - started
         if self.in_place and time.monotonic() >= self._next_check and not await self.verify(process):
             self._trusted = False
             raise VllmError("its weights are not the sealed ones")

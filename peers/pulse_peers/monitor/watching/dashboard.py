@@ -1,6 +1,5 @@
 """`dashboard`: a web page that loads nothing from elsewhere, and the status.json that it polls."""
 
-import asyncio
 import json
 import socket
 from collections.abc import Callable
@@ -10,15 +9,14 @@ from typing import TYPE_CHECKING
 from fastapi import Depends, FastAPI, Response
 
 from pulse_peers.http_server import refuse_web_sites, serve_http
-from pulse_swarm.concurrency import Notice
+from pulse_swarm.concurrency import Notice, retry
+from pulse_swarm.listening import is_loopback
 from pulse_swarm.node.config import PeerConfig
-from pulse_swarm.node.listening import is_loopback
 from pulse_swarm.storage.home import Home
 from pulse_swarm.telemetry.trackers import Trackers
 
 if TYPE_CHECKING:
     from pulse_peers.monitor.watching.summary import Status
-    from pulse_swarm.telemetry.trackers import Track
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -58,32 +56,29 @@ async def serve_dashboard(
     Until then it shows what is stored in `home`, the folder of a voter or bootstrap.
     """
     status: Status | None = None
+    outage = Notice("the run answers")
 
     def show(update: "Status") -> None:
         nonlocal status
         status = update
 
-    async with serve_http(create_app(lambda: status, is_loopback(listening.getsockname()[0])), listening):
-        with (trackers or Trackers()).opened(config.code.run, "run", whole=True) as track:
-            await _follow(config, home, track, show)
-
-
-async def _follow(
-    config: PeerConfig, home: Home | None, track: "Track", show: Callable[["Status"], None]
-) -> None:
-    from pulse_peers.monitor.watching.stored import stored_status
-    from pulse_peers.monitor.watching.view import View
-    from pulse_swarm.node.joining import Unreachable
-
-    outage = Notice("the run answers")
-    while True:
+    async def follow() -> None:
         try:
             async with config.join(None) as swarm:
-                while not await swarm.sync(15):
-                    await asyncio.sleep(1)
+                await retry(lambda: swarm.sync(15), until=bool)
                 outage.set(None)
                 await View(swarm, track).follow(show)
         except Unreachable as error:
             if home and not outage.text and (stored := await stored_status(home, config.code.run, track)):
                 show(stored)
             outage.set(f"{error}; the dashboard keeps trying")
+            raise
+
+    async with serve_http(create_app(lambda: status, is_loopback(listening.getsockname()[0])), listening):
+        # These take seconds to import.
+        from pulse_peers.monitor.watching.stored import stored_status
+        from pulse_peers.monitor.watching.view import View
+        from pulse_swarm.node.joining import Unreachable
+
+        with (trackers or Trackers()).opened(config.code.run, "run", whole=True) as track:
+            await retry(follow, Unreachable)
