@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from itertools import count
 from typing import Any, TypeVar
@@ -37,6 +39,21 @@ async def retry(
         await asyncio.sleep(seconds)
         seconds = max(seconds, min(longest, 2 * seconds))
     return await attempt()
+
+
+def in_daemon_thread(work: Callable[..., T], *args: object) -> Future[T]:
+    """For work that may hang. An executor's threads would keep the process from exiting until it was done."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*args))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 @contextmanager

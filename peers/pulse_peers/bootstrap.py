@@ -57,6 +57,7 @@ async def bootstrap(folder: Path, join: JoinCode | None, options: Options, metri
     home = Home(folder)
     given, options = options, bootstrap_flags.recall(home, options)
     code = _starting_code(home, join, options)
+    from pulse_swarm.hosting.host import RewardHost
     from pulse_swarm.net.rollouts import pass_requests_on
     from pulse_swarm.node.averager import SparseAverager
 
@@ -64,6 +65,7 @@ async def bootstrap(folder: Path, join: JoinCode | None, options: Options, metri
         chain, mesh, me = swarm.chain, swarm.mesh, swarm.identity.id
         SparseAverager(swarm).overhear_offers()
         pass_requests_on(swarm)
+        swarm.spawn(RewardHost(swarm).open_present_task())
         if not mesh.own_addresses():
             raise PulseError("this machine has no address but loopback; name the public one with --announce")
         log.info("bootstrap %s of run %s, at round %d", peer_name(me), swarm.run.id.hex()[:12], chain.round)

@@ -107,6 +107,7 @@ class Chain:
             if change.start <= round:
                 batch = change.model_dump(include={"prompts_per_step", "group_size"}, exclude_none=True)
                 name, task = (change.name, change.task) if change.name else (spec.settings.task, spec.task)
+                task = task and task.with_weights(dict(change.weights))
                 settings = spec.settings.model_copy(update=batch | {"task": name})
                 spec = spec.model_copy(update={"settings": settings, "task": task})
         return spec

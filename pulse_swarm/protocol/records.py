@@ -6,7 +6,7 @@ from pydantic import Field
 
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Ticket
-from pulse_swarm.protocol.spec import Rate, Ref, TaskSpec, Voters
+from pulse_swarm.protocol.spec import Rate, Ref, TaskSpec, Voters, Weights
 from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Signature, Text
 
 MAX_ENTRIES = 1024
@@ -61,6 +61,7 @@ class TaskChange(Message):
     task: TaskSpec | None = None  # goes with `name`; with none, that names a built-in task
     prompts_per_step: Annotated[int, Field(ge=1, le=4096)] | None = None
     group_size: Annotated[int, Field(ge=2, le=1024)] | None = None
+    weights: Weights = ()  # of all the sources of a mix
 
 
 class Amendment(Message):

@@ -10,16 +10,17 @@ from pydantic import Field
 from pulse_swarm.protocol.presence import MAX_NAME
 from pulse_swarm.protocol.records import MAX_ENTRIES
 from pulse_swarm.protocol.requests import MAX_ROSTER
+from pulse_swarm.protocol.spec import MAX_SOURCES, SourceName
 from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId
 
 MAX_VALUE = 1e9  # of a metric, either way, so that sums of them stay finite
 MAX_MILLISECONDS = 2**32 - 1
-MAX_REWARDS = 8
+MAX_REWARDS = 32  # of all the sources of a mix
 MAX_REWARD_NAME = 104
 MAX_EXCERPT = 1000  # characters of a prompt or a completion
 MAX_EXCERPTS = 6
 MAX_REASON = 80
-MAX_ROWS = 2048  # in one page of rounds or of credits
+MAX_ROWS = 512  # in one page of rounds or of credits, which has to fit in a reply
 
 Phase = Literal["steps", "coding", "waiting", "fetching", "applying"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
@@ -32,6 +33,7 @@ Value = Annotated[float, Field(ge=-MAX_VALUE, le=MAX_VALUE)]
 Passage = Annotated[str, Field(max_length=MAX_EXCERPT)]
 Reason = Annotated[str, Field(max_length=MAX_REASON)]
 RewardName = Annotated[str, Field(max_length=MAX_REWARD_NAME)]
+Accuracies = Annotated[tuple[tuple[SourceName, Share], ...], Field(max_length=MAX_SOURCES)]
 Agreement = Annotated[float, Field(ge=-1, le=1)]
 Mark = Literal["clipped", "left out", "sends nothing", "disagrees"]
 Marks = Annotated[tuple[Mark, ...], Field(max_length=len(get_args(Mark)))]
@@ -53,9 +55,14 @@ class RoundMetrics(Message):
     entropy: Value | None = None
     kl: Value | None = None
     grad_norm: Value | None = None
+    tool_calls: Value | None = None  # in an episode
+    sources: Annotated[
+        tuple[tuple[SourceName, Value], ...], Field(max_length=MAX_SOURCES)
+    ] = ()  # their rewards
+    accuracies: Accuracies = ()  # by source, and from scorers
 
 
-LEARNING_METRICS = ("signal", "length", "cut_off", "entropy", "kl", "grad_norm")
+LEARNING_METRICS = ("signal", "length", "cut_off", "entropy", "kl", "grad_norm", "tool_calls")
 
 
 class Excerpt(Message):
@@ -78,6 +85,7 @@ class Score(Message):
     round: Count
     digest: Hash
     accuracy: Share
+    sources: Accuracies = ()
 
 
 class Verdict(Message):

@@ -1,5 +1,6 @@
 """The run spec: what the owner signs once. Its hash is the run id."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Self
 
@@ -83,14 +84,66 @@ class Reward(Message):
         default="", max_length=1000, description="A regular expression that picks out what to check."
     )
     tolerance: float = Field(default=0.0, ge=0, le=1, description="numeric: the relative error allowed.")
+    hosted: bool = Field(
+        default=False, description="Run it on the organiser's peer, which keeps the answers."
+    )
+
+
+MAX_SOURCES = 16
+SourceName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{0,32}$")]
+Weight = Annotated[float, Field(ge=0, le=1e6)]
+Weights = Annotated[tuple[tuple[SourceName, Weight], ...], Field(max_length=MAX_SOURCES)]  # by source
+
+
+class TaskSource(Message):
+    """A part of the task file, with its own rewards and tools. A run's only source needs no name."""
+
+    name: SourceName = ""
+    weight: Weight = 1.0
+    held_out: Count = 0  # rows
+    training: Count = 0
+    rewards: Annotated[tuple[Reward, ...], Field(min_length=1, max_length=8)]
+    tools: Annotated[tuple[Text, ...], Field(max_length=32)] = ()
+    environment: Text = ""
+    max_turns: int = Field(default=1, ge=1, le=256)
+
+
+class Hosting(Message):
+    key: PeerId  # which signs the hosted rewards' scores
+    task: Hash  # names the organiser's private copy of the task
 
 
 class TaskSpec(Message):
-    """A task made of the organiser's data."""
+    """A task made of the organiser's data. It has `rewards` if that says all, and otherwise `sources`."""
 
     examples: Ref
-    rewards: Annotated[tuple[Reward, ...], Field(min_length=1, max_length=8)]
+    rewards: Annotated[tuple[Reward, ...], Field(max_length=8)]
     max_new_tokens: int = Field(ge=1, le=65536)
+    sources: Annotated[tuple[TaskSource, ...], Field(max_length=MAX_SOURCES)] = ()
+    hosting: Hosting | None = None
+
+    @property
+    def parts(self) -> tuple[TaskSource, ...]:
+        return self.sources or (TaskSource(rewards=self.rewards),)
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {source.name: source.weight for source in self.parts}
+
+    def with_weights(self, weights: Mapping[str, float]) -> Self:
+        """Weights that were meant for other sources change nothing."""
+        if weights.keys() != self.weights.keys() or not any(weights.values()):
+            return self
+        sources = tuple(source.model_copy(update={"weight": weights[source.name]}) for source in self.sources)
+        return self.model_copy(update={"sources": sources})
+
+    @model_validator(mode="after")
+    def _has_a_source_to_train_on(self) -> Self:
+        if bool(self.rewards) == bool(self.sources):
+            raise ValueError("a task has either rewards or sources")
+        if len(self.weights) != len(self.parts) or not any(self.weights.values()):
+            raise ValueError("a task's sources have different names, and not all have weight 0")
+        return self
 
     @model_validator(mode="after")
     def _fits_in_memory(self) -> Self:

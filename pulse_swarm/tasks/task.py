@@ -64,8 +64,8 @@ class Completion(NamedTuple):
 class Scores(NamedTuple):
     total: list[float]
     """Of each completion: the weighted sum that training follows."""
-    by_name: dict[str, list[float]]
-    """Each reward's own values, before its weight, in the run's order."""
+    by_name: Mapping[str, Sequence[float | None]]
+    """Each reward's own values, before its weight, in the run's order. None where it does not apply."""
 
 
 class RewardFailed(PulseError):
@@ -107,6 +107,10 @@ class Task(Protocol):
     def accuracy(self, examples: Sequence[Example], completions: Sequence[Completion]) -> float:
         """From 0 to 1."""
         return sum(self.rewards(examples, completions)) / len(examples)
+
+    def accuracies(self, examples: Sequence[Example], completions: Sequence[Completion]) -> dict[str, float]:
+        """Of each source that has any of the examples. The task's accuracy is their plain mean."""
+        return {"": self.accuracy(examples, completions)}
 
 
 class SmallerNumber(Task):

@@ -115,8 +115,10 @@ class Metrics:
         if event == "trained":
             values = self._end_round(values)
         elif event == "evaluated":
-            digest = bytes.fromhex(values["digest"])
-            self._service.send(Score(round=values["round"], digest=digest, accuracy=values["accuracy"]))
+            digest, sources = bytes.fromhex(values["digest"]), tuple(values.get("sources", {}).items())
+            self._service.send(
+                Score(round=values["round"], digest=digest, accuracy=values["accuracy"], sources=sources)
+            )
         if self._exporter:
             self._exporter.record(event, values)
         if self._path:

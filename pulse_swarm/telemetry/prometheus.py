@@ -25,6 +25,7 @@ _GAUGES = {
         ("signal", "signal_ratio", "Share of groups whose rewards differed in its last round."),
         ("length", "completion_tokens", "Mean length of that round's completions."),
         ("cut_off", "cut_off_ratio", "Share of them that reached max_new_tokens."),
+        ("tool_calls", "tool_calls", "Mean number of tool calls in that round's episodes."),
         ("entropy", "entropy", "Of the sampled tokens, in nats."),
         ("kl", "kl", "From the base model, in nats a token."),
         ("grad_norm", "grad_norm", "Mean gradient norm, before clipping."),

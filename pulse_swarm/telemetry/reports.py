@@ -23,6 +23,7 @@ def trainer_report(values: Mapping[str, Any], groups: Sequence[ScoredGroup]) -> 
             "sent": values["sent"] if values["contribution_bytes"] else None,
             "milliseconds": tuple(spent),
             "rewards": tuple(rewards[: r.MAX_REWARDS]),
+            "sources": tuple((name, _bounded(mean)) for name, mean in values.get("sources", {}).items()),
             **known,
         }
     )
@@ -34,7 +35,7 @@ def _excerpts(group: ScoredGroup) -> tuple[r.Excerpt, ...]:
     example, ranked = group.example, sorted(group.samples, key=lambda sample: sample.reward)
     excerpts = [
         r.Excerpt(
-            prompt=_passage(example.messages[-1]["content"]),
+            prompt=_passage(example.messages[-1]["content"] + sample.observation),
             completion=_passage(example.prefill + sample.text),
             answer=_passage(example.answer),
             reward=_bounded(sample.reward),

@@ -3,6 +3,7 @@
 Every value is a claim by a trainer or a scorer. The record holds their medians, so one false claim sets nothing.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from pydantic import ValidationError
 from pulse_swarm.net.limits import MAX_TRACKED_PEERS
 from pulse_swarm.protocol.reports import (
     LEARNING_METRICS,
+    MAX_REWARDS,
     MAX_ROWS,
     GetMetrics,
     MetricsPage,
@@ -21,6 +23,7 @@ from pulse_swarm.protocol.reports import (
     Score,
 )
 from pulse_swarm.protocol.requests import MAX_ROSTER
+from pulse_swarm.protocol.spec import MAX_SOURCES
 from pulse_swarm.storage.history import History
 from pulse_swarm.telemetry.table import Table
 
@@ -99,10 +102,10 @@ class RoundBook:
             # The claims behind an old accuracy have been forgotten, and one late claim must not replace them.
             settled = row.accuracy is not None and round < chain.round - OPEN_ROUNDS
             digest = self._history.digest(round) if round in self._scores and not settled else None
-            if true := [
-                score.accuracy for score in self._scores.get(round, {}).values() if score.digest == digest
-            ]:
-                row = row.model_copy(update={"accuracy": median(true)})
+            if true := [score for score in self._scores.get(round, {}).values() if score.digest == digest]:
+                accuracies = _medians_by_name([score.sources for score in true], MAX_SOURCES)
+                accuracy = median(score.accuracy for score in true)
+                row = row.model_copy(update={"accuracy": accuracy, "accuracies": accuracies})
             self._table.put({round: row})
             self._table.drop_up_to(chain.round - KEPT_ROUNDS)
         for claims in (self._claims, self._scores):
@@ -114,8 +117,8 @@ def _merged(stored: RoundMetrics | None, new: RoundMetrics) -> RoundMetrics:
     """The summary of more trainers wins: after a restart, the file may know of more than memory does."""
     if stored is None:
         return new
-    accuracy = new.accuracy if stored.accuracy is None else stored.accuracy
-    return (new if new.trainers > stored.trainers else stored).model_copy(update={"accuracy": accuracy})
+    scored = (new if stored.accuracy is None else stored).model_dump(include={"accuracy", "accuracies"})
+    return (new if new.trainers > stored.trainers else stored).model_copy(update=scored)
 
 
 def _median(values: Iterable[float | None]) -> float | None:
@@ -132,9 +135,17 @@ def _summary(round: int, claims: Collection[RoundMetrics]) -> RoundMetrics:
         values["signal"] = fmean(signals)
     if timings := [claim.milliseconds for claim in claims if claim.milliseconds]:
         values["milliseconds"] = tuple(map(median_low, zip(*timings, strict=True)))
-    if rewards := [dict(claim.rewards) for claim in claims]:
-        names = mode(map(tuple, rewards))
-        values["rewards"] = tuple(
-            (name, median(each[name] for each in rewards if name in each)) for name in names
-        )
+    if claims:
+        values["rewards"] = _medians_by_name([claim.rewards for claim in claims], MAX_REWARDS)
+        values["sources"] = _medians_by_name([claim.sources for claim in claims], MAX_SOURCES)
     return RoundMetrics(round=round, trainers=len(claims), **values)
+
+
+def _medians_by_name(
+    claims: Sequence[Iterable[tuple[str, float]]], most: int
+) -> tuple[tuple[str, float], ...]:
+    """Of the commonest list of names, and of any that half the claims have, since a mix's sources are drawn."""
+    named = list(map(dict, claims))
+    counts = Counter(name for each in named for name in each)
+    names = dict.fromkeys([*mode(map(tuple, named)), *(n for n in counts if 2 * counts[n] >= len(named))])
+    return tuple((name, median(each[name] for each in named if name in each)) for name in names)[:most]

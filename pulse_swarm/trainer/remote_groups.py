@@ -1,5 +1,6 @@
 """The groups that inference peers have sampled for a trainer, checked before it learns from them."""
 
+import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ from pulse_swarm.sync import Weights
 from pulse_swarm.tasks.task import Task
 from pulse_swarm.trainer.interfaces import Exchange
 from pulse_swarm.trainer.rollout_pool import MAX_ROUNDS_BEHIND, Delivery, Order, Pool, Shape
+
+log = logging.getLogger(__name__)
 
 CHECK_ONE_IN = 16
 MAX_MEAN_GAP = 0.25  # in nats a token; BF16 arithmetic against FP32 gave up to 0.05 on SmolLM2-135M
@@ -46,7 +49,11 @@ class RemoteGroups:
         settings, tokenizer = spec.settings, self._grpo.tokenizer
         prompts = ((example, tokenizer.encode_example(example)) for example in task.examples(seed + 2**63))
         shape = Shape(settings.group_size, task.max_new_tokens, self._grpo.vocabulary, tokenizer.end_tokens)
-        return Order(prompts, shape, settings.prompts_per_step)
+        if task.uses_tools and self._remote_only:
+            log.warning(
+                "inference peers do not run tools, so this trainer samples the task's episodes itself"
+            )
+        return Order(prompts, shape, 0 if task.uses_tools else settings.prompts_per_step)
 
     def set_task(self, spec: RunSpec, task: Task, seed: int) -> None:
         self._order, self._deliveries = self._order_for(spec, task, seed), []

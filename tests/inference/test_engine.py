@@ -289,7 +289,7 @@ def test_evaluate_scores_greedy_answers(make_engine, random_model, rounds):
         answers[id(example)] = tokenizer.decode(greedy(model, prompt, 2), True)
     task.held_out = lambda: examples
     task.reward = lambda example, text: float(answers.get(id(example)) == text)
-    assert make_engine().evaluate(task) == (0, rounds[0].digest, 0.75)
+    assert make_engine().evaluate(task) == (0, rounds[0].digest, {"": 0.75})
 
 
 def test_batches_are_kept_to_the_memory_that_is_free(random_model, rounds):

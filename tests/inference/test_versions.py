@@ -69,7 +69,7 @@ def test_updates_pass_an_evaluation_which_scores_one_version(make_engine, rounds
         return generate(*arguments)
 
     monkeypatch.setattr(generation, "generate", after_an_update)
-    assert engine.evaluate(task) == (0, rounds[0].digest, 1.0)
+    assert engine.evaluate(task) == (0, rounds[0].digest, {"": 1.0})
     assert (engine.round, Request(engine, 2).rounds()) == (2, {2})
 
 

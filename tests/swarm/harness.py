@@ -166,8 +166,8 @@ class Cluster:
         self.peers.append(peer)
         return peer
 
-    def command(self, *arguments):
-        peer = self.spawn(*arguments)
+    def command(self, *arguments, prepare=()):
+        peer = self.spawn(*arguments, prepare=prepare)
         assert peer.wait() == 0, peer.log
         return peer.log.strip()
 
@@ -179,10 +179,10 @@ class Cluster:
         assert last.startswith("error: "), peer.log
         return last
 
-    def init(self, **settings):
+    def init(self, prepare=(), **settings):
         config = self.folder / "config.toml"
         config.write_text(tomlkit.dumps(SETTINGS | settings))
-        return self.command("init", self.run, "--config", config, "--model", self.model)
+        return self.command("init", self.run, "--config", config, "--model", self.model, prepare=prepare)
 
     def identify(self, name):
         return self.command("id", "--home", self.folder / name)

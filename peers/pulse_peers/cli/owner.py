@@ -103,25 +103,31 @@ def amend(
     config: Annotated[
         Path | None, typer.Option(help="A TOML file with a new task, rewards, length or batch.")
     ] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="SOURCE=WEIGHT,...", help="New weights for sources of a mix.")
+    ] = None,
     from_round: Annotated[
-        int | None, typer.Option(min=1, max=2**31, help="When --config takes effect. By default at once.")
+        int | None,
+        typer.Option(min=1, max=2**31, help="When --config or --weights takes effect. By default at once."),
     ] = None,
 ) -> None:
-    """Change a run's voters, verifiers, bootstraps, learning rate, task or end, or roll it back."""
+    """Change a run's voters, verifiers, bootstraps, learning rate, task, mix or end, or roll it back."""
     from pulse_peers.organiser.config import load_config, parse_verifiers, parse_voters
     from pulse_peers.organiser.owner import Owner
-    from pulse_peers.organiser.task_change import NewSettings
+    from pulse_peers.organiser.task_change import NewSettings, NewWeights
     from pulse_swarm.protocol.identity import parse_peer
     from pulse_swarm.protocol.records import MAX_BOOTSTRAPS
 
-    if from_round and not config:
-        raise PulseError("--from-round says when --config takes effect; give both")
+    if from_round and not (config or weights):
+        raise PulseError("--from-round says when --config or --weights takes effect; give one of them")
+    if config and weights is not None:
+        raise PulseError("give --config or --weights; a config's [[sources]] have their own weights")
     asked = end or any(
-        given is not None for given in (voters, verifiers, bootstraps, lr, rounds, rollback, config)
+        given is not None for given in (voters, verifiers, bootstraps, lr, rounds, rollback, config, weights)
     )
     if not asked or (end and rounds is not None):
         raise PulseError(
-            "say what to change: --voters, --verifiers, --bootstraps, --lr, --rollback, --config, "
+            "say what to change: --voters, --verifiers, --bootstraps, --lr, --rollback, --config, --weights, "
             "and either --rounds or --end"
         )
     if split_ids(verifiers) == []:
@@ -130,7 +136,11 @@ def amend(
     names, own = split_ids(voters), Owner(folder).home.identity().id
     sealers = parse_verifiers(split_ids(verifiers) or [], own) or None
     seats = None if names is None else parse_voters(names, own)
-    settings = NewSettings.read(config, folder / "run.toml", from_round) if config else None
+    settings: NewSettings | NewWeights | None = None
+    if config:
+        settings = NewSettings.read(config, folder / "run.toml", from_round)
+    elif weights is not None:
+        settings = NewWeights.parse(weights, from_round)
     further = (
         None
         if bootstraps is None

@@ -1,8 +1,10 @@
 """What `evaluate` prints."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
+from statistics import fmean, harmonic_mean
 from typing import Any
 
 from pulse_peers.evaluation.measuring import Measurements, accuracy
@@ -17,6 +19,7 @@ _Z = 1.96
 
 def as_json(subject: Subject, measured: Measurements) -> dict[str, Any]:
     config, sampled = subject.config, Learning.of([measured.sampled])
+    has_tools = any(task.toolbox and task.toolbox.functions for task in subject.task.sources.values())
     return {
         "version": 1,
         "model": subject.name,
@@ -34,7 +37,7 @@ def as_json(subject: Subject, measured: Measurements) -> dict[str, Any]:
         "lr": config.lr,
         "steps": list(map(_known, measured.steps)),
         "held_out_after": measured.after and _held_out(measured.after),
-        "advice": list(_advice(sampled, measured.thinks)),
+        "advice": list(_advice(sampled, measured.thinks, has_tools)),
     }
 
 
@@ -43,13 +46,19 @@ def _known(learning: Learning) -> dict[str, Any]:
 
 
 def _held_out(stats: StepStats) -> dict[str, Any]:
-    learning, count, share = Learning.of([stats]), len(stats.groups), accuracy(stats.groups)
+    learning, by_source = Learning.of([stats]), defaultdict(list)
+    for group in stats.groups:
+        by_source[group.example.source].append(group)
+    accuracies = {name: accuracy(groups) for name, groups in by_source.items()}
+    # A plain mean of the sources is as precise as the accuracy on so many prompts.
+    share, count = fmean(accuracies.values()), len(by_source) * harmonic_mean(map(len, by_source.values()))
     # Wilson's interval, which stays honest at 0 of 24.
     middle = (share * count + _Z**2 / 2) / (count + _Z**2)
     half = _Z * math.sqrt(share * (1 - share) * count + _Z**2 / 4) / (count + _Z**2)
     interval = [max(0.0, middle - half), min(1.0, middle + half)]
     rest = {key: getattr(learning, key) for key in ("reward", "rewards", "length", "cut_off")}
-    return {"prompts": count, "accuracy": share, "interval": interval, **rest}
+    sources = {name: value for name, value in accuracies.items() if name}
+    return {"prompts": len(stats.groups), "accuracy": share, "interval": interval, "sources": sources, **rest}
 
 
 def _completions(stats: StepStats) -> Iterator[dict[str, Any]]:
@@ -58,13 +67,13 @@ def _completions(stats: StepStats) -> Iterator[dict[str, Any]]:
         best, *_, worst = sorted(group.samples, key=lambda sample: -sample.reward)
         shown = [best, worst] if worst.text != best.text else [best]
         yield {
-            "prompt": group.example.messages[-1]["content"],
+            "prompt": group.example.messages[-1]["content"] + best.observation,
             "answer": group.example.answer,
             "samples": [{"completion": s.text, "reward": s.reward, "cut_off": s.cut_off} for s in shown],
         }
 
 
-def _advice(sampled: Learning, thinks: bool) -> Iterator[str]:
+def _advice(sampled: Learning, thinks: bool, has_tools: bool) -> Iterator[str]:
     signal, cut_off = sampled.signal or 0.0, sampled.cut_off or 0.0
     # A task whose answers are a token or two cuts every completion off on purpose.
     is_cut = cut_off >= 0.25 and (sampled.length or 0) > 8
@@ -75,6 +84,8 @@ def _advice(sampled: Learning, thinks: bool) -> Iterator[str]:
             f"Only {signal:.0%} of groups give a gradient, so most sampling is wasted. "
             "Try a larger group_size, or prompts that the model sometimes gets right and sometimes wrong."
         )
+    if has_tools and sampled.tool_calls == 0:
+        yield "The model never called a tool. Ask for that in data.instruction, or use a larger model."
     if is_cut and signal:
         yield f"{cut_off:.0%} of completions are cut off. Raise max_new_tokens, or ask for shorter answers."
     if is_cut and thinks:
@@ -94,9 +105,12 @@ def as_text(report: dict[str, Any]) -> Iterator[str]:
         yield from (quoted(f"earns {s['reward']:.2g}", s["completion"]) for s in shown["samples"])
     yield ""
     yield f"Held-out accuracy {_accuracy(report['held_out'])}."
+    yield from (quoted(name, f"{share:.3f}") for name, share in report["held_out"]["sources"].items())
     yield f"Sampled {sampled['group_size']} completions of each of {sampled['prompts']} training prompts:"
     named = ", ".join(f"{name} {mean:.3f}" for name, mean in sampled["rewards"].items())
     yield quoted("reward", f"{sampled['reward']:.3f} ({named})")
+    if "tool_calls" in sampled:
+        yield quoted("tools", f"{sampled['tool_calls']:.2f} calls an episode")
     yield quoted("signal", f"rewards differ in {sampled['signal']:.0%} of groups")
     yield quoted(
         "tokens",

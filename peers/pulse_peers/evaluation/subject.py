@@ -9,7 +9,7 @@ from typing import Any
 
 from pulse_peers.organiser.config import Config, load_config
 from pulse_peers.organiser.model import find_base, find_model
-from pulse_peers.organiser.task import read_task
+from pulse_peers.organiser.sources import as_task, read_sources, summary_of
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models import adapters
 from pulse_swarm.models.files import CONFIG
@@ -17,7 +17,6 @@ from pulse_swarm.node.run_task import open_task, refuse_external
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec
 from pulse_swarm.storage.home import Home
 from pulse_swarm.storage.payloads import Store
-from pulse_swarm.tasks.data.sources import kind_of
 from pulse_swarm.tasks.task import Task, load_task
 
 
@@ -96,12 +95,16 @@ def _from_run(
     if own:
         return Subject(name, folder, adapter, _own_task(own, folder), own)
     config = load_config(None, spec.settings.model_dump() | given)
+    if spec.task and spec.task.sources and "rewards" in given:
+        raise PulseError(
+            "--reward cannot replace those of a mix, or of a task with tools or hosted rewards; give --config"
+        )
     if spec.task:
         changes = {"rewards": tuple(config.rewards), "max_new_tokens": config.max_new_tokens}
         task = spec.task.model_copy(update={key: value for key, value in changes.items() if key in given})
         spec = spec.model_copy(update={"task": task})
     task_file = store.path(spec.task.examples) if spec.task else None
-    return Subject(name, folder, adapter, open_task(spec, task_file), config)
+    return Subject(name, folder, adapter, open_task(spec, task_file, Path(source).expanduser()), config)
 
 
 def _checked(config: Config) -> Config:
@@ -109,14 +112,13 @@ def _checked(config: Config) -> Config:
         raise PulseError(
             "`evaluate` needs a model with a tokenizer, and a task; a run for your own loop has none"
         )
-    if config.has_data:
-        kind_of(config.task)  # a mistyped name fails before the model is fetched
+    config.check_tasks()  # a mistyped name fails before the model is fetched
     return config
 
 
 def _own_task(config: Config, folder: Path) -> Task:
     if not config.has_data:
         return load_task(config.task)
-    built, summary = read_task(config, folder)
-    print(summary, file=sys.stderr)
-    return built.task
+    sources = read_sources(config, folder)
+    print(summary_of(sources), file=sys.stderr)
+    return as_task(config, sources)

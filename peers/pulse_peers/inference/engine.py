@@ -131,15 +131,15 @@ class Engine:
             require_digest(sync.digest(weights), version, f"the weights in {anchor}")
             self.last_pause = self._scheduler.update(lambda: self._copy(weights), version)
 
-    def evaluate(self, task: Task) -> tuple[int, bytes, float]:
-        """The accuracy of greedy answers on the held-out set. Requests and updates go on meanwhile."""
+    def evaluate(self, task: Task) -> tuple[int, bytes, dict[str, float]]:
+        """Each source's accuracy, by greedy answers to its held-out set. Requests and updates go on meanwhile."""
         examples = task.held_out()
         with ExitStack() as stack:
             with self._one_version:
                 batch = stack.enter_context(self._scheduler.pinned())
             submit = partial(self.submit, batch=batch)
-            completions = answer(examples, task.max_new_tokens, self._tokenizer, self.batch_size, submit)
-        return *batch.version, task.accuracy(examples, completions)
+            completions = answer(examples, task, self._tokenizer, self.batch_size, submit)
+        return *batch.version, task.accuracies(examples, completions)
 
     def batch_size(self, tokens: int) -> int:
         """The most choices that one request may ask for, if each has so many tokens with its prompt."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pulse_peers.inference.interface import Listener, Piece, Sampling
-from pulse_swarm.tasks.task import Completion, Example
+from pulse_swarm.tasks.task import Completion, Example, Task
 
 if TYPE_CHECKING:
     from pulse_swarm.models.chat import ChatTokenizer
@@ -36,15 +36,30 @@ def generate(
 
 def answer(
     examples: Sequence[Example],
-    max_tokens: int,
+    task: Task,
     tokenizer: "ChatTokenizer",
     batch_size: Callable[[int], int],
     submit: Submit,
 ) -> list[Completion]:
     """A greedy answer to each example. They take half a batch at a time, and leave the rest to clients."""
-    prompts = [tokenizer.encode_example(example) for example in examples]
-    size = max(1, batch_size(max(map(len, prompts)) + max_tokens) // 2)
-    sampling = Sampling(max_tokens, temperature=0)
-    parts = (prompts[start : start + size] for start in range(0, len(prompts), size))
-    choices = [pieces for part in parts for pieces in generate(submit, part, sampling).result()]
-    return list(map(tokenizer.completion, examples, ([p.token for p in pieces] for pieces in choices)))
+    from pulse_swarm.rl.episodes import completion_of, play
+    from pulse_swarm.rl.rollouts import Rollout
+
+    def turns(prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> list[Rollout]:
+        size = max(1, batch_size(max(map(len, prompts)) + max(limits)) // 2)
+        rollouts = list(map(Rollout, prompts))
+        for start in range(0, len(prompts), size):
+            by_limit: dict[int, list[Rollout]] = {}  # a request has one limit, and later turns have many
+            for rollout, limit in zip(rollouts[start : start + size], limits[start:], strict=False):
+                by_limit.setdefault(limit, []).append(rollout)
+            requests = [
+                generate(submit, [rollout.prompt for rollout in part], Sampling(limit, temperature=0))
+                for limit, part in by_limit.items()
+            ]
+            for part, request in zip(by_limit.values(), requests, strict=True):
+                for rollout, pieces in zip(part, request.result(), strict=True):
+                    rollout.tokens = [piece.token for piece in pieces]
+        return rollouts
+
+    rollouts = play(task, tokenizer, examples, 1, turns)
+    return [completion_of(tokenizer, *pair) for pair in zip(examples, rollouts, strict=True)]

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from pulse_peers.http_server import serve_http
@@ -117,14 +118,16 @@ async def _evaluate(
         round = engine.round
         try:
             await tasks.move_to(round)
-            round, digest, accuracy = await asyncio.to_thread(engine.evaluate, tasks.task)
+            round, digest, accuracies = await asyncio.to_thread(engine.evaluate, tasks.task)
         except PulseError as error:
             log.warning("round %d is not scored: %s", round, error)
         else:
             if chain.spec_at(round).task != tasks.spec.task:  # the weights have moved on meanwhile
                 continue
-            log.info("round %d: held-out accuracy %.3f", round, accuracy)
-            metrics.write("evaluated", round=round, digest=digest.hex(), accuracy=accuracy)
+            accuracy, sources = fmean(accuracies.values()), {n: a for n, a in accuracies.items() if n}
+            each = "".join(f", {name} {share:.3f}" for name, share in sources.items())
+            log.info("round %d: held-out accuracy %.3f%s", round, accuracy, each)
+            metrics.write("evaluated", round=round, digest=digest.hex(), accuracy=accuracy, sources=sources)
         while not is_due(round):
             await asyncio.sleep(0.2)
 

@@ -63,7 +63,8 @@ def _score(scores: dict[int, float], round: int) -> str:
 def _task(spec: RunSpec) -> str:
     if spec.settings.task == EXTERNAL:
         return "the organiser's own training loop"
-    rewards = f", rewarded by {', '.join(reward.name for reward in spec.task.rewards)}" if spec.task else ""
+    names = dict.fromkeys(r.name for part in (spec.task.parts if spec.task else ()) for r in part.rewards)
+    rewards = f", rewarded by {', '.join(names)}" if names else ""
     return _literal(spec.settings.task + rewards)
 
 

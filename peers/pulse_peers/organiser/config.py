@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,9 +16,11 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.models.files import bare_file
 from pulse_swarm.protocol.identity import parse_peer
-from pulse_swarm.protocol.spec import EXTERNAL, Reward, Settings
-from pulse_swarm.protocol.wire import Text
+from pulse_swarm.protocol.spec import EXTERNAL, MAX_SOURCES, Reward, Settings, SourceName, Weight
+from pulse_swarm.protocol.wire import Message, Text
 from pulse_swarm.tasks.data.settings import DataSettings
+from pulse_swarm.tasks.data.sources import kind_of
+from pulse_swarm.tasks.rewards.judge import JudgeSettings
 from pulse_swarm.tasks.task import SmallerNumber
 from pulse_swarm.text import decode_text
 
@@ -39,7 +42,26 @@ _SYNONYMS = {
     "prompt_template": "template",
     "kind": "name",
     "type": "name",
+    "environment_factory": "environment",
+    "max_tool_calling_iterations": "max_turns",
+    "base_url": "url",
+    "api_key": "key_variable",
 }
+
+
+class SourceConfig(Message):
+    """One of a mix's [[sources]]. What it leaves out comes from the top level of the config."""
+
+    name: SourceName = ""
+    task: Text = ""
+    weight: Weight = 1.0
+    tools: list[Text] = Field(default=[], max_length=32)
+    environment: Text = ""
+    max_turns: int = Field(default=1, ge=1, le=256)
+    public_answers: bool = False
+    data: DataSettings = DataSettings()
+    rewards: list[Reward] = Field(default=[], max_length=8)
+    judge: JudgeSettings | None = None
 
 
 class Config(Settings):
@@ -63,12 +85,40 @@ class Config(Settings):
         description="Options of the model's chat template, such as enable_thinking = false.",
     )
     max_new_tokens: int = Field(256, ge=1, le=65536, description="The longest completion in your own task.")
+    tools: list[Text] = Field(
+        [], max_length=32, description="What the model may call: python, or installed tools."
+    )
+    environment: Text = Field("", description="An installed environment, whose methods are tools.")
+    max_turns: int = Field(4, ge=1, le=256, description="The most turns that the model takes, with tools.")
+    public_answers: bool = Field(False, description="Send volunteers the answers even if a reward is hosted.")
+    hosted_per_minute: int = Field(
+        6000, ge=1, le=10**9, description="Completions that one peer may have scored by hosted rewards."
+    )
     data: DataSettings = Field(DataSettings(), description="How to read your own task.")
     rewards: list[Reward] = Field(
         [],
         max_length=8,
         description="Summed by weight; the first gives the accuracy. If none, one is chosen.",
     )
+    judge: JudgeSettings | None = Field(None, description="The model behind the judge reward.")
+    sources: list[SourceConfig] = Field([], max_length=MAX_SOURCES, description="A mix, in place of task.")
+
+    @property
+    def environment_task(self) -> str:
+        """The value of `task` when the environment makes the prompts."""
+        return f"environment:{self.environment}"
+
+    def for_source(self, source: SourceConfig) -> "Config":
+        own = {key: getattr(source, key) for key in source.model_fields_set - {"name", "weight"}}
+        data = self.data.model_copy(update=source.data.model_dump(exclude_unset=True))
+        config = self.model_copy(update=own | {"data": data, "sources": []})
+        return config.model_copy(update={"task": source.task or config.environment_task})
+
+    def check_tasks(self) -> None:
+        """Refuse a task that names nothing, without reading any."""
+        for config in map(self.for_source, self.sources) if self.sources else [self]:
+            if config.has_data and not (config.environment and config.task == config.environment_task):
+                kind_of(config.task)
 
     @property
     def has_data(self) -> bool:
@@ -76,6 +126,10 @@ class Config(Settings):
 
     def settings(self) -> Settings:
         return Settings(**self.model_dump(include=set(Settings.model_fields)))
+
+
+TASK_KEYS = tuple(Config.model_fields)[list(Config.model_fields).index("max_new_tokens") :]
+"""The settings that only a task of the organiser's own has."""
 
 
 def read_values(path: Path) -> dict[str, Any]:
@@ -87,7 +141,10 @@ def read_values(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise PulseError(f"{path} is not valid TOML: {error}; correct it and save it as UTF-8") from None
     values.pop("codec", None)  # stored configs have it, and every new run is of the newest
-    for table, key in ((values, "model"), (values, "task"), (values.get("data"), "held_out")):
+    places: list[tuple[Any, str]] = [(values, "model")]
+    for table in (values, *(values["sources"] if isinstance(values.get("sources"), list) else ())):
+        places += [(table, "task"), (table.get("data") if isinstance(table, dict) else None, "held_out")]
+    for table, key in places:
         name = table.get(key) if isinstance(table, dict) else None
         beside = isinstance(name, str) and name not in ("", EXTERNAL) and os.path.exists(path.parent / name)
         if table and beside:
@@ -114,8 +171,10 @@ def load_config(path: Path | None, overrides: dict[str, Any]) -> Config:
 
 
 def _complaint(keys: list[str], detail: ErrorDetails) -> str:
-    if keys == ["rewards"] and detail["type"] in ("list_type", "model_type"):
-        return 'must be tables; write [[rewards]] above each, then name = "..."'
+    if keys[-1] in ("rewards", "sources") and detail["type"] in ("list_type", "model_type"):
+        return f'must be tables; write [[{".".join(keys)}]] above each, then name = "..."'
+    if keys[-1] == "tools" and detail["type"] == "list_type":
+        return 'must be a list, as in tools = ["python"]'
     if keys[0] == "chat_template_kwargs":
         return (
             "must be a table of true, false, whole numbers or short texts, as in { enable_thinking = false }"
@@ -125,13 +184,13 @@ def _complaint(keys: list[str], detail: ErrorDetails) -> str:
     if detail["type"] != "extra_forbidden":
         return f"cannot be {detail['input']!r}: {detail['msg'].lower()}"
     tables: dict[str, type[BaseModel]] = {"": Config, "data": DataSettings, "rewards": Reward}
-    here, key = keys[0] if len(keys) > 1 else "", keys[-1].lower()
+    tables |= {"sources": SourceConfig, "judge": JudgeSettings}
+    here, key = keys[-2] if len(keys) > 1 else "", keys[-1].lower()
     key = _SYNONYMS.get(key, key)
     for name, table in tables.items():
         if name != here and key in table.model_fields and key not in tables[here].model_fields:
-            place = {"": "above the first table", "data": "under [data]", "rewards": "under [[rewards]]"}[
-                name
-            ]
+            brackets = f"[[{name}]]" if name in ("rewards", "sources") else f"[{name}]"
+            place = f"under {brackets}" if name else "above the first table"
             return f"is not a setting; put {key} {place}"
     known = tables[here].model_fields
     close = difflib.get_close_matches(key, known, 1)
@@ -142,6 +201,10 @@ def _complaint(keys: list[str], detail: ErrorDetails) -> str:
 
 def _completed(config: Config) -> Config:
     """With what follows from the other settings filled in."""
+    if config.sources:
+        config = _with_named_sources(config)
+    elif config.environment and "task" not in config.model_fields_set:
+        config = config.model_copy(update={"task": config.environment_task})
     given = config.model_fields_set
     local = Path(os.path.expanduser(config.model))
     bare, adapter = bare_file(local), is_adapter(local)
@@ -164,10 +227,28 @@ def _completed(config: Config) -> Config:
         config = config.model_copy(update={"verifiers": config.verifiers or config.voters})
     if config.task == EXTERNAL and "bound_factor" not in given:
         config = config.model_copy(update={"bound_factor": 0.0})  # the bound holds for AdamW at `lr` only
-    unused = config.model_dump(include={"max_new_tokens", "data", "rewards"}, exclude_defaults=True)
+    unused = config.model_dump(include=set(TASK_KEYS), exclude_defaults=True)
     if unused and not config.has_data:
         raise PulseError(f"the task {config.task} takes no {min(unused)}; remove that, or name your own task")
     return config
+
+
+def _with_named_sources(config: Config) -> Config:
+    if "task" in config.model_fields_set:
+        raise PulseError("a mix has no task of its own; remove it, or make it one of the [[sources]]")
+    sources: list[SourceConfig] = []
+    for number, source in enumerate(config.sources, 1):
+        environment = config.for_source(source).environment
+        if source.task in (EXTERNAL, SmallerNumber.name) or not (source.task or environment):
+            raise PulseError(f"source {number} needs a task: a file, a dataset or gym:NAME; give it one")
+        stem = Path(source.task.removeprefix("gym:") or environment).stem
+        name = source.name or re.sub(r"[^A-Za-z0-9_.-]+", "-", stem)[:32].strip("-") or f"source-{number}"
+        if name in (earlier.name for earlier in sources):
+            raise PulseError(f"two sources are called {name}; give each its own name")
+        sources.append(source.model_copy(update={"name": name}))
+    if not any(source.weight for source in sources):
+        raise PulseError("every source has weight 0, so there is nothing to train on; raise one")
+    return config.model_copy(update={"sources": sources, "task": " + ".join(s.name for s in sources)[:400]})
 
 
 def render(config: Config) -> str:
@@ -176,9 +257,13 @@ def render(config: Config) -> str:
     document.add(tomlkit.comment("use `pulse-swarm amend`, or found a new run with `init --config`."))
     keys = sorted(Config.model_fields, key=lambda key: key != "model")
     for key in keys if config.has_data else keys[: keys.index("max_new_tokens")]:
+        if (key == "task" and config.sources) or (key in ("judge", "sources") and not getattr(config, key)):
+            continue
         document.add(tomlkit.nl())
-        if key == "data":
-            document.add(key, _table(config.data))
+        if key in ("data", "judge"):
+            document.add(key, _table(getattr(config, key)))
+        elif key == "sources":
+            document.add(key, [source.model_dump(exclude_unset=True) for source in config.sources])
         elif key == "rewards":
             document.add(tomlkit.comment(Config.model_fields[key].description or ""))
             document.add(key, AoT(list(map(_table, config.rewards))))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pulse_peers.organiser.config import Config, parse_verifiers, parse_voters, render
 from pulse_peers.organiser.model import pin_adapter, pin_model
-from pulse_peers.organiser.task import pin_task
+from pulse_peers.organiser.sources import pin_task
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.adapters import is_adapter
@@ -18,7 +18,6 @@ from pulse_swarm.protocol.spec import CODEC, Run, RunSpec, SignedSpec
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import KEPT, Home, create_key
 from pulse_swarm.storage.payloads import Store
-from pulse_swarm.tasks.data.sources import kind_of
 
 
 def found_run(folder: Path, config: Config) -> Run:
@@ -26,8 +25,7 @@ def found_run(folder: Path, config: Config) -> Run:
     existed = folder.exists()
     if existed and (not folder.is_dir() or any(path.suffix != ".toml" for path in folder.iterdir())):
         raise PulseError(f"{folder} is not empty; name a new folder for a new run")
-    if config.has_data:
-        kind_of(config.task)  # a mistyped name fails before the model is fetched
+    config.check_tasks()  # a mistyped name fails before the model is fetched
     if not config.exchange_rules.has_outer_step and (config.verifiers or config.open):
         raise PulseError("no peer can verify a publisher's weights; remove verifiers and open")
     if config.open and not config.verifiers:
@@ -58,9 +56,10 @@ def _found(home: Home, config: Config) -> Run:
     else:
         model, folder = pin_model(config, home, store)
     if config.has_data:
-        task, name = pin_task(config, folder, store)
+        task, name = pin_task(config, folder, store, home.path)
         settings = settings.model_copy(update={"task": name})
-        config = config.model_copy(update={"rewards": list(task.rewards)})
+        if not config.sources:
+            config = config.model_copy(update={"rewards": list(task.parts[0].rewards)})
     if config.exchange == "publish":
         largest = model.max_size(PATCH_BYTES_PER_PARAMETER)
     else:

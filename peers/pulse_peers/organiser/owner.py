@@ -24,7 +24,7 @@ from pulse_swarm.storage.catch_up import require_plans
 from pulse_swarm.storage.home import PRIVATE, Home, read_key
 
 if TYPE_CHECKING:
-    from pulse_peers.organiser.task_change import NewSettings
+    from pulse_peers.organiser.task_change import NewSettings, NewWeights
     from pulse_swarm.node.swarm import Swarm
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class Owner:
             return kept_status(swarm.chain, kept)
 
     async def amend(
-        self, back_to: int | None = None, settings: "NewSettings | None" = None, **changes: Any
+        self, back_to: int | None = None, settings: "NewSettings | NewWeights | None" = None, **changes: Any
     ) -> int:
         """Submit until a commit carries the amendment, and return that commit's round."""
         async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
@@ -184,7 +184,7 @@ def _moved_verifiers(chain: Chain, voters: tuple[bytes, ...]) -> tuple[bytes, ..
 
 
 async def _with_payloads(
-    swarm: "Swarm", back_to: int | None, settings: "NewSettings | None"
+    swarm: "Swarm", back_to: int | None, settings: "NewSettings | NewWeights | None"
 ) -> dict[str, Any]:
     """The changes that bring a file, which the voters then fetch from us."""
     from pulse_peers.organiser.rollback import fetch_rollback

@@ -11,8 +11,6 @@ from pulse_peers.progress import Progress
 from pulse_peers.terminal import quoted
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.files import CONFIG, read_json
-from pulse_swarm.protocol.spec import TaskSpec
-from pulse_swarm.storage.payloads import Store
 from pulse_swarm.tasks.data.building import BuiltTask, build_task
 from pulse_swarm.tasks.data.columns import listed
 from pulse_swarm.tasks.data.rows import TOO_LONG
@@ -25,15 +23,6 @@ if TYPE_CHECKING:
     from pulse_swarm.models.chat import ChatTokenizer
 
 _LONGEST_TOKEN_BYTES = 64  # on average over a prompt
-
-
-def pin_task(config: Config, model_folder: Path, store: Store) -> tuple[TaskSpec, str]:
-    """The task and its public name."""
-    built, summary = read_task(config, model_folder)
-    print(summary)
-    payload, _ = store.add(built.examples.write)
-    spec = TaskSpec(examples=payload, rewards=built.rewards, max_new_tokens=config.max_new_tokens)
-    return spec, built.task.name
 
 
 def read_task(

@@ -1,23 +1,27 @@
 """`amend --config`: a run's data, rewards, lengths and batch, from a given round on."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pulse_peers.organiser.config import Config, load_config, read_values
-from pulse_peers.organiser.task import longest_prompt, pin_task
+from pulse_peers.organiser.config import TASK_KEYS, Config, load_config, read_values
+from pulse_peers.organiser.sources import pin_task
+from pulse_peers.organiser.task import longest_prompt
 from pulse_swarm.errors import PulseError
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.run_task import fetch_task_file, open_task, refuse_external
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.records import TaskChange
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec, TaskSpec
-from pulse_swarm.tasks.data.sources import kind_of
+from pulse_swarm.tasks.rewards.judge import JUDGE
 
 if TYPE_CHECKING:
     from pulse_swarm.net.interfaces import PayloadAccess
 
 BATCH = ("prompts_per_step", "group_size")
-CHANGEABLE = ("task", "data", "rewards", "max_new_tokens", *BATCH)
+CHANGEABLE = ("task", *TASK_KEYS, *BATCH)
+_NEW_TASK = ("task", "sources", "environment")  # any of these names what to read
 _FLAGS = {"lr": "--lr", "rounds": "--rounds", "voters": "--voters", "verifiers": "--verifiers"}
 
 
@@ -29,12 +33,15 @@ class NewSettings:
     config: Config
     given: frozenset[str]
     start: int | None
+    home: Path
+    """The run folder, where a new task's private answers go."""
 
     @classmethod
     def read(cls, path: Path, founded: Path, start: int | None) -> "NewSettings":
         """The file may be an edited copy of the run's own, which is `founded`."""
         values = read_values(path)
-        config = load_config(path, {"task": None if "task" in values else path.name})  # any with data will do
+        is_new = any(values.get(key) for key in _NEW_TASK)
+        config = load_config(path, {"task": None if is_new else path.name})  # any with data will do
         before = load_config(founded, {}) if founded.is_file() else None
         for key in sorted(values.keys() - CHANGEABLE):
             if before is None or getattr(config, key) != getattr(before, key):
@@ -42,27 +49,29 @@ class NewSettings:
                 raise PulseError(f"{path}: --config cannot change {key}; {remedy}")
         if values.keys().isdisjoint(CHANGEABLE):
             raise PulseError(f"{path} changes nothing; it may set {', '.join(CHANGEABLE)}")
-        if "data" in values and "task" not in values:
-            raise PulseError(f"{path} has [data] settings but no task; name the data that they apply to")
+        if not is_new and (alone := values.keys() & {*TASK_KEYS} - {"rewards", "max_new_tokens"}):
+            raise PulseError(
+                f"{path} has {min(alone)} settings but no task; name the data that they apply to"
+            )
         if config.task == EXTERNAL:
             raise PulseError("a run cannot change to your own loop; found a new one")
-        if "task" in values and config.has_data:
-            kind_of(config.task)  # a mistyped name fails before the run is joined
-        return cls(path, config, frozenset(values), start)
+        if is_new:
+            config.check_tasks()  # a mistyped name fails before the run is joined
+        return cls(path, config, frozenset(values) | ({"task"} if is_new else set()), start, founded.parent)
 
     async def pin(self, swarm: "PayloadAccess") -> TaskChange:
         """The task's file goes into the swarm's store."""
         chain = swarm.chain
         refuse_external(swarm.run.spec, "change that loop instead")
-        if self.start is not None and self.start <= chain.round:
-            raise PulseError(f"round {self.start} is over; give --from-round a later one than {chain.round}")
-        start = self.start or chain.round + 1
+        start = _first_round(chain, self.start)
         spec = chain.spec_at(start)
         name, task = await self._task(swarm, spec)
-        if (name, task) == (spec.settings.task, spec.task):  # so that scores before and after still compare
+        weights = task.weights if task and task.sources else {}
+        # The same task is not named again, whatever its weights, so that scores before and after still compare.
+        if (name, task) == (spec.settings.task, spec.task and spec.task.with_weights(weights)):
             name, task = None, None
         batch = {key: getattr(self.config, key) for key in self.given.intersection(BATCH)}
-        return TaskChange(start=start, name=name, task=task, **batch)
+        return TaskChange(start=start, name=name, task=task, weights=tuple(weights.items()), **batch)
 
     async def _task(self, swarm: "PayloadAccess", spec: RunSpec) -> tuple[str | None, TaskSpec | None]:
         from pulse_swarm.node.base_model import fetch_base_model
@@ -76,7 +85,7 @@ class NewSettings:
             config = config.model_copy(update={"max_new_tokens": old.max_new_tokens})
         folder = (await fetch_base_model(swarm)).folder
         if "task" in self.given:
-            task, name = await compute(pin_task, config, folder, swarm.store)
+            task, name = await compute(pin_task, config, folder, swarm.store, self.home)
             return name, task
         if old is None:
             raise PulseError(
@@ -85,8 +94,54 @@ class NewSettings:
         before = config.model_copy(update={"max_new_tokens": old.max_new_tokens})
         if longest_prompt(config, folder) < longest_prompt(before, folder):
             raise PulseError(f"some prompts may no longer fit the model; name the task in {self.path} too")
+        if config.rewards and (old.sources or any(r.hosted or r.name == JUDGE for r in config.rewards)):
+            raise PulseError(
+                f"a mix, tools or hosted rewards are read again with new rewards; name the task in {self.path} too"
+            )
         rewards = tuple(config.rewards) or old.rewards
         task = old.model_copy(update={"rewards": rewards, "max_new_tokens": config.max_new_tokens})
         spec = spec.model_copy(update={"task": task})
-        await compute(open_task, spec, await fetch_task_file(swarm, spec))  # which tries the rewards' names
+        if config.rewards:
+            await compute(open_task, spec, await fetch_task_file(swarm, spec))  # which tries their names
         return spec.settings.task, task
+
+
+@dataclass(frozen=True)
+class NewWeights:
+    """`amend --weights`. The sources that it does not name keep theirs."""
+
+    weights: dict[str, float]
+    start: int | None
+
+    @classmethod
+    def parse(cls, text: str, start: int | None) -> "NewWeights":
+        try:
+            items = re.sub(r"\s*=\s*", "=", text).replace(",", " ").split()
+            weights = {name: float(value) for name, value in (item.split("=") for item in items)}
+            if 0 < len(weights) == len(items) and all(0 <= weight <= 1e6 for weight in weights.values()):
+                return cls(weights, start)
+        except ValueError:
+            pass
+        raise PulseError(
+            f"--weights cannot be {text[:80]!r}; give each source once, with 0 to a million, as in math=2,code=0.5"
+        )
+
+    async def pin(self, swarm: "PayloadAccess") -> TaskChange:
+        start = _first_round(swarm.chain, self.start)
+        task = swarm.chain.spec_at(start).task
+        if not task or not task.parts[0].name:
+            raise PulseError("this run's task is not a mix; give `amend --config` a file with [[sources]]")
+        if unknown := self.weights.keys() - task.weights.keys():
+            raise PulseError(
+                f"the run has no source {min(unknown)!r}; its sources are {', '.join(task.weights)}"
+            )
+        weights = task.weights | self.weights
+        if not any(weights.values()):
+            raise PulseError("every source would have weight 0; to stop training, use `amend --end`")
+        return TaskChange(start=start, weights=tuple(weights.items()))
+
+
+def _first_round(chain: Chain, asked: int | None) -> int:
+    if asked is not None and asked <= chain.round:
+        raise PulseError(f"round {asked} is over; give --from-round a later one than {chain.round}")
+    return asked or chain.round + 1

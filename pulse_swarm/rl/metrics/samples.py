@@ -48,7 +48,12 @@ def score_groups(
     size = len(completions) // len(examples)
     totals, by_name = task.scores([example for example in examples for _ in range(size)], completions)
     samples = [
-        _scored(completion, end_tokens, total, {name: values[i] for name, values in by_name.items()})
+        _scored(
+            completion,
+            end_tokens,
+            total,
+            {name: value for name, values in by_name.items() if (value := values[i]) is not None},
+        )
         for i, (completion, total) in enumerate(zip(completions, totals, strict=True))
     ]
     return [ScoredGroup(example, samples[i * size : (i + 1) * size]) for i, example in enumerate(examples)]

@@ -86,13 +86,13 @@ class VllmEngine:
             require_digest(sync.digest(weights), version, f"the weights in {anchor}")
             self._wait(partial(self.supervisor.update, version, write, None))
 
-    def evaluate(self, task: Task) -> tuple[int, bytes, float]:
-        """The accuracy of greedy answers on the held-out set. Requests go on meanwhile; updates wait."""
+    def evaluate(self, task: Task) -> tuple[int, bytes, dict[str, float]]:
+        """Each source's accuracy, by greedy answers to its held-out set. Requests go on meanwhile; updates wait."""
         examples = task.held_out()
         with self._one_version:
-            completions = answer(examples, task.max_new_tokens, self._tokenizer, self.batch_size, self.submit)
+            completions = answer(examples, task, self._tokenizer, self.batch_size, self.submit)
             version = self._copy.version
-        return *version, task.accuracy(examples, completions)
+        return *version, task.accuracies(examples, completions)
 
     def batch_size(self, tokens: int) -> int:
         return _BATCH

@@ -12,6 +12,7 @@ from pulse_swarm.protocol.spec import Run, TaskSpec
 from pulse_swarm.protocol.wire import BadMessage
 from pulse_swarm.tasks.data.task_file import packages_in
 from pulse_swarm.tasks.rewards.scoring import is_installed, load_scorers
+from pulse_swarm.tasks.tools.loading import ENVIRONMENT, PYTHON, load_toolbox
 
 
 async def check_run(run: Run, server: bytes, client: Client) -> Finding:
@@ -35,16 +36,26 @@ def check_model_access(name: str, revision: str) -> Finding:
     return Finding("ok", "model", f"you have {name}, or may download it")
 
 
-async def check_rewards(task: TaskSpec, server: bytes, client: Client) -> Finding:
+async def check_rewards(task: TaskSpec, hub: bytes, client: Client) -> Finding:
+    all_rewards = dict.fromkeys(reward for part in task.parts for reward in part.rewards)
+    rewards = [reward for reward in all_rewards if not reward.hosted and reward.name != ENVIRONMENT]
+    tools = dict.fromkeys(name for part in task.parts for name in (*part.tools, part.environment) if name)
     packages = {}
-    if not all(map(is_installed, task.rewards)):  # the task file's first line names their packages
-        start = await client.attempt(server, GetChunk(payload=task.examples, index=0, insist=True), Chunk)
+    if tools.keys() - {PYTHON} or not all(
+        map(is_installed, rewards)
+    ):  # the task file's first line names their packages
+        start = await client.attempt(hub, GetChunk(payload=task.examples, index=0, insist=True), Chunk)
         packages = packages_in(start.data) if start else {}
     try:
-        await compute(load_scorers, task.rewards, packages)
+        await compute(load_scorers, rewards, packages)
+        for part in task.parts:
+            await compute(load_toolbox, part.tools, part.environment, part.max_turns, packages)
     except PulseError as error:
         return Finding("FAIL", "rewards", str(error))
-    return Finding("ok", "rewards", "you have " + printable(", ".join(one.name for one in task.rewards)))
+    names = dict.fromkeys([*(reward.name for reward in rewards), *tools])
+    return Finding(
+        "ok", "rewards", "you have " + printable(", ".join(names)) if names else "the organiser hosts them"
+    )
 
 
 async def check_verifiers(run: Run, server: bytes, client: Client, own: bytes) -> tuple[Finding, bool]:

@@ -14,7 +14,11 @@ MAX_STRETCHES = 400
 STARTING_ROUNDS = 2  # round 0 has the first accuracy and round 1 the first reward, so neither joins a mean
 KEYS = ("contributions", "contribution_bytes", "patch_bytes", "reward", "sent", "accuracy", *LEARNING_METRICS)
 TRENDS = ("reward", "accuracy")
-NAMED = "rewards/"  # begins the key of one reward's mean
+NAMED = (
+    "rewards",
+    "sources",
+    "accuracies",
+)  # each has a mean for each name, under keys such as rewards/exact
 
 Row = dict[str, Any]
 
@@ -37,11 +41,14 @@ class Stretch:
 
 def _row(round: int, values: Mapping[str, float]) -> Row:
     seconds = {phase: values[phase] for phase in PHASES} if PHASES[0] in values else None
-    rewards = {key.removeprefix(NAMED): value for key, value in values.items() if key.startswith(NAMED)}
+    named = {
+        kind: {key.partition("/")[2]: value for key, value in values.items() if key.startswith(f"{kind}/")}
+        for kind in NAMED
+    }
     return {
         "round": round,
         **{key: values.get(key) for key in KEYS},
-        "rewards": rewards,
+        **named,
         "phase_seconds": seconds,
     }
 

@@ -44,9 +44,10 @@ class RunSummary:
                 self.series.put(row.round, **values, **seconds, **self._named(row))
 
     def _named(self, learning: r.RoundMetrics) -> dict[str, float]:
+        named = {f"{kind}/{line(name)}": mean for kind in NAMED for name, mean in getattr(learning, kind)}
         if len(self._reward_names) < MAX_REWARD_NAMES:
-            self._reward_names.update(name for name, _ in learning.rewards)
-        return {NAMED + line(name): mean for name, mean in learning.rewards if name in self._reward_names}
+            self._reward_names.update(named)
+        return {key: mean for key, mean in named.items() if key in self._reward_names}
 
     async def read_excerpts(self, ask: Ask) -> None:
         excerpts = await ask(r.GetExcerpts(), r.Excerpts)

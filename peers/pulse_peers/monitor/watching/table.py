@@ -56,6 +56,7 @@ _LEARNING = {
     "signal": _cell("signal", "{:.0%}"),
     "length": _cell("length", "{:.1f}"),
     "cut off": _cell("cut_off", "{:.0%}"),
+    "tool calls": _cell("tool_calls", "{:.2f}"),
     "entropy": _cell("entropy", "{:.3g}"),
     "KL": _cell("kl", "{:.3g}"),
     "gradient norm": _cell("grad_norm", "{:.3g}"),
@@ -113,7 +114,11 @@ def _heading(status: "Status") -> Iterator[Text]:
         ends = dict.fromkeys(
             f"{trend[end]:.2f} at round {trend[f'{end}_round']}" for end in ("first", "last")
         )
-        yield Text(f"held-out accuracy: {', '.join(ends)}")
+        newest = next(
+            (row["accuracies"] for row in reversed(status["rounds"]) if row["accuracy"] is not None), {}
+        )
+        sources = ", ".join(f"{name} {share:.2f}" for name, share in newest.items())
+        yield Text(f"held-out accuracy: {', '.join(ends)}" + (sources and f" ({sources})"))
     yield from map(Text, describe_kept(status))
     totals = status["totals"]
     for what, ours, other, name in (

@@ -97,10 +97,16 @@ class Chart {
   }
 }
 
-// Its lines are the run's rewards, which are known only from the metrics and can change.
-class RewardsChart {
+// Its lines are the run's rewards or sources, which are known only from the metrics and can change.
+class NamedChart {
+  constructor(key, sampled = false) {
+    this.key = key;
+    this.sampled = sampled;
+  }
+
   draw(status) {
-    const names = [...new Set(status.rounds.flatMap((row) => Object.keys(row.rewards)))];
+    const { key, sampled } = this;
+    const names = [...new Set(status.rounds.flatMap((row) => Object.keys(row[key])))];
     if (JSON.stringify(names) !== this.names) {
       this.names = JSON.stringify(names);
       this.chart?.plot.destroy();
@@ -108,9 +114,10 @@ class RewardsChart {
       const lines = names.map((name, index) => ({
         label: name,
         colour: REWARD_COLOURS[index % REWARD_COLOURS.length],
-        read: (row) => (Object.hasOwn(row.rewards, name) ? row.rewards[name] : null),
+        read: (row) => (Object.hasOwn(row[key], name) ? row[key][name] : null),
+        sampled,
       }));
-      this.chart = names.length ? new Chart("rewards", format.score, lines, UNIT_OR_MORE) : null;
+      this.chart = names.length ? new Chart(key, format.score, lines, UNIT_OR_MORE) : null;
     }
     this.chart?.draw(status);
   }
@@ -161,7 +168,9 @@ export function makeCharts() {
       ],
       UNIT_OR_MORE,
     ),
-    new RewardsChart(),
+    new NamedChart("rewards"),
+    new NamedChart("sources"),
+    new NamedChart("accuracies", true),
     new Chart(
       "signal",
       format.percent,
@@ -170,6 +179,7 @@ export function makeCharts() {
       percents,
     ),
     new Chart("length", format.figure, [line("tokens", "blue", "length")], FROM_ZERO),
+    new Chart("calls", format.figure, [line("an episode", "green", "tool_calls")], FROM_ZERO),
     new Chart("entropy", format.figure, [line("nats a token", "purple", "entropy")], FROM_ZERO),
     new Chart("kl", format.figure, [line("nats a token", "orange", "kl")], FROM_ZERO),
     new Chart("gradient", format.figure, [line("before clipping", "blue", "grad_norm")], FROM_ZERO),

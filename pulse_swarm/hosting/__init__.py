@@ -1,0 +1,1 @@
+"""Rewards that run on the organiser's peer, which other peers call over the swarm."""
