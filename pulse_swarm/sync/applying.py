@@ -26,7 +26,11 @@ class PreparedPatch:
     """Verified changes, not yet written. They hold only while the weights stay as `prepare` saw them."""
 
     def __init__(
-        self, base: bytes, result: bytes, writes: list[Callable[[], None]], changes: Sequence[_BlockChanges]
+        self,
+        base: bytes,
+        result: bytes,
+        writes: list[Callable[[], None]],
+        changes: Sequence[_BlockChanges] = (),
     ) -> None:
         self.base = base
         self.result = result
