@@ -15,7 +15,7 @@ from pulse_swarm.node.process import compute
 from pulse_swarm.sync import digest
 
 if TYPE_CHECKING:
-    from pulse_swarm.node.swarm import Swarm
+    from pulse_swarm.net.interfaces import PayloadAccess
 
 # What DistributedDataParallel, torch.compile and activation checkpointing put into names.
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
@@ -64,7 +64,7 @@ def bind(module: nn.Module, run: Mapping[str, Tensor], merging: bool = False) ->
     return bound
 
 
-async def require_runs_adapter(module: nn.Module, swarm: "Swarm", base: BaseModel) -> None:
+async def require_runs_adapter(module: nn.Module, swarm: "PayloadAccess", base: BaseModel) -> None:
     """If the run trains a LoRA adapter, the module must scale it alike and have the same frozen weights."""
     if not (adapted := swarm.run.spec.adapts):
         return

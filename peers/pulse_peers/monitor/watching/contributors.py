@@ -17,7 +17,7 @@ class Contributors(BaseModel):
     contributions: Counter[bytes] = Counter()
     first: dict[bytes, int] = {}
     last: dict[bytes, int] = {}
-    credits: dict[bytes, Credit] = Field({}, exclude=True)
+    credits: dict[bytes, Credit] = Field(default={}, exclude=True)
 
     def count(self, commit: Commit) -> None:
         for entry in commit.entries:

@@ -53,7 +53,7 @@ class Series(BaseModel):
     stretches: defaultdict[int, Annotated[Stretch, Field(default_factory=Stretch)]] = defaultdict(Stretch)
     width: int = 1
     ends: dict[str, tuple[tuple[int, float], tuple[int, float]]] = {}
-    reported: defaultdict[int, set[str]] = Field(defaultdict(set), exclude=True)
+    reported: defaultdict[int, set[str]] = Field(default=defaultdict(set), exclude=True)
 
     def put(self, round: int, /, **values: float | None) -> None:
         if round > self.folded:
