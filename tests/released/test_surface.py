@@ -1,6 +1,8 @@
-"""A program written against the release keeps working. surface.json is what the release offered; more may be added.
+"""A program written against a release keeps working. surface.json is what the releases offered; more may be added.
 
-What only a running swarm shows is compared in test_corpus.py, and the demo's keys in the demo's own test.
+surface.py printed the commands, config keys, plan keys, exports and routes on 26552b9's code. The config key `codec` is
+left out, since it is now ignored; test_corpus.py reads a config that has it. The other parts are what a running
+swarm of 2e3239c showed. They are compared in test_corpus.py, and the demo's keys in the demo's own test.
 """
 
 import pytest
