@@ -72,7 +72,7 @@ class ChatTokenizer:
     def has_chat_marks(self, text: str) -> bool:
         """Whether a prompt seems to have been through the chat template already."""
         first = next((mark for mark in self.special_tokens if text.startswith(mark)), None)
-        return first is not None and (first in self._template or first == self._tokenizer.bos_token)
+        return first is not None and first in self.render(_ANY_QUESTION)
 
     def require_known_options(self) -> None:
         """A template ignores a variable that it does not read, so a misspelt one would pass unseen."""

@@ -171,6 +171,8 @@ def test_letters(letter):
             ],
         ),
         ("Washington, D.C.", ["The capital is Washington, D.C.", "washington, d.c"], ["Washington"]),
+        ("1200", ["So she has 1,200 eggs."], ["12000"]),
+        ("007", ["007"], ["7"]),
         ("card_arrival", ["card_arrival", "Answer: `card_arrival`"], ["card_arrival_late"]),
         (") ]", [") ]", "Answer: ) ]"], [")", ""]),
     ],

@@ -149,7 +149,7 @@ class RowReader:
         is_number = isinstance(cell[0] if isinstance(cell, list) and cell else cell, Number)
         decimal = "." if is_number else settings.decimal or (None if row.foreign else "")
         others = self._other_columns(row, layout)
-        text = self._encoded(messages, prefill)
+        text = self._encoded(messages, answer, prefill)
         return Draft(row.place, text, answer, decimal, (self._by_letter and options) or None, others, prefill)
 
     def _code_draft(self, row: Row, cells: dict[str, Any]) -> Draft:
@@ -167,9 +167,9 @@ class RowReader:
         ):
             shown["prompt"] = shown.pop(name)
         layout = self._layout(tuple(shown))
-        messages = self._question(shown, layout, {})
+        messages = self._question(cells | shown, layout, {})
         if messages[-1]["role"] != "user" or not messages[-1]["content"].strip():
-            raise BadRow(f"{layout.prompt!r} does not end in a question; correct or remove the row")
+            raise BadRow("the prompt is empty, or ends in a reply; correct or remove the row")
         problem = programs.read_problem(cells, messages[-1]["content"], settings.tests, settings.chat)
         messages[-1]["content"] = problem.question
         self._complete(messages, shown, layout, {})
@@ -180,7 +180,7 @@ class RowReader:
         others = (self._other_columns(row, layout) or {}) | {
             code.COLUMN: problem.tests.model_dump(exclude_defaults=True)
         }
-        text = self._encoded(messages, settings.prefill)
+        text = self._encoded(messages, "", settings.prefill)
         return Draft(row.place, text, problem.solution, "", None, others, settings.prefill)
 
     def _other_columns(self, row: Row, layout: ColumnLayout) -> dict[str, Any] | None:
@@ -190,8 +190,8 @@ class RowReader:
             n: cell for n, cell in row.cells.items() if n and (self._settings.template or n != layout.prompt)
         }
 
-    def _encoded(self, messages: list[Message], prefill: str) -> str:
-        if self._fits(Example(messages, "", prefill, {}, self._settings.chat)):
+    def _encoded(self, messages: list[Message], answer: str, prefill: str) -> str:
+        if self._fits(Example(messages, answer, prefill, {}, self._settings.chat)):
             return json.dumps(messages)
         self.account.left_out[TOO_LONG] += 1
         return ""

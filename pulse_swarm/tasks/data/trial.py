@@ -144,8 +144,8 @@ def cautions(
     others = [answer for answer in answers if not looks_numeric(answer)]
     if names & {"exact", "text"} and 0 < 2 * len(others) < len(answers):
         notes.append(
-            f"Most answers are numbers, but {len(others):,} are not, such as {others[0][:60]!r}, so all must "
-            "match as text. To score numbers, give --reward numeric --skip-bad-rows."
+            f"Most answers are numbers, but {len(others):,} are not, such as {others[0][:60]!r}, so they are "
+            "scored as text. To score only the numbers, give --reward numeric --skip-bad-rows."
         )
     return notes
 

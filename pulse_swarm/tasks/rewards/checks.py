@@ -17,7 +17,7 @@ from fractions import Fraction
 from functools import cache, partial
 from typing import Any
 
-from pulse_swarm.tasks.rewards import notation, stated
+from pulse_swarm.tasks.rewards import stated
 
 MEMORY_BYTES = 4 << 30
 COMPARING = ("exact", "text", "choice", "numeric", "math")
@@ -36,7 +36,14 @@ def _exact(_: dict[str, Any]) -> Check:
 
 
 def _text(_: dict[str, Any]) -> Check:
-    return lambda text, answer, prompt: stated.states_text(text, answer, not re.search(_ABOUT_CASE, prompt))
+    return lambda text, answer, prompt: _states(text, answer, ignore_case=not re.search(_ABOUT_CASE, prompt))
+
+
+def _states(reply: str, answer: str, ignore_case: bool) -> bool:
+    """A plain number is compared by its value. One with a leading zero is a code, and so is text."""
+    if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", answer):
+        return stated.stated_number(reply) == Fraction(answer)
+    return bool(answer) and stated.states_text(reply, answer, ignore_case)
 
 
 def _choice(_: dict[str, Any]) -> Check:
@@ -88,13 +95,9 @@ def _gym(reward: dict[str, Any]) -> Check:
 
 def _gym_score(reply: str, answer: str, scorer: Callable[[str], float]) -> float:
     """A generator's scorer expects a bare answer, and often pays any text that contains it, by its share."""
-    statement = next(stated.statements(reply))
-    if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", answer):
-        is_right = stated.stated_number(reply) == notation.only_number(answer)
-    else:
-        is_right = bool(answer) and stated.states_text(reply, answer, ignore_case=False)
-    if is_right:
+    if _states(reply, answer, ignore_case=False):
         return scorer(answer)
+    statement = next(stated.statements(reply))
     score = max(map(scorer, {statement.text, statement.clause}))  # a puzzle may have other solutions
     return 0.0 if score < 1 and answer and answer.lower() in statement.text.lower() else score
 

@@ -63,7 +63,7 @@ def failure(tests: Tests, reply: str) -> str:
         program = textwrap.dedent(program) if is_whole else f"{tests.starter}\n{program}"
     with Interpreter(tests.fuel) as candidate, Interpreter(tests.fuel) as judge:
         # Under another name than __main__, the examples that models add below their code do not run.
-        for source in filter(None, (tests.starter, program)):
+        for source in [program] if tests.starter in program else [tests.starter, program]:
             if error := candidate.run(source, module="solution").error:
                 return error
         if tests.starter and (error := judge.run(tests.starter, module="tests").error):
