@@ -15,6 +15,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.node.base_model import BaseModel, fetch_base_model, open_base_model
 from pulse_swarm.node.config import PeerConfig, read_join_to_look
 from pulse_swarm.node.process import completed, compute
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.retention import Kept
 from pulse_swarm.protocol.spec import RunSpec
 from pulse_swarm.retention.listing import learn_kept
@@ -67,14 +68,15 @@ def export(
 def _write(
     out: Path,
     home: Home,
-    history: History,
+    chain: Chain,
     base: BaseModel,
     store: Store,
     plan: CatchUpPlan,
     round: int,
+    digest: bytes,
     about: str,
 ) -> Exported:
-    chain, digest, first = history.chain, digest_at(history, round), base.weights()
+    first = base.weights()
     weights = read_checkpoint(store.path(plan.whole)) if plan.whole else first
     patches, run_id = list(map(store.path, plan.patches)), chain.run.id.hex()
     name = chain.run.spec.whole_model.name
@@ -124,7 +126,10 @@ async def _export_from_swarm(
         plan = await swarm.fetch_plan(choices, round)
         servers: list[Ask] = [partial(swarm.client.call, peer) for peer in swarm.mesh.connected_servers()]
         about = await about_run(swarm.history, servers, round, kept.scores)
-        return await compute(_write, out, swarm.home, swarm.history, base, swarm.store, plan, round, about)
+        digest = digest_at(swarm.history, round)  # here, since only this thread may read the log
+        return await compute(
+            _write, out, swarm.home, swarm.chain, base, swarm.store, plan, round, digest, about
+        )
 
 
 def export_from_home(
@@ -139,7 +144,7 @@ def export_from_home(
         elif round is None:
             sealed = (version.round for version in history.versions_back(newest))
             round = next((round for round in sealed if local_plan(history, store, round)), newest)
-        digest_at(history, round)  # refuses a round that was never sealed
+        digest = digest_at(history, round)  # refuses a round that was never sealed
         if to_evaluate:
             to_evaluate(run.spec)
         plan = local_plan(history, store, round)
@@ -150,4 +155,4 @@ def export_from_home(
         with borrowed(home) as copy:
             about = asyncio.run(about_run(history, [asking_home(copy, history)], round, kept.scores))
         base = open_base_model(run.spec.model, usable, store)
-        return _write(out, home, history, base, store, plan, round, about)
+        return _write(out, home, history.chain, base, store, plan, round, digest, about)
