@@ -7,7 +7,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import TaskSource, TaskSpec
 from pulse_swarm.tasks.data.task_file import DataTask, Examples
 from pulse_swarm.tasks.mix import MixedTask
-from pulse_swarm.tasks.rewards.scoring import load_scorers
+from pulse_swarm.tasks.rewards.scoring import ScoreFunction, Scorer, load_scorers
 from pulse_swarm.tasks.task import Completion, Example, Task
 from pulse_swarm.tasks.tools.loading import ENVIRONMENT, environment_reward, load_toolbox
 
@@ -24,10 +24,11 @@ def assemble(name: str, spec: TaskSpec, examples: Examples, hosted: HostedScorin
     for index, (source, rows) in enumerate(
         zip(spec.parts, split_by_source(examples, spec.parts), strict=True)
     ):
-        scorers = []
+        scorers: list[Scorer] = []
+        given: dict[str, ScoreFunction] = {ENVIRONMENT: environment_reward} if source.environment else {}
         for place, reward in enumerate(source.rewards):
             own = {reward.name: partial(hosted, index, place)} if hosted and reward.hosted else {}
-            scorers += load_scorers([reward], examples.packages, {ENVIRONMENT: environment_reward} | own)
+            scorers += load_scorers([reward], examples.packages, given | own)
         tasks.append(task := DataTask(source.name or name, rows, scorers, spec.max_new_tokens))
         task.toolbox = load_toolbox(source.tools, source.environment, source.max_turns, examples.packages)
     return (

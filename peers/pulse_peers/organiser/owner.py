@@ -108,6 +108,12 @@ class Owner:
             ):
                 changes["verifiers"] = moved
                 log.info("the old voters were also verifiers, so that duty moves too")
+            task = chain.spec_at(chain.round + 1).task
+            if changes.get("voters") and task and task.hosting:
+                log.warning(
+                    "only a bootstrap with a copy of %s can run the hosted rewards; copy it to the new server",
+                    self.home.path / "hosted",
+                )
             if isinstance(changes.get("revoke"), str):
                 changes["revoke"] = _peer_named(swarm, changes["revoke"])
             _check(chain, Amendment(number=0, **changes))

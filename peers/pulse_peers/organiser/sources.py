@@ -110,6 +110,9 @@ def _read(config: Config, model_folder: Path, name: str, weight: float) -> ReadS
     if hosted := _names([reward for reward in rewards if reward.hosted]):
         seen = "see the answers" if _shares_answers(config, rewards) else "get the prompts alone"
         notes.append(f"The bootstrap runs {', '.join(hosted)}, and volunteers {seen}.")
+        notes.append(
+            "It needs the run's `hosted` folder for that: back it up, and copy it to any new server."
+        )
     spec = TaskSource(
         name=name,
         weight=weight,
