@@ -84,6 +84,6 @@ def keep_only_the_numeric_packages():
 def test_kernels_and_steps_need_only_the_numeric_packages(cluster, with_triton):
     code, page = check(cluster, "kernels host", *with_triton, keep_only_the_numeric_packages)
     assert (
-        code == 0 and "kernels: passed" in page and "| cut | " in page and "host: passed in part" in page
+        code == 0 and "kernels: passed" in page and "| quantize | " in page and "host: passed in part" in page
     ), page
     assert "the exchange, which needs blake3 and pydantic. The steps passed" in page
