@@ -10,7 +10,7 @@ from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec
 from pulse_swarm.tasks.assembly import HostedScoring, assemble
 from pulse_swarm.tasks.data.task_file import Examples
-from pulse_swarm.tasks.task import Task, load_task
+from pulse_swarm.tasks.task import NotInstalled, Task, load_task
 
 if TYPE_CHECKING:
     from pulse_swarm.net.interfaces import PayloadAccess, ServerAccess
@@ -64,7 +64,9 @@ class RunTask:
             def lacking(error: Exception) -> None:
                 self._lacking.set(f"waiting for the task of round {round}: {error}")
 
-            self.task = await retry(load, Unavailable, OSError, seconds=RETRY_SECONDS, on_error=lacking)
+            self.task = await retry(
+                load, Unavailable, OSError, NotInstalled, seconds=RETRY_SECONDS, on_error=lacking
+            )
         self._lacking.set(None)
         self.spec = spec
         return True

@@ -18,11 +18,16 @@ _MAX_EXPONENT = 20.0
 
 
 def group_advantages(rewards: Sequence[float], group_size: int) -> list[float]:
-    """Each reward's distance from its group's mean, in standard deviations. Exactly 0 where all agree."""
+    """Each reward's distance from its group's mean, in standard deviations. Exactly 0 where all agree.
+
+    NaN stands for a completion that no reward scored. It is left out of its group, and its advantage is 0.
+    """
     groups = torch.tensor(rewards, dtype=torch.float64).view(-1, group_size)
-    groups = groups - groups[:, :1]
-    advantages = (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
-    return advantages.flatten().tolist()
+    scored = ~groups.isnan()
+    groups = groups - groups.gather(1, scored.int().argmax(1, keepdim=True))
+    gaps = (groups - groups.nanmean(1, keepdim=True)).nan_to_num()
+    deviations = (gaps.square().sum(1, keepdim=True) / (scored.sum(1, keepdim=True) - 1).clamp(min=1)).sqrt()
+    return (gaps / (deviations + 1e-4)).flatten().tolist()
 
 
 def entropy(rollouts: Sequence[Rollout]) -> float:

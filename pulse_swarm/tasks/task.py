@@ -68,6 +68,10 @@ class Scores(NamedTuple):
     """Each reward's own values, before its weight, in the run's order. None where it does not apply."""
 
 
+class NotInstalled(PulseError):
+    """This machine lacks a package that the task needs."""
+
+
 class RewardFailed(PulseError):
     """A custom reward raised an exception, or gave something other than numbers."""
 

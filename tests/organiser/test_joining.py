@@ -12,11 +12,13 @@ import pytest
 from typer.testing import CliRunner
 
 from pulse_peers.cli.main import app
-from pulse_peers.organiser import join_line
+from pulse_peers.organiser import join_line, needs
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models import driver
 from pulse_swarm.node.flags import split_devices
+from pulse_swarm.protocol.spec import Reward, TaskSource, TaskSpec
 from tests.swarm.installs import run
+from tests.tasks.plugin import install_rewards
 
 ROOT = Path(__file__).parents[2]
 PINNED = next(line for line in (ROOT / "constraints.txt").read_text().split() if line.startswith("torch=="))
@@ -171,6 +173,27 @@ def test_a_clone_pins_its_commit(editable, installed_from, tmp_path, caplog):
     else:
         with pytest.raises(PulseError, match="URL@COMMIT"):
             join_line.pinned_repository()
+
+
+def test_the_line_installs_what_the_task_needs(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(site := install_rewards(tmp_path))
+    rewards = [Reward(name=name) for name in ("gym", "bonus", "later")] + [Reward(name="own", hosted=True)]
+    source = TaskSource(rewards=tuple(rewards), tools=("python",))
+    needs.remember(tmp_path, needs.needs_of(TaskSpec.model_construct(rewards=(), sources=(source,))))
+    needed = join_line.requirements(tmp_path, [])
+    sources = "'pulse-swarm[code,gym] @ git+https://example.org/s@v1'", "some-rewards==1.0"
+    for installer, between in (("uvx", " --with "), ("pip", " ")):
+        line = join_line.join_line(installer, "https://example.org/s@v1", "train", "CODE", *needed)
+        assert f" {between.join(sources)} " in line
+    recorded = next(site.iterdir()) / "direct_url.json"
+    recorded.write_text(
+        '{"url": "https://secret@example.org/r", "vcs_info": {"vcs": "git", "commit_id": "c"}}'
+    )
+    assert join_line.requirements(tmp_path, [])[1] == ["some-rewards @ git+https://example.org/r@c"]
+    recorded.write_text('{"url": "file:///home/r", "dir_info": {}}')
+    with pytest.raises(PulseError, match="from a local path"):
+        join_line.requirements(tmp_path, [])
+    assert join_line.requirements(tmp_path, ["r==2"]) == (["code", "gym"], ["r==2"])
 
 
 def test_a_wheel_never_gives_an_unpinned_line(installed_from):

@@ -53,17 +53,23 @@ def invite(
         str | None,
         typer.Option(metavar="URL[@COMMIT]", help="What that line installs. By default the same as ours."),
     ] = None,
+    packages: Annotated[
+        list[str] | None,
+        typer.Option("--with", metavar="REQUIREMENT", help="Where that line gets a custom reward or tool."),
+    ] = None,
 ) -> None:
     """Print a new join code."""
-    from pulse_peers.organiser.join_line import join_line, pinned_repository
+    from pulse_peers.organiser.join_line import join_line, pinned_repository, requirements
     from pulse_peers.organiser.owner import Owner
 
-    source = None
+    pasted = None
+    code = Owner(folder).invite("trainer" if role is Grant.trainer else "inference", uses).encode()
     if line or sys.stdout.isatty():  # a script gets the code alone
         with nullcontext() if line else suppress(PulseError):
-            source = pinned_repository(repository)
-    code = Owner(folder).invite("trainer" if role is Grant.trainer else "inference", uses).encode()
-    pasted = source and join_line(line or "uvx", source, "train" if role is Grant.trainer else "serve", code)
+            source, needed = pinned_repository(repository), requirements(folder, packages or ())
+            pasted = join_line(
+                line or "uvx", source, "train" if role is Grant.trainer else "serve", code, *needed
+            )
     print(pasted if line else code)
     if pasted and not line:
         print(

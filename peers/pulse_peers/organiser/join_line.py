@@ -4,24 +4,58 @@ import json
 import logging
 import shlex
 import subprocess
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Literal
 from urllib.parse import unquote, urlsplit
 
+from pulse_peers.organiser.needs import distributions, needs_of_run
 from pulse_swarm.errors import PulseError
 
 log = logging.getLogger(__name__)
 
 
-def join_line(installer: Literal["uvx", "pip"], repository: str, command: str, code: str) -> str:
+def join_line(
+    installer: Literal["uvx", "pip"],
+    repository: str,
+    command: str,
+    code: str,
+    extras: Sequence[str] = (),
+    packages: Sequence[str] = (),
+) -> str:
     """The code goes in the environment, because every user of a machine can read a process's arguments."""
-    source, variable = shlex.quote(f"git+{repository}"), f"PULSE_SWARM_JOIN={code}"
+    named = f"pulse-swarm[{','.join(extras)}] @ " if extras else ""
+    sources = [shlex.quote(source) for source in (f"{named}git+{repository}", *packages)]
+    variable = f"PULSE_SWARM_JOIN={code}"
     if installer == "uvx":
-        return f"{variable} uvx --torch-backend auto --from {source} pulse-swarm {command}"
+        return f"{variable} uvx --torch-backend auto --from {' --with '.join(sources)} pulse-swarm {command}"
     tools = "pulse-swarm-env/bin"
-    install = f"python3 -m venv --upgrade-deps pulse-swarm-env && {tools}/pip install {source}"
+    install = f"python3 -m venv --upgrade-deps pulse-swarm-env && {tools}/pip install {' '.join(sources)}"
     return f"{install} && {variable} {tools}/pulse-swarm {command}"
+
+
+def requirements(folder: Path, given: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The extras and the packages that the run's task needs. Packages that are `given` replace those found."""
+    needs = needs_of_run(folder)
+    packages = given or map(_requirement, distributions(needs))
+    return sorted(name for kind, name in needs if kind == "extra"), list(dict.fromkeys(packages))
+
+
+def _requirement(package: metadata.Distribution) -> str:
+    """The same version, from where the organiser got it: a package of that name on PyPI may be a stranger's."""
+    recorded = json.loads(package.read_text("direct_url.json") or "{}")
+    if not recorded:
+        return f"{package.name}=={package.version}"
+    if recorded["url"].startswith("file:"):
+        raise PulseError(
+            f"the run needs {package.name}, which was installed from a local path; "
+            "say where volunteers get it, as in --with git+https://HOST/REPOSITORY@COMMIT"
+        )
+    url, vcs = _public(recorded["url"]), recorded.get("vcs_info")
+    url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else url
+    inside = f"#subdirectory={recorded['subdirectory']}" if "subdirectory" in recorded else ""
+    return f"{package.name} @ {url}{inside}"
 
 
 def pinned_repository(given: str | None = None) -> str:

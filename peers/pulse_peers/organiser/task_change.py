@@ -1,11 +1,13 @@
 """`amend --config`: a run's data, rewards, lengths and batch, from a given round on."""
 
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_peers.organiser.config import TASK_KEYS, Config, load_config, read_values
+from pulse_peers.organiser.needs import needs_of, remember
 from pulse_peers.organiser.sources import pin_task
 from pulse_peers.organiser.task import longest_prompt
 from pulse_swarm.errors import PulseError
@@ -14,10 +16,13 @@ from pulse_swarm.node.run_task import fetch_task_file, open_task, refuse_externa
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.records import TaskChange
 from pulse_swarm.protocol.spec import EXTERNAL, RunSpec, TaskSpec
+from pulse_swarm.tasks.rewards.code import tests_of
 from pulse_swarm.tasks.rewards.judge import JUDGE
 
 if TYPE_CHECKING:
     from pulse_swarm.net.interfaces import PayloadAccess
+
+log = logging.getLogger(__name__)
 
 BATCH = ("prompts_per_step", "group_size")
 CHANGEABLE = ("task", *TASK_KEYS, *BATCH)
@@ -66,12 +71,26 @@ class NewSettings:
         start = _first_round(chain, self.start)
         spec = chain.spec_at(start)
         name, task = await self._task(swarm, spec)
+        self._note_needs(chain, start, task)
         weights = task.weights if task and task.sources else {}
         # The same task is not named again, whatever its weights, so that scores before and after still compare.
         if (name, task) == (spec.settings.task, spec.task and spec.task.with_weights(weights)):
             name, task = None, None
         batch = {key: getattr(self.config, key) for key in self.given.intersection(BATCH)}
         return TaskChange(start=start, name=name, task=task, weights=tuple(weights.items()), **batch)
+
+    def _note_needs(self, chain: Chain, start: int, task: TaskSpec | None) -> None:
+        """A newcomer needs what the open round's task does, and what those still to come do."""
+        later = (change.task for change in chain.task_changes if change.start > chain.round)
+        known = needs_of(chain.spec_at(chain.round + 1).task).union(*map(needs_of, later))
+        if new := needs_of(task) - known:
+            log.warning(
+                "warning: the new task needs the %s. From round %d, trainers wait until they have installed "
+                "that; `invite --line` gives a line that does",
+                " and the ".join(f"{kind} {name}" for kind, name in sorted(new)),
+                start,
+            )
+        remember(self.home, known | new)
 
     async def _task(self, swarm: "PayloadAccess", spec: RunSpec) -> tuple[str | None, TaskSpec | None]:
         from pulse_swarm.node.base_model import fetch_base_model
@@ -102,7 +121,9 @@ class NewSettings:
         task = old.model_copy(update={"rewards": rewards, "max_new_tokens": config.max_new_tokens})
         spec = spec.model_copy(update={"task": task})
         if config.rewards:
-            await compute(open_task, spec, await fetch_task_file(swarm, spec))  # which tries their names
+            opened = await compute(open_task, spec, await fetch_task_file(swarm, spec))  # tries their names
+            if any(reward.name == "code" for reward in rewards):
+                tests_of(opened.held_out()[0])
         return spec.settings.task, task
 
 

@@ -9,8 +9,8 @@ import threading
 import weakref
 from contextlib import suppress
 
-from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.spec import Reward
+from pulse_swarm.tasks.task import NotInstalled
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Checker:
         if reply != "ready":
             name = self._reward.name
             remedy = "run `pip install reasoning-gym`" if name == "gym" else "install pulse-swarm again"
-            raise PulseError(f"the {name} reward cannot start ({reply or 'its process died'}); {remedy}")
+            raise NotInstalled(f"the {name} reward cannot start ({reply or 'its process died'}); {remedy}")
 
     def _ask(self, request: object) -> str:
         assert self._child.stdin and self._child.stdout

@@ -44,7 +44,7 @@ def tests_of(example: Example) -> Tests:
         return Tests.model_validate(example.columns.get(COLUMN))
     except ValidationError:
         raise RewardFailed(
-            "the code reward got an example with no tests; found the run with that reward"
+            "the examples have no tests for the code reward; read the data again with that reward"
         ) from None
 
 
@@ -75,7 +75,7 @@ def failure(tests: Tests, reply: str) -> str:
 
 def program_in(reply: str, names: Sequence[str]) -> str:
     """The last block of Python that defines what the tests need. With no fence, the reply is the program."""
-    blocks = [
+    blocks: list[tuple[bool, str]] = [
         (language.lower().startswith("py"), code) for language, code in _BLOCK.findall(reply) if code.strip()
     ]
     if not blocks:

@@ -17,7 +17,7 @@ from pulse_swarm.tasks.rewards.checker import Checker
 from pulse_swarm.tasks.rewards.checks import BUILT_IN
 from pulse_swarm.tasks.rewards.code import score_programs
 from pulse_swarm.tasks.sandbox import component
-from pulse_swarm.tasks.task import Completion, Example, RewardFailed
+from pulse_swarm.tasks.task import Completion, Example, NotInstalled, RewardFailed
 from pulse_swarm.tasks.thoughts import split_thought
 
 ENTRY_POINTS = "pulse_swarm.rewards"
@@ -86,7 +86,7 @@ def _load(reward: Reward, package: str | None) -> Score:
         hint = f"did you mean {close[0]}?" if close else f"there are {', '.join(names)}"
         known = f"; install the package {package}, from where the run's organiser says, if you trust its code"
         unknown = f" ({hint}); install the package that offers it as a {ENTRY_POINTS} entry point"
-        raise PulseError(f"the reward {reward.name!r} is not installed{known if package else unknown}")
+        raise NotInstalled(f"the reward {reward.name!r} is not installed{known if package else unknown}")
     try:
         return partial(_custom, reward.name, offered[reward.name].load())
     except Exception as error:

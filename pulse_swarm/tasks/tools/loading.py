@@ -5,7 +5,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from pulse_swarm.errors import PulseError
-from pulse_swarm.tasks.task import Completion, Example
+from pulse_swarm.tasks.task import Completion, Example, NotInstalled
 from pulse_swarm.tasks.tools.python import load_python
 from pulse_swarm.tasks.tools.toolbox import Toolbox
 
@@ -50,7 +50,7 @@ def _load(kind: str, name: str, packages: Mapping[str, str]) -> Any:
             remedy = (
                 f"install the package that offers it as a pulse_swarm.{kind}s entry point (here: {known})"
             )
-        raise PulseError(f"the {kind} {name!r} is not installed; {remedy}")
+        raise NotInstalled(f"the {kind} {name!r} is not installed; {remedy}")
     try:
         loaded = offered[name].load()
     except Exception as error:
