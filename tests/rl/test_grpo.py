@@ -203,6 +203,12 @@ def test_the_clip_is_asymmetric_and_stale_rollouts_stay_finite():
 
 
 def test_a_unanimous_group_has_no_advantage():
+    nan = float("nan")
+    assert group_advantages([nan, -1, -3, nan, nan, 5, nan, nan, nan], 3) == [
+        0,
+        *group_advantages([-1, -3], 2),
+        *[0] * 6,
+    ]
     assert group_advantages([0.1, 0.1, 0.1, 0, 1, 2], 3) == [
         0,
         0,

@@ -1,4 +1,7 @@
-"""What the component exports: see python.wit."""
+"""What the component exports: see python.wit.
+
+This folder is built into the component and runs only inside it, so it has no __init__.py.
+"""
 
 import io
 import linecache

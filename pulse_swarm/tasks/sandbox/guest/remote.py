@@ -141,8 +141,8 @@ class _Tests(_Side):
             return {
                 "function": [marshal.dumps(value.__code__).hex(), *self.encode([value.__defaults__, closure])]
             }
-        if getattr(builtins, getattr(value, "__name__", ""), None) is value:
-            return {"builtin": value.__name__}
+        if getattr(builtins, name := getattr(value, "__name__", ""), None) is value:
+            return {"builtin": name}
         raise TypeError(f"tests cannot pass a {type(value).__name__} to the program")
 
     def decode_other(self, encoded: dict[str, Any]) -> Any:
