@@ -180,7 +180,7 @@ def test_a_gated_run_goes_on_with_its_credit_and_reports_all_that_it_did(stored,
 def test_a_run_of_the_first_release_can_roll_back_and_change_its_task(stored, cluster):
     bootstrap, samples = start_bootstrap(cluster), stored.folder / "samples.jsonl"
     trainer = cluster.add("train", "trainer", "--samples", samples, join=stored.codes["trainer"])
-    cluster.until(lambda: trainer.round > stored.reported["round"])
+    cluster.until(lambda: any(event["steps"] for event in trainer.events("trained")))
     assert trainer.stop() == 0  # or the run would soon leave the old round too far behind
 
     target = stored.reported["sealed_round"]
