@@ -16,7 +16,7 @@ from pulse_swarm.loco import RoundSettings
 from pulse_swarm.loco.warm_up import warm_up
 
 # These run a program when they are imported, need an extra that few tests use, or must not meet Hivemind.
-LEFT_OUT = ("__main__", ".vllm", ".observer", ".callback", ".guest")
+LEFT_OUT = ("__main__", ".vllm", ".observer", ".callback")
 OTHER_MODULES = [
     "netaddr",
     "pytest",

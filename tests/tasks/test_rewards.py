@@ -60,6 +60,7 @@ CASES = [
             ("route A-5", "5", 1),
         ],
     ),
+    ({"name": "numeric", "pattern": "<a>(.*)</a>"}, [("<a>3, 7</a>", "7", 0), ("<a>So 7.</a> 3", "7", 1)]),
     ({"name": "numeric", "tolerance": 0.01}, [("3.14", "3.14159", 1), ("3.1", "3.14159", 0)]),
     ({"name": "regex", "pattern": r"^<t>.*</t>\d$"}, [("<t>a\nb</t>1", "", 1), ("so <t></t>1", "", 0)]),
     ({"name": "regex", "pattern": r"^\d+(\.\d+)?$"}, [("12", "", 1), ("1.5", "", 1), ("x", "", 0)]),
@@ -223,6 +224,12 @@ def test_a_pattern_reads_the_thought_only_if_it_names_its_marks(prefill, complet
     patterns = (r"^<think>.+</think>\s*8", r"\[/?THINK\]|so 7", "so 7", "^8")
     scorers = load_scorers([Reward(name="regex", pattern=pattern) for pattern in patterns])
     assert [scorer.score([Example([], "", prefill)], [completion])[0] for scorer in scorers] == [1, 1, 0, 1]
+
+
+def test_a_reply_closes_the_mark_that_its_prefill_opened():
+    (scorer,) = load_scorers([Reward(name="text")])
+    examples = [Example([], "red", prefill) for prefill in ("So <answer>", r"It is \boxed{")]
+    assert scorer.score(examples, [Completion("red</answer> or so"), Completion("red} or so")]) == [1, 1]
 
 
 def test_a_thought_that_never_ends_is_no_answer():

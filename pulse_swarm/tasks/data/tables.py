@@ -128,7 +128,8 @@ def csv_table(path: Path, text: str, is_header: IsHeader) -> Table:
     if not is_header(headings) and any(re.search(r"\?|^\W*\d+\W*$|(\S+ ){4}", cell) for cell in headings):
         raise PulseError(
             f"{path}, line {skipped + 1}: this looks like data, so the file has no header row; "
-            f"add a first line that names the columns, such as {f'prompt{delimiter}answer'!r}"
+            f"add a first line that names the columns, such as {f'prompt{delimiter}answer'!r}, "
+            "or else name the column of prompts with data.prompt"
         )
     records = islice(csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True), _COUNTED_ROWS)
     return Table(_csv_rows(path, text, skipped, delimiter), sum(map(any, records)) - skipped - 1)

@@ -52,6 +52,7 @@ def _choice(_: dict[str, Any]) -> Check:
 
 def _numeric(reward: dict[str, Any]) -> Check:
     def check(text: str, answer: str, _: Any) -> float:
+        text = f"<answer>{text}</answer>" if reward["pattern"] else text  # all that it picked is the answer
         expected, found = stated.stated_number(answer), stated.stated_number(text)
         if expected is None or found is None:
             return 0.0

@@ -21,6 +21,7 @@ from pulse_swarm.tasks.task import Completion, Example, NotInstalled, RewardFail
 from pulse_swarm.tasks.thoughts import split_thought
 
 ENTRY_POINTS = "pulse_swarm.rewards"
+_OPEN_MARK = re.compile(r"(<answer>|\\boxed\{)\s*\Z")  # at the end of a prefill, for the reply to close
 
 ScoreFunction = Callable[[Sequence[Example], Sequence[Completion]], Sequence[float | None]]
 
@@ -106,6 +107,8 @@ def _built_in(
     scores = []
     for example, completion in zip(examples, completions, strict=True):
         thought, reply = _thought_and_reply(example, completion)
+        if not reward.pattern and reward.name != "exact" and (opened := _OPEN_MARK.search(example.prefill)):
+            reply = opened[0] + reply
         prompt = "\n".join(message["content"] for message in example.messages[-1:])
         context = example.columns if reward.name == "gym" else prompt
         scores.append(checker(thought * reads_thought + reply, example.answer, context))
