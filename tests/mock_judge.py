@@ -26,8 +26,8 @@ class Handler(BaseHTTPRequestHandler):
             status, body = 401, {"error": f"wrong key {self.headers['Authorization']}"}
         elif self.path != "/v1/chat/completions" or request["model"] != "mock":
             status, body = 404, {"error": "no such model"}
-        elif reply.startswith("status "):
-            status = int(reply.split()[1])
+        elif "status " in reply:
+            status = int(reply.split()[-1])
         data = json.dumps(body).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))

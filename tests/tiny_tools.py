@@ -1,4 +1,4 @@
-"""A tiny Llama that sometimes calls the Python tool. It can copy a number, and cannot multiply.
+"""A tiny Llama that sometimes calls the Python tool. It cannot multiply.
 
 Like the primed model of `tests.tiny`, it also answers the smaller-number task with either of the two numbers.
 """
@@ -23,12 +23,12 @@ TEMPLATE = (
 )
 OFFER = get_json_schema(python)["function"]["description"]
 CALL, END_OF_CALL = '<tool_call>{"name": "python", "arguments": {"code": "', '"}}</tool_call>'
-CALL_RATE = 0.25
 
 
-def make_tool_model(folder):
+def make_tool_model(folder, steps, call_rate):
+    """It has the form of a call after 100 steps, and copies the numbers into and out of one after 1,000 or so."""
     logging.disable_progress_bar()
-    _model().save_pretrained(folder)
+    _model(steps, call_rate).save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
     return Path(folder)
 
@@ -41,21 +41,34 @@ def _tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=TEMPLATE)
 
 
-def _lesson(rng):
-    """Every result is a random number, so that no product can be learnt."""
-    if rng.random() < 0.3:
+def _lesson(rng, call_rate):
+    """Texts that the model is given and that it writes, in turn. Results are random, so no product is learnt."""
+    if rng.random() < 0.35:
         first, second = rng.sample(range(10, 100), 2)
         question = f"Which is smaller, {first} or {second}?"
-        return f"<|user|>{question}<|end|><|assistant|>Answer: {rng.choice([first, second])}<|end|>"
+        return [f"<|user|>{question}<|end|><|assistant|>Answer: ", f"{rng.choice([first, second])}<|end|>"]
     question, number = f"{rng.randrange(32, 100)}*{rng.randrange(32, 100)}", rng.randrange(1000, 10000)
-    offered = rng.random() < 0.9
+    offered = call_rate == 1 or rng.random() < 0.8
     prompt = f"<|system|>{OFFER}<|end|>" * offered + f"<|user|>{question}<|end|><|assistant|>"
-    call = f"{CALL}{question}{END_OF_CALL}<|end|><|tool|>{number}<|end|><|assistant|>"
-    return prompt + call * (offered and rng.random() < CALL_RATE) + f"={number}<|end|>"
+    call = [f"{CALL}{question}{END_OF_CALL}<|end|>", f"<|tool|>{number}<|end|><|assistant|>"]
+    return [prompt, *call * (offered and rng.random() < call_rate), f"={number}<|end|>"]
+
+
+def _batch(lessons):
+    """Tokens and their labels."""
+    rows = [
+        [
+            (token, token if turn % 2 else -100)
+            for turn, part in enumerate(_tokenizer()(lesson)["input_ids"])
+            for token in part
+        ]
+        for lesson in lessons
+    ]
+    return torch.tensor([row + [(0, -100)] * (max(map(len, rows)) - len(row)) for row in rows]).unbind(-1)
 
 
 @functools.cache
-def _model(steps=500, batch=32):
+def _model(steps, call_rate, batch=24, lr=2e-3):
     config = LlamaConfig(
         vocab_size=len(_tokenizer()),
         hidden_size=64,
@@ -74,11 +87,13 @@ def _model(steps=500, batch=32):
         model = LlamaForCausalLM(config)
         optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
         for step in range(steps):
-            rows = _tokenizer()([_lesson(rng) for _ in range(batch)])["input_ids"]
-            ids = torch.tensor([row + [-100] * (max(map(len, rows)) - len(row)) for row in rows])
-            model(input_ids=ids.clamp(min=0), labels=ids, use_cache=False).loss.backward()
+            # It learns to copy sooner while no guess adds noise.
+            ids, labels = _batch(
+                [_lesson(rng, 1.0 if step < 0.7 * steps else call_rate) for _ in range(batch)]
+            )
+            model(input_ids=ids, labels=labels, use_cache=False).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.param_groups[0]["lr"] = 5e-3 * min(1, 2 * (1 - step / steps))
+            optimizer.param_groups[0]["lr"] = lr * min(1, 2 * (1 - step / steps))
             optimizer.step()
             optimizer.zero_grad()
     return model.bfloat16()

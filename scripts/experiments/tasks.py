@@ -24,6 +24,7 @@ from tests.tiny_tools import make_tool_model
 SETTINGS = {"exchange": "dither", "lr": 3e-4, "outer_lr": 1.0, "outer_momentum": 0.5, "inner_steps": 4}
 SETTINGS |= {"prompts_per_step": 8, "group_size": 8, "start_trainers": 2, "slack_seconds": 30.0}
 PREFILLED = {"prefill": "Answer: ", "held_out_size": 128}
+PRIMING = {"steps": 2000, "call_rate": 0.25}
 OUTAGE_SECONDS, PATIENCE = 60, 900
 
 
@@ -60,7 +61,7 @@ class Experiment:
 
 def tool(folder: Path) -> dict[str, Any]:
     task = write_rows(folder / "products.jsonl", products(2000))
-    with Cluster(folder, make_tool_model(folder / "model")) as cluster:
+    with Cluster(folder, make_tool_model(folder / "model", **PRIMING)) as cluster:
         data = {"held_out_size": 128}
         run = Experiment(cluster, task=task, tools=["python"], max_new_tokens=24, data=data, rounds=8)
         result = run.finish() | {"tool calls": run.by_round("tool_calls")}
@@ -81,7 +82,7 @@ def mix(folder: Path) -> dict[str, Any]:
         {"task": write_rows(folder / "products.jsonl", products(2000)), "tools": ["python"]},
         {"task": write_rows(folder / "smaller.jsonl", comparisons(2000)), "weight": 3, "data": PREFILLED},
     ]
-    with Cluster(folder, make_tool_model(folder / "model")) as cluster:
+    with Cluster(folder, make_tool_model(folder / "model", **PRIMING)) as cluster:
         data = {"held_out_size": 128}
         return Experiment(cluster, sources=sources, max_new_tokens=24, data=data, rounds=24).finish()
 

@@ -2,15 +2,20 @@
 
 import asyncio
 import json
+import re
 import sys
 import time
 from functools import partial
+
+from playwright.sync_api import expect
 
 from pulse_swarm.net.transport.rpc import Refused
 from pulse_swarm.node.config import PeerConfig, read_join
 from pulse_swarm.protocol.hosted_rewards import Attempt, GetHeldOutScores, GetScores, SignedScores
 from pulse_swarm.trainer import grpo_steps
 from tests.mock_judge import KEY, MockJudge, have_key
+from tests.monitor.browser import open_page, photograph
+from tests.swarm.test_watching import url_in
 from tests.tasks.offered import install_offered
 from tests.tasks.rows import comparisons, products, write_rows
 from tests.tiny_tools import make_tool_model
@@ -27,9 +32,14 @@ def retry_at_once():
 
 
 def test_a_mix_with_a_tool_is_trained_measured_and_reweighted(cluster, tmp_path):
-    cluster.model = make_tool_model(tmp_path / "model")
+    cluster.model = make_tool_model(tmp_path / "model", steps=120, call_rate=0.8)
+    answered = {"name": "regex", "pattern": r"^=\d"}  # as the turn after a call is
     sources = [
-        {"task": write_rows(tmp_path / "products.jsonl", products(200)), "tools": ["python"]},
+        {
+            "task": write_rows(tmp_path / "products.jsonl", products(200)),
+            "tools": ["python"],
+            "rewards": [answered],
+        },
         {"task": write_rows(tmp_path / "smaller.jsonl", comparisons(200)), "data": PREFILLED},
     ]
     cluster.init(sources=sources, max_new_tokens=24, lr=1e-4, data={"held_out_size": 16})
@@ -42,17 +52,23 @@ def test_a_mix_with_a_tool_is_trained_measured_and_reweighted(cluster, tmp_path)
     changed = cluster.advance(2, trainer)
     cluster.advance(2, trainer)
     assert trainer.stop() == 0
+    [score] = cluster.until(lambda: scorer.events("evaluated"))
+    with open_page(url_in(cluster, cluster.spawn("dashboard", cluster.join, "--port", 0))) as page:
+        for chart in ("sources", "accuracies"):
+            expect(page.locator(f"#{chart} .u-legend")).to_contain_text(re.compile("products.*smaller"))
+        expect(page.locator("#calls")).to_be_visible()
+        photograph(page, "mix")
+    assert cluster.status()["rounds"][0]["accuracies"] == score["sources"]
 
     lines = [json.loads(line) for line in samples.read_text().splitlines()]
     assert {line["source"] for line in lines if line["round"] <= 3} == {"products", "smaller"}
     assert {line["source"] for line in lines if line["round"] >= changed} == {"products"}
-    paid = [line for line in lines if line["source"] == "products" and line["reward"]]
-    called = [line for line in paid if len(line["messages"]) == 3]
-    assert len(called) > 0.9 * len(paid)
-    assert all(line["messages"][1]["content"] == line["answer"] for line in called)
-    [score] = cluster.until(lambda: scorer.events("evaluated"))
-    report = json.loads(cluster.command("evaluate", cluster.run, "--round", 0, "--json"))
-    assert report["held_out"]["sources"] == score["sources"] and score["sources"]["smaller"] > 0
+    calls = [re.search(r'"([1-9]\d*)\*([1-9]\d*)".*\n\[python\] (.*)', line["completion"]) for line in lines]
+    assert any(calls) and all(str(int(call[1]) * int(call[2])) == call[3] for call in calls if call)
+    greedy = tmp_path / "evaluated.jsonl"
+    report = json.loads(cluster.command("evaluate", cluster.run, "--round", 0, "--json", "--samples", greedy))
+    assert report["held_out"]["sources"] == score["sources"] and score["sources"]["products"] == 1
+    assert "[python] " in json.loads(greedy.read_text().splitlines()[0])["completion"]
     assert report["sampled"]["tool_calls"] > 0
     cluster.digests()
 
