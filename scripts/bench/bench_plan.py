@@ -132,14 +132,14 @@ def compare(folder: Path, options: argparse.Namespace) -> bool:
     print(" ".join(f"{key}={value:.4g}" for key, value in inputs.items()))
     print(f"peak memory of a trainer: {max(event['peak_memory_bytes'] for event in events) / 1e9:.1f} GB")
     cost = make_plan(inputs)["methods"][options.exchange]
-    hub = cost["round_bytes"]["bootstrap"]
+    server = cost["round_bytes"]["bootstrap"]
     rows = [
         ("contribution, MB", cost["contribution_bytes"] / 1e6, mean("contribution_bytes") / 1e6),
         ("patch, MB", cost["patch_bytes"] / 1e6, fmean(patch.patch_bytes for patch in patches) / 1e6),
         ("round, s", cost["round_seconds"], mean("seconds")),
         ("utilisation", cost["utilisation"], phases("steps") / mean("seconds")),
-        ("bootstrap sent, MB", hub["sent"] / 1e6, sent / 1e6),
-        ("bootstrap received, MB", hub["received"] / 1e6, received / 1e6),
+        ("bootstrap sent, MB", server["sent"] / 1e6, sent / 1e6),
+        ("bootstrap received, MB", server["received"] / 1e6, received / 1e6),
     ]
     if options.exchange == "pulse":  # a dithered trainer steps meanwhile, so it times no wait
         rows.append(("exchange, s", cost["exchange_seconds"], phases("waiting", "fetching")))

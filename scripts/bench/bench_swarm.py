@@ -33,7 +33,7 @@ Rounds = dict[int, dict[str, Any]]
 @dataclass(frozen=True)
 class Outcome:
     measured: range
-    hub: Rounds
+    server: Rounds
     trainers: list[Rounds]
 
     def mean(self, key: str, peers: Sequence[Rounds] | None = None) -> float:
@@ -58,8 +58,8 @@ def run(parameters: int, step_seconds: Sequence[float], rounds: int, round_trip:
         chosen |= {"inner_steps": H, "bound_factor": 8.0, "rounds": last, "start_trainers": len(step_seconds)}
         found_run(folder / "run", load_config(None, chosen))
         homes, movements = lab.build(len(step_seconds), round_trip), swarm_peers.make_movements(parameters)
-        hub = start("server", swarm_peers.hub, folder / "run")
-        hub.reply()
+        server = start("server", swarm_peers.server, folder / "run")
+        server.reply()
         trainers = []
         for home, seconds in zip(homes, step_seconds, strict=True):
             with Home(folder / home).locked():  # or the model would cross the shaped links first
@@ -71,7 +71,7 @@ def run(parameters: int, step_seconds: Sequence[float], rounds: int, round_trip:
                 for trainer in trainers[-((len(trainers) - 1) % 8 + 1) :]:
                     trainer.reply()
         logs = lab.ask(trainers, "train")
-        return Outcome(range(WARM_UP + 1, last), lab.ask([hub], "figures")[0], logs)
+        return Outcome(range(WARM_UP + 1, last), lab.ask([server], "figures")[0], logs)
 
 
 def overlap(rounds: int) -> bool:
@@ -104,14 +104,14 @@ def crowd(counts: Sequence[int], rounds: int) -> bool:
         outcome = run(parameters, [max(0.5, count / 32)] * count, rounds, round_trip=0.0)
         payloads = outcome.mean("contribution_bytes") + outcome.mean("patch_bytes")
         streams = fmean(outcome.growth(log, "in") + outcome.growth(log, "out") for log in outcome.trainers)
-        hub = {key: outcome.growth(outcome.hub, key) for key in ("in", "out", "cpu", "at")}
+        used = {key: outcome.growth(outcome.server, key) for key in ("in", "out", "cpu", "at")}
         print(
-            f"{count} trainers, {parameters:,} parameters, in a round of {hub['at']:.1f} s: a trainer's contribution "
+            f"{count} trainers, {parameters:,} parameters, in a round of {used['at']:.1f} s: a trainer's contribution "
             f"and patch take {payloads / 1e3:.0f} kB, and all its streams {streams / 1e3:.0f} kB; the bootstrap "
-            f"receives {hub['in'] / 1e6:.2f} MB, sends {hub['out'] / 1e6:.2f} MB and uses {hub['cpu']:.2f} s of CPU"
+            f"receives {used['in'] / 1e6:.2f} MB, sends {used['out'] / 1e6:.2f} MB and uses {used['cpu']:.2f} CPU s"
         )
         costs[count] = streams
-        listed = min(outcome.hub[round].get("contributions", 0) for round in outcome.measured)
+        listed = min(outcome.server[round].get("contributions", 0) for round in outcome.measured)
         sealed = all(
             any("patch_bytes" in log.get(r, ()) for log in outcome.trainers) for r in outcome.measured
         )

@@ -57,8 +57,10 @@ def _network(name: str, scratch: Path, sources: list[str]) -> tuple[Counter[str]
     print(f"{keeping} of {HOMES} NATs keep a mapping; {ROUND_TRIP * 1000:.0f} ms round trip, {loss:.0%} loss")
     code, verdicts = peers.found(scratch / "server", PARAMETERS, 1), []
     with crew() as start:
-        hub = start("server", member, code, scratch / "server", "bootstrap", Options(listen=(peers.ADDRESS,)))
-        hub.reply()
+        bootstrap = start(
+            "server", member, code, scratch / "server", "bootstrap", Options(listen=(peers.ADDRESS,))
+        )
+        bootstrap.reply()
         roles = ["trainer"] + ["inference"] * HOMES
         trainer, *followers = everyone = [
             start(home, member, code, scratch / home, role, Options())
@@ -69,7 +71,7 @@ def _network(name: str, scratch: Path, sources: list[str]) -> tuple[Counter[str]
             driver.reply()
         await_links(everyone, _is_settled)
         for round, source in enumerate(sources, 1):
-            holder = hub if source == "the bootstrap" else trainer
+            holder = bootstrap if source == "the bootstrap" else trainer
             seconds, copies, apart = _spread(holder, trainer, followers, round)
             ratio = seconds / one_transfer
             verdicts += [

@@ -28,28 +28,30 @@ def _rejoin(exchange: str, loss: float, lr: float, folder: Path, model: Path) ->
             return [partial(lab.enter, namespace), prune_at_once]  # which makes up for the short rounds
 
         cluster.init(exchange=exchange, lr=lr, inner_steps=1, min_round_seconds=ROUND_SECONDS)
-        hub = cluster.bootstrap("run", "--listen", f"/ip4/{lab.SERVER_IP}/tcp/4001", prepare=inside("server"))
+        bootstrap = cluster.bootstrap(
+            "run", "--listen", f"/ip4/{lab.SERVER_IP}/tcp/4001", prepare=inside("server")
+        )
         trainer, *others = [cluster.add("train", home, prepare=inside(home)) for home in homes]
         cluster.until(lambda: all(peer.round > 0 for peer in (trainer, *others)))
         first, received = cluster.advance(2, trainer), lab.received(homes[0])
         cluster.until(lambda: trainer.round >= first + MEASURED)
         need = (lab.received(homes[0]) - received) / (trainer.round - first)
         trainer.stop()
-        left, started = hub.round, time.monotonic()
-        cluster.until(lambda: hub.round >= left + AWAY)
-        back, rate = hub.round, MARGIN * need * (hub.round - left) / (time.monotonic() - started)
+        left, started = bootstrap.round, time.monotonic()
+        cluster.until(lambda: bootstrap.round >= left + AWAY)
+        back, rate = bootstrap.round, MARGIN * need * (bootstrap.round - left) / (time.monotonic() - started)
         lab.limit_downlink(0, rate)
         trainer.start()
         started = time.monotonic()
 
         def rejoined() -> int | None:
             return next(
-                (one["round"] for one in commits(hub)[back:] if trainer.id in contributors(one)), None
+                (one["round"] for one in commits(bootstrap)[back:] if trainer.id in contributors(one)), None
             )
 
-        while not (round := rejoined()) and hub.round < back + MOST_ROUNDS:
-            cluster.advance(1, hub)
-        margin = rate * (time.monotonic() - started) / (need * (hub.round - back))
+        while not (round := rejoined()) and bootstrap.round < back + MOST_ROUNDS:
+            cluster.advance(1, bootstrap)
+        margin = rate * (time.monotonic() - started) / (need * (bootstrap.round - back))
         cluster.digests()
     outcome = (
         f"contributed again {round - back} rounds later"

@@ -59,11 +59,11 @@ async def watcher(orders: Orders, code: JoinCode) -> None:
 def _looks(folder: Path, rounds: int) -> float:
     code, times = peers.found(folder, 10**9, 1), []
     with crew() as start:
-        hub = start("server", member, code, folder, "bootstrap", Options(listen=(peers.ADDRESS,)))
-        hub.reply()
+        bootstrap = start("server", member, code, folder, "bootstrap", Options(listen=(peers.ADDRESS,)))
+        bootstrap.reply()
         looker = start("home0", watcher, code)
         for added in [rounds] + [NEW_ROUNDS] * REPEATS:
-            (newest,) = ask([hub], (_extend, added))
+            (newest,) = ask([bootstrap], (_extend, added))
             ((seconds, contributions),) = ask([looker], "look")
             if contributions != TRAINERS * newest:
                 raise PulseError(f"status counted {contributions} contributions in {newest} rounds")

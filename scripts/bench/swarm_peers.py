@@ -85,7 +85,7 @@ class RoundLog(Metrics):
             self.rounds.setdefault(figures["round"], {}).update(figures | totals)
 
 
-async def hub(orders: Orders, folder: Path) -> None:
+async def server(orders: Orders, folder: Path) -> None:
     log, options = RoundLog(), Options(listen=(Address("ip4", SERVER_IP, 4001),))
     running = asyncio.create_task(bootstrap(folder, None, options, log))
     while not (folder / "join.txt").exists() and not running.done():

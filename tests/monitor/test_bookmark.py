@@ -39,9 +39,9 @@ def look(net, tmp_path, monkeypatch, capsys):
     return look
 
 
-def extend(hub, rounds):
-    chain = hub.chain
-    hub.history.hurry()
+def extend(bootstrap, rounds):
+    chain = bootstrap.chain
+    bootstrap.history.hurry()
     for before in range(chain.round, chain.round + rounds):
         frozen = Snapshot(round=before, digest=digest("weights"), state=ref("state"), anchor=ref("anchor"))
         commit = next_commit(
@@ -51,8 +51,10 @@ def extend(hub, rounds):
             sealed=version(before, before - 1) if before else None,
             snapshot=frozen if before % 100 == 50 else None,
         )
-        signatures = ((hub.identity.id, hub.identity.sign(hub.run.id, chain.vote(0, commit))),)
-        hub.history.add(Certificate(commit=commit, ballot=0, signatures=signatures))
+        signatures = (
+            (bootstrap.identity.id, bootstrap.identity.sign(bootstrap.run.id, chain.vote(0, commit))),
+        )
+        bootstrap.history.add(Certificate(commit=commit, ballot=0, signatures=signatures))
 
 
 async def test_status_shows_links_and_the_bytes_that_they_carry(net, look, monkeypatch):

@@ -99,7 +99,7 @@ async def test_a_daemon_that_does_not_run(capsys, monkeypatch):
 
 
 @in_the_run
-async def test_a_hub_dials_the_port_that_a_peer_lists(net):
+async def test_a_bootstrap_dials_the_port_that_a_peer_lists(net):
     peer = await net.add(options=Options(announce=(net.dead_address(),)))
     await eventually(lambda: peer.presence.current.reachable is not None)
     assert peer.presence.current.reachable is False

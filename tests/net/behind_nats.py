@@ -61,9 +61,9 @@ async def get_rollouts(swarm, source, silent_seconds):
     return (await rollouts.ask(swarm, GetRollouts(source=source, prompt=(1,), nonce=1))).samples[0].tokens
 
 
-async def reported(swarm, hub, peer):
+async def reported(swarm, bootstrap, peer):
     while True:
-        state = dict((await swarm.client.call(hub, nat.GetLinks(), nat.LinkTable)).peers).get(peer)
+        state = dict((await swarm.client.call(bootstrap, nat.GetLinks(), nat.LinkTable)).peers).get(peer)
         if state and state.direct_bytes:
             return state
         await asyncio.sleep(0.2)
@@ -77,9 +77,9 @@ async def doctor(orders, code):
     orders.reply([found.verdict for found in findings if found.check == "NAT"])
 
 
-def patch_round(round, hub, trainer, followers):
+def patch_round(round, bootstrap, trainer, followers):
     ask([trainer], ("close", round))
-    (patch,) = ask([hub], ("store", SIZE, round))
+    (patch,) = ask([bootstrap], ("store", SIZE, round))
     ask([trainer], ("attest", round, patch))
     ask(followers, ("follow", round))
 
@@ -88,11 +88,11 @@ def main(scratch):
     homes = lab.build(["keeping", "shifting", "random", "random", "random"])
     lab.add_ipv6([0, 3])
     code = peers.found(scratch / "server", 10**7, 1)
-    (hub_id,) = (address.peer for address in code.addresses)
-    code = replace(code, addresses=tuple(address.of(hub_id) for address in LISTEN))
+    (bootstrap_id,) = (address.peer for address in code.addresses)
+    code = replace(code, addresses=tuple(address.of(bootstrap_id) for address in LISTEN))
     with crew() as start:
-        hub = start("server", member, code, scratch / "server", "bootstrap", Options(listen=LISTEN))
-        hub.reply()
+        bootstrap = start("server", member, code, scratch / "server", "bootstrap", Options(listen=LISTEN))
+        bootstrap.reply()
 
         def add(name, home, role="inference", **options):
             return start(homes[home], member, code, scratch / name, role, Options(**options))
@@ -123,7 +123,7 @@ def main(scratch):
 
         linked = [keeping, shifting, ipv6]
         ask(linked, (be_patient, True))
-        patch_round(1, hub, keeping, [*linked, random])
+        patch_round(1, bootstrap, keeping, [*linked, random])
         found = ask(everyone, "links")
         assert sum(found[index]["bootstrap_bytes"] for index in (0, 1, 3)) == SIZE
         assert (found[2]["bootstrap_bytes"], found[2]["links"], found[2]["failed"]) == (SIZE, set(), 0)
@@ -131,12 +131,12 @@ def main(scratch):
 
         ask([shifting], (supply_rollouts,))
         assert ask([keeping], (get_rollouts, ids[1], 60)) == [(1,)]  # the bootstrap would refuse it
-        ask([hub], (pass_rollouts_on,))
+        ask([bootstrap], (pass_rollouts_on,))
         ask(linked, (be_patient, False))
         lab.block_udp(1)
-        patch_round(2, hub, keeping, linked)
+        patch_round(2, bootstrap, keeping, linked)
         assert ask([keeping], (get_rollouts, ids[1], 0.5)) == [(1,)]
-        (state,) = ask([off], (reported, hub_id, ids[3]))
+        (state,) = ask([off], (reported, bootstrap_id, ids[3]))
         assert (state.links, state.nat) == ((ids[0],), "random")
     print("all held")
 

@@ -14,6 +14,6 @@ async def test_the_offset_is_measured_again_after_a_slow_answer_and_after_the_cl
     monkeypatch.setattr(clock, "time", ours)
     measured, offsets = clock.Clock(SimpleNamespace(attempt=attempt, hello=None)), []
     for world.skew in (-3600, -3600, -3600, 0, 0):
-        await measured.compare(b"hub")
+        await measured.compare(b"bootstrap")
         offsets.append(measured.offset)
     assert offsets == [3604, 3600, 3600, 0, 0] and not world.delays

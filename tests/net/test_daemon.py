@@ -175,11 +175,11 @@ async def test_a_loopback_run_has_no_udp_socket_and_no_second_daemon(net):
 
 
 async def test_no_daemon_is_a_circuit_relay(net):
-    peer, hub = await net.add(None), net.bootstrap.identity.id
-    await eventually(lambda: hub in peer.mesh.connected)
-    (await peer.daemon.open_stream(hub, "/ipfs/ping/1.0.0"))[1].close()
+    peer, bootstrap = await net.add(None), net.bootstrap.identity.id
+    await eventually(lambda: bootstrap in peer.mesh.connected)
+    (await peer.daemon.open_stream(bootstrap, "/ipfs/ping/1.0.0"))[1].close()
     with pytest.raises(PeerFailure, match="not supported"):
-        await peer.daemon.open_stream(hub, "/libp2p/circuit/relay/0.2.0/hop")
+        await peer.daemon.open_stream(bootstrap, "/libp2p/circuit/relay/0.2.0/hop")
 
 
 async def test_a_port_that_is_taken_while_the_daemon_starts_is_drawn_again(net, monkeypatch):

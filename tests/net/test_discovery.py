@@ -41,14 +41,14 @@ async def poster(net):
     """Stores raw records at the bootstrap's DHT node, and says whether each was taken."""
     peer = await net.add(None)
     node = await Dht(peer.daemon, peer.identity.id, net.run.id, peer.roster)._current_node()
-    hub = PeerID(multihash(net.bootstrap.identity.id))
-    while not await node.protocol.call_ping(hub):
+    bootstrap = PeerID(multihash(net.bootstrap.identity.id))
+    while not await node.protocol.call_ping(bootstrap):
         await asyncio.sleep(0.05)
     node.protocol.wait_timeout = 60
 
     async def post(value, subkey, key=net.run.id, life=30):
         (taken,) = await node.protocol.call_store(
-            hub, [DHTID.generate(source=key)], [pack(value)], time.time() + life, [subkey]
+            bootstrap, [DHTID.generate(source=key)], [pack(value)], time.time() + life, [subkey]
         )
         return taken
 
@@ -71,7 +71,10 @@ async def test_a_first_join_with_every_address_down_says_so(net, monkeypatch):
 
 async def test_a_bootstrap_is_one_only_with_the_owners_say(net):
     """It comes before any test that gives the run a list of bootstraps."""
-    claimant, hub = await net.add("bootstrap", code=net.invite("inference", 0)), net.bootstrap.identity.id
+    claimant, bootstrap = (
+        await net.add("bootstrap", code=net.invite("inference", 0)),
+        net.bootstrap.identity.id,
+    )
     its_id, addresses = claimant.identity.id, claimant.mesh.own_addresses()
     with (home := Home(net.folder / "with-remembered-peers")).locked():
         home.save("peers", Remembered(addresses=(str(addresses[0].of(its_id)),)))
@@ -88,7 +91,7 @@ async def test_a_bootstrap_is_one_only_with_the_owners_say(net):
     forged = SignedAmendment.by(claimant.identity, net.run.id, Amendment(number=1, bootstraps=(its_id,)))
     assert not net.bootstrap.chain.is_next(forged)
     assert [mesh.is_bootstrap(its_id) for mesh in meshes] == [False, False, True, True]
-    assert [mesh.servers() for mesh in meshes] == [[], [hub], [hub, its_id], [hub, its_id]]
+    assert [mesh.servers() for mesh in meshes] == [[], [bootstrap], [bootstrap, its_id], [bootstrap, its_id]]
 
     await net.name_bootstraps(claimant, claimant)
     await eventually(lambda: all(mesh.is_bootstrap(its_id) for mesh in meshes))
@@ -112,16 +115,19 @@ async def test_a_peer_returns_through_a_bootstrap_that_its_join_code_does_not_na
 
 
 async def test_failed_dials_do_not_delay_the_first_one_after_a_bootstrap_is_back(net):
-    peer, hub = await net.add(None), net.bootstrap.identity.id
-    await eventually(lambda: hub in peer.mesh.connected)
+    peer, bootstrap = await net.add(None), net.bootstrap.identity.id
+    await eventually(lambda: bootstrap in peer.mesh.connected)
     await net.remove(net.bootstrap)
-    await eventually(lambda: hub not in peer.mesh.connected)
-    for attempt in (peer.daemon.connect(hub, net.code.addresses), peer.daemon.open_stream(hub, "/any")):
+    await eventually(lambda: bootstrap not in peer.mesh.connected)
+    for attempt in (
+        peer.daemon.connect(bootstrap, net.code.addresses),
+        peer.daemon.open_stream(bootstrap, "/any"),
+    ):
         with pytest.raises(PeerFailure):
             await attempt
     await net.start_bootstrap()
-    await peer.daemon.connect(hub, net.code.addresses)
-    assert hub in await peer.daemon.connected()
+    await peer.daemon.connect(bootstrap, net.code.addresses)
+    assert bootstrap in await peer.daemon.connected()
 
 
 async def test_peers_find_and_dial_each_other_through_the_dht_alone(net, monkeypatch):
@@ -177,13 +183,13 @@ async def test_a_voter_tells_a_crowd_that_gossip_would_not_reach_at_once(net, mo
     await eventually(lambda: follower.chain.round == trainer.chain.round)
 
 
-async def form_mesh(speaker, listeners, hub, topic):
+async def form_mesh(speaker, listeners, bootstrap, topic):
     """Subscribe all to a topic, and wait until messages are forwarded to each. Returns what each hears.
 
     One message proves nothing: a peer outside the mesh is offered it at the next heartbeat, and then loses
     what is sent before it joins. Heartbeats are 1 s apart, so only the mesh carries three in turn in less.
     """
-    heard = {peer: [] for peer in {speaker, hub, *listeners}}
+    heard = {peer: [] for peer in {speaker, bootstrap, *listeners}}
     for peer, messages in heard.items():
 
         async def receive(origin, data, messages=messages):
@@ -249,13 +255,13 @@ async def test_a_dht_full_of_dead_peers_stops_no_join(net):
 
 async def test_a_second_peer_on_a_copy_of_a_home_is_refused(net):
     first = await net.add(name="original", options=DIAL_OUT)
-    hub = net.bootstrap.identity.id
+    bootstrap = net.bootstrap.identity.id
     await eventually(lambda: first.heartbeats.heads())
     shutil.copytree(first.home.path, net.folder / "copy")
     second = await net.add(name="copy", options=DIAL_OUT)
     async with asyncio.timeout(60):
         while not second.failure:
-            await first.heartbeats.tell(hub)
+            await first.heartbeats.tell(bootstrap)
             second.presence.update(round=second.presence.current.round + 1)
             await asyncio.sleep(0.05)
     await eventually(net._tasks[second].done)
@@ -280,7 +286,7 @@ async def test_a_peer_with_no_vote_drops_what_it_only_wishes_to_keep(net, monkey
 
 async def test_a_revoked_peer_stops_however_far_gossip_has_taken_its_log(net, monkeypatch):
     peer, trainer = await net.add(), await net.add("trainer")
-    hub = net.bootstrap.identity.id
+    bootstrap = net.bootstrap.identity.id
     await eventually(lambda: peer.heartbeats.heads())
     with monkeypatch.context() as patch:
         patch.setattr(peer.heartbeats, "tell", nothing)
@@ -289,7 +295,7 @@ async def test_a_revoked_peer_stops_however_far_gossip_has_taken_its_log(net, mo
         await net.revoke(peer.identity.id, trainer)
         for certificate in net.bootstrap.history.certificates(peer.chain.round):
             peer.replication.add(certificate)
-    assert not await peer.heartbeats.tell(hub)
+    assert not await peer.heartbeats.tell(bootstrap)
     await eventually(net._tasks[peer].done)
     with pytest.raises(PulseError, match="removed this peer"):
         await net.remove(peer)

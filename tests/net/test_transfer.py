@@ -308,7 +308,7 @@ async def test_a_quick_run_of_downloads_leaves_an_idle_donor_its_streams(net, ca
     assert reply.data == b"x"
 
 
-async def test_a_dithered_hub_asks_other_members_only_when_the_author_fails_it(tmp_path, monkeypatch):
+async def test_a_dithered_server_asks_other_members_only_when_the_author_fails_it(tmp_path, monkeypatch):
     monkeypatch.setattr(download, "STUCK_SECONDS", 60)
     net, asked = Network(tmp_path, dithered=True), []
     answer = transfer.Transfer.answer_have
@@ -320,11 +320,11 @@ async def test_a_dithered_hub_asks_other_members_only_when_the_author_fails_it(t
     monkeypatch.setattr(transfer.Transfer, "answer_have", counted)
     try:
         await net.start_bootstrap()
-        hub, (author, other) = net.bootstrap, await net.several(2)
-        await eventually(lambda: len(hub.mesh.members()) == 2)
-        assert await fetch(hub, put(author, DATA), author) == DATA
+        bootstrap, (author, other) = net.bootstrap, await net.several(2)
+        await eventually(lambda: len(bootstrap.mesh.members()) == 2)
+        assert await fetch(bootstrap, put(author, DATA), author) == DATA
         assert set(asked) == {author.transfer}
         monkeypatch.setattr(download, "STUCK_SECONDS", 0.2)
-        assert await fetch(hub, put(other, b"passed on"), author) == b"passed on"
+        assert await fetch(bootstrap, put(other, b"passed on"), author) == b"passed on"
     finally:
         await net.close()

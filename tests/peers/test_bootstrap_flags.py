@@ -28,7 +28,7 @@ def home(tmp_path):
 
 def test_a_restart_without_flags_keeps_a_public_bootstrap_public(home):
     with pytest.raises(PulseError, match="give --listen and --announce as before"):
-        recall(home, Options())  # a folder of the first release
+        recall(home, Options())  # a folder with no record of its flags
     remember(home, PUBLIC)
     assert recall(home, Options()) == PUBLIC
     assert recall(home, Options(max_upload=5e4)) == replace(PUBLIC, max_upload=5e4)

@@ -46,7 +46,7 @@ def test_the_best_version_waits_for_a_log_that_has_lost_its_end(tmp_path, sealed
         fields = {"sealed": chain.seal and chain.sealed, "snapshot": snapshot if round == 4 else None}
         history.add(certify(chain, next_commit(chain, "t", **fields)))
         history.add(seal(chain, version(round, round - 1, sealed)))
-    for role in ("bootstrap", "trainer"):  # which is a hub no longer
+    for role in ("bootstrap", "trainer"):  # which is a server no longer
         start_keeper(home, store, history, role)
         record = home.load(KEPT, Kept)
         assert (store.holds(patch), record.scores == (best,), kept in record.versions) == (stays,) * 3

@@ -32,8 +32,8 @@ def files(folder):
     return {path: path.lstat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
 
 
-def kept_in(hub):
-    return (Home(hub.home).load("kept", Kept) or Kept()).versions
+def kept_in(server):
+    return (Home(server.home).load("kept", Kept) or Kept()).versions
 
 
 @pytest.mark.parametrize("exchange", ["dither", "pulse"])

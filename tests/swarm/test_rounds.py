@@ -28,8 +28,8 @@ def test_patches_reach_an_inference_peer_that_is_connected_to_no_trainer(cluster
     trainers = [cluster.add("train", name, *DIAL_OUT_ONLY) for name in "ab"]
     cluster.advance(6, *trainers, server, follower)
 
-    (hub,) = [c.laddr.port for c in bootstrap.daemons()[0].net_connections("tcp") if c.status == "LISTEN"]
-    assert [remote_ports(peer) for peer in (server, *trainers)] == [{hub}] * 3
+    (port,) = [c.laddr.port for c in bootstrap.daemons()[0].net_connections("tcp") if c.status == "LISTEN"]
+    assert [remote_ports(peer) for peer in (server, *trainers)] == [{port}] * 3
     assert contributors(commits(bootstrap)[0]) == {trainer.id for trainer in trainers}
     cluster.until(lambda: server.events("evaluated"))
     peers = {peer["id"]: peer for peer in cluster.status()["peers"]}

@@ -58,7 +58,7 @@ def observing(cluster):
 
 def check_page(page, cluster):
     expect(page.locator("#peers tr")).to_have_count(4)
-    expect(page.locator("#peers bdi")).to_have_text(["hub", AS_TEXT, "plain", ""])
+    expect(page.locator("#peers bdi")).to_have_text(["server", AS_TEXT, "plain", ""])
     assert page.locator("main img").count() == 0
     expect(page.locator("#peers td:nth-child(6)")).to_have_text(["yes", "no", "yes", "yes"])
     expect(page.locator("#banner")).to_be_hidden()
@@ -129,7 +129,7 @@ def check_prometheus(cluster, trainer):
 
 def test_a_run_can_be_watched(cluster):
     cluster.init(start_trainers=2, min_round_seconds=1.0)
-    bootstrap = cluster.bootstrap("run", "--name", "hub")
+    bootstrap = cluster.bootstrap("run", "--name", "server")
     server = cluster.add("serve", "server", "--evaluate-every", 8)
     dashboard = cluster.spawn("dashboard", cluster.join, "--port", 0)
     url = url_in(cluster, dashboard)

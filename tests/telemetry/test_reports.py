@@ -1,4 +1,4 @@
-"""What a trainer tells the hubs, and what they make of it."""
+"""What a trainer tells the servers, and what they make of it."""
 
 import asyncio
 import html

@@ -29,7 +29,7 @@ def test_a_group_has_the_shape_that_sampling_gives():
 
 
 async def test_a_bootstrap_can_neither_forge_nor_repeat_an_answer():
-    run, source, hub = make_run(), key("source"), key("hub")
+    run, source, bootstrap = make_run(), key("source"), key("bootstrap")
     request, earlier = (
         GetRollouts(source=source.id, prompt=(1,), nonce=nonce, size=2, tokens=1) for nonce in (1, 2)
     )
@@ -37,15 +37,15 @@ async def test_a_bootstrap_can_neither_forge_nor_repeat_an_answer():
 
     def swarm_that_gets(reply):
         async def call(peer, *_):
-            assert peer == hub.id
+            assert peer == bootstrap.id
             return reply
 
-        mesh = SimpleNamespace(connected={hub.id}, is_bootstrap=hub.id.__eq__)
+        mesh = SimpleNamespace(connected={bootstrap.id}, is_bootstrap=bootstrap.id.__eq__)
         return SimpleNamespace(run=run, chain=Chain(run), mesh=mesh, client=SimpleNamespace(call=call))
 
     assert await ask(swarm_that_gets(honest), request) == honest.body
     for reply in (
-        SignedRollouts.by(hub, run.id, honest.body),
+        SignedRollouts.by(bootstrap, run.id, honest.body),
         SignedRollouts.by(source, run.id, answer(sample(0), request=earlier.hash())),
         honest.model_copy(update={"body": answer(sample(1, 0), request=request.hash())}),
     ):

@@ -48,7 +48,7 @@ def _learning(title: str, arms: dict[str, list[Rows]]) -> None:
 
 
 def _marks(rows: Rows, number: int) -> Iterator[tuple[int, str]]:
-    """Each round at which a hub would mark a trainer, and why."""
+    """Each round at which a server would mark a trainer, and why."""
     peer, recent = _peer(number), []
     for row in rows[1:]:
         left_out, clipped, silent = (list(map(_peer, row[key])) for key in ("left_out", "clipped", "silent"))

@@ -36,7 +36,7 @@ def check_model_access(name: str, revision: str) -> Finding:
     return Finding("ok", "model", f"you have {name}, or may download it")
 
 
-async def check_rewards(task: TaskSpec, hub: bytes, client: Client) -> Finding:
+async def check_rewards(task: TaskSpec, server: bytes, client: Client) -> Finding:
     all_rewards = dict.fromkeys(reward for part in task.parts for reward in part.rewards)
     rewards = [reward for reward in all_rewards if not reward.hosted and reward.name != ENVIRONMENT]
     tools = dict.fromkeys(name for part in task.parts for name in (*part.tools, part.environment) if name)
@@ -44,7 +44,7 @@ async def check_rewards(task: TaskSpec, hub: bytes, client: Client) -> Finding:
     if tools.keys() - {PYTHON} or not all(
         map(is_installed, rewards)
     ):  # the task file's first line names their packages
-        start = await client.attempt(hub, GetChunk(payload=task.examples, index=0, insist=True), Chunk)
+        start = await client.attempt(server, GetChunk(payload=task.examples, index=0, insist=True), Chunk)
         packages = packages_in(start.data) if start else {}
     try:
         await compute(load_scorers, rewards, packages)
