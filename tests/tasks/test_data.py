@@ -231,3 +231,12 @@ def test_a_decimal_mark_applies_to_text_only_and_is_never_guessed(tmp_path):
     assert pairs(build(tmp_path, text, "task.jsonl", decimal=",")) == [("a", "1.125"), ("b", "1.125")]
     with pytest.raises(PulseError, match=r"line 2.*two ways"):
         build(tmp_path, "prompt\tanswer\na\t1,125\nb\t2\n", "task.tsv")
+
+
+def test_letter_case_counts_where_it_is_all_that_the_task_changes(tmp_path):
+    built = build(tmp_path, as_csv(rows=[(word, word.upper()) for word in ("ant", "bee", "cat", "dog")]))
+    example = every(built)[0]
+    assert [built.task.reward(example, text) for text in (example.answer, example.answer.lower())] == [1, 0]
+    built = build(tmp_path, as_csv(rows=[("An ant", "INSECT"), ("A cat", "PET")]), system="Use uppercase.")
+    example = every(built)[0]
+    assert [built.task.reward(example, text) for text in (example.answer, example.answer.lower())] == [1, 0]

@@ -1,5 +1,8 @@
 """The answer that a reply states is the one that is scored, however it is worded."""
 
+import random
+from collections import Counter
+
 import pytest
 
 from pulse_swarm.tasks.rewards.checks import CHECKS
@@ -101,6 +104,7 @@ PENS = "Which?\n\n" + "\n".join(f"{letter}. pen {n}" for n, letter in enumerate(
 LETTERS = {
     "B": [
         *("B", "b", "(b)", "B.", " B. pen 1", "**B**", "B) 1", "Option B", "答案是B", "pen 1"),
+        *("'B'", '{"why": "A is long", "answer": "B"}', "The answer is b) pen 1"),
         r"\boxed{\textbf{(B)}}",
         r"\boxed{\mathrm{B}}",
         "\\boxed{B}\nOption D is wrong.",
@@ -171,6 +175,16 @@ def test_letters(letter):
             ],
         ),
         ("Washington, D.C.", ["The capital is Washington, D.C.", "washington, d.c"], ["Washington"]),
+        (
+            "ant, bee",
+            ["Ant, bee.", "They are ant, bee. That is all."],
+            ["ant, bee, cat", "ant", "ant, bee, a cat"],
+        ),
+        (
+            "ant",
+            ["Ant, as it is small."],
+            ["ant, bee", "ant, bee, cat", "ant, bee and cat", "ant, bee.\nYes"],
+        ),
         ("1200", ["So she has 1,200 eggs."], ["12000"]),
         ("007", ["007"], ["7"]),
         ("card_arrival", ["card_arrival", "Answer: `card_arrival`"], ["card_arrival_late"]),
@@ -181,5 +195,42 @@ def test_short_texts(answer, right, wrong):
     assert paid("text", answer, right + wrong) == right
 
 
+@pytest.mark.parametrize("name", ["text", "numeric", "math", "choice"])
+def test_no_way_of_hedging_is_paid_for_two_answers(name):
+    answers = {"text": ("red", "blue", "green"), "choice": "ABC"}.get(name, ("3", "8", "11"))
+    forms = ("{}", "It is {}", "The answer is {}", "**{}**", "${}$", "({})", r"\boxed{{{}}}", "So it's {}")
+    joints = (" ", ", ", ". ", "; ", ": ", "! ", " - ", " (", "\n", " or ", " because ", " since ", " is ")
+    check, rng = CHECKS[name]({"pattern": "", "tolerance": 0}), random.Random(0)
+    counts = Counter()
+    for _ in range(100 if name == "math" else 2000):
+        parts = [rng.choice(forms).format(answer) + rng.choice(joints) for answer in rng.sample(answers, 3)]
+        reply = "".join(parts[: rng.randint(2, 3)]).rstrip(" (-")
+        counts[count := sum(bool(check(reply, answer, PENS)) for answer in answers)] += 1
+        assert count <= 1, reply
+    assert counts[1]
+
+
+def test_a_number_in_bold_or_in_json_is_the_answer_and_the_end_of_a_list_is_not():
+    right = [
+        "She earns **$18** for 9 eggs.\nEnjoy!",
+        "It is **9** eggs.\nSo 18.",
+        "**3.** It is 18",
+        '{"answer": 18, "n": 2}',
+    ]
+    assert paid("numeric", "18", [*right, "16, 17, 18", "17-18", "3x18", "It is **9**, not 18"]) == right
+
+
+def test_a_text_may_be_framed_by_a_label_or_by_the_words_of_the_question():
+    right = [
+        "Paris is the capital of France.",
+        "Sure! It is Paris.",
+        "**Capital:** Paris",
+        '{"answer": "Paris"}',
+    ]
+    wrong = ["Paris is not the capital of France.", "Lyon is the capital of France, not Paris", "Paris: Lyon"]
+    assert paid("text", "Paris", right + wrong, "What is the capital of France?") == right
+
+
 def test_letter_case_counts_where_the_prompt_is_about_it():
     assert paid("text", "HELLO", ["hello", "It is HELLO."], "Write hello in uppercase.") == ["It is HELLO."]
+    assert paid("text", "Marx", ["marx"], "Who wrote on capitalism?") == ["marx"]

@@ -98,6 +98,11 @@ def build_task(
     name = path.resolve().name if (path := Path(source).expanduser()).exists() else source
     task = DataTask(name, examples, load_scorers(rewards, None, own), max_new_tokens)
     trial = try_rewards(task, rewards, tried)
+    if trial and trial.echoed and chosen and trial.reward == "text":
+        # The answers differ from their prompts only in what `text` overlooks, such as letter case.
+        rewards = (Reward(name="exact"),)
+        task = DataTask(name, examples, load_scorers(rewards), max_new_tokens)
+        trial = try_rewards(task, rewards, tried)
     if trial and trial.echoed and chosen and "." in settings.answer:
         raise PulseError(
             f"repeating the prompt would be paid, so {settings.answer} is not the answer; "

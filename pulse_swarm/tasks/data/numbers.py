@@ -41,7 +41,7 @@ def plain_number(answer: str, decimal: str | None) -> str:
         mark = "." if decimal == "," else ","
         raise PulseError(
             f'cannot read {answer!r} as a number; if "{mark}" is the decimal mark, '
-            f'set data.decimal = "{mark}"'
+            f'set data.decimal = "{mark}"; if the answers are lists or codes, give --reward text'
         )
     raise BadRow(
         f"the answer {answer[:60]!r} is not a number; "

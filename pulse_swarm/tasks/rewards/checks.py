@@ -22,7 +22,9 @@ from pulse_swarm.tasks.rewards import stated
 MEMORY_BYTES = 4 << 30
 COMPARING = ("exact", "text", "choice", "numeric", "math")
 """The rewards that compare a completion with the example's answer."""
-_ABOUT_CASE = r"(?i)(upper|lower|camel|snake|title)[ _-]?case|capitali[sz]|capital letters|all caps"
+_ABOUT_CASE = (
+    r"(?i)(upper|lower|camel|snake|title)[ _-]?case|capitali[sz](e|ation|ing)|capital letters|all caps"
+)
 
 Check = Callable[[str, str, Any], float]
 """Takes the text, the answer, and the example's prompt (or for `gym`, its other columns)."""
@@ -36,14 +38,14 @@ def _exact(_: dict[str, Any]) -> Check:
 
 
 def _text(_: dict[str, Any]) -> Check:
-    return lambda text, answer, prompt: _states(text, answer, ignore_case=not re.search(_ABOUT_CASE, prompt))
+    return lambda text, answer, prompt: _states(text, answer, not re.search(_ABOUT_CASE, prompt), prompt)
 
 
-def _states(reply: str, answer: str, ignore_case: bool) -> bool:
+def _states(reply: str, answer: str, ignore_case: bool, prompt: str = "") -> bool:
     """A plain number is compared by its value. One with a leading zero is a code, and so is text."""
     if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", answer):
         return stated.stated_number(reply) == Fraction(answer)
-    return bool(answer) and stated.states_text(reply, answer, ignore_case)
+    return bool(answer) and stated.states_text(reply, answer, ignore_case, prompt)
 
 
 def _choice(_: dict[str, Any]) -> Check:

@@ -27,7 +27,7 @@ _REWRITES = [
     (r"[\w)]\^(?:\{[^{}]*\}|-?\w+)|\d[²³]|(?<=\d)\s*(?:\\pi\b|π)", _NO_NUMBER),
 ]
 _MIXED = re.compile(r"(?<![\d./])(\d+)(?:\s*\\[dt]?frac\{(\d+)\}\{(\d+)\}|(?: | and )(\d+)/(\d+))")
-_OPERATOR = r"(?:[+\N{MULTIPLICATION SIGN}÷]|(?<!\*)\*(?!\*)|\\times|\\cdot|\\div|\\pm| [-x/] | or )"
+_OPERATOR = r"(?:[+\N{MULTIPLICATION SIGN}÷]|(?<!\*)\*(?!\*)|\\times|\\cdot|\\div|\\pm|[-x,]| / | or )"
 _FUNCTIONS = r"(?:sqrt|sin|cos|tan|log|ln|exp|pi|inf|mod)\b"
 # Beside a number, these make a formula of it. Other words are taken for its unit.
 _FORMULA = (

@@ -109,7 +109,7 @@ def _built_in(
         thought, reply = _thought_and_reply(example, completion)
         if not reward.pattern and reward.name != "exact" and (opened := _OPEN_MARK.search(example.prefill)):
             reply = opened[0] + reply
-        prompt = "\n".join(message["content"] for message in example.messages[-1:])
+        prompt = "\n".join(message["content"] for message in example.messages)
         context = example.columns if reward.name == "gym" else prompt
         scores.append(checker(thought * reads_thought + reply, example.answer, context))
     return scores

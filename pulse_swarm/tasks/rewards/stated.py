@@ -13,7 +13,10 @@ from typing import Literal, NamedTuple
 
 from pulse_swarm.tasks.rewards import notation
 
-_TAGS = r"<answer>((?:(?!<answer>).)*?)</answer>|<\|begin_of_box\|>(.*?)<\|end_of_box\|>"
+_TAGS = (
+    r"<answer>((?:(?!<answer>).)*?)</answer>|<\|begin_of_box\|>(.*?)<\|end_of_box\|>"
+    r'|"(?:final_)?answer":\s*(?:"([^"]*)"|([-\d.]+))'
+)
 # GSM8K's mark. Other lines that start so are Markdown headings.
 _HASHES = r"(?m)####[ \t]*(?:([-$\d][\d,./]*)[ \t]*$|([^\n#]+)\s*\Z)"
 _PHRASE = re.compile(
@@ -76,7 +79,9 @@ def stated_number(reply: str) -> Fraction | None:
         if statement.kind == "marked":
             return notation.only_number(statement.text)
         if statement.kind == "whole":
-            return notation.last_number(statement.text)
+            # A number in bold is the result, unless it labels its line or a later line has numbers.
+            bold = re.search(r"(?<=\S) \*\*([-$\d][^*\n]*)\*\*[^*\n]*\D*\Z", statement.text)
+            return notation.last_number(bold[1] if bold else statement.text)
         if is_conclusion(statement) and (number := notation.only_number(statement.clause)) is not None:
             return number
     return None
@@ -105,8 +110,8 @@ _CHOSEN = (
 def stated_letter(reply: str, options: dict[str, str]) -> str | None:
     """The option that the reply chooses, by its letter or else by its whole text."""
     for statement in statements(reply):
-        text = _without_markup(statement.clause)
-        if statement.kind != "whole" and re.match(_LISTING, _without_markup(statement.text)):
+        text = _plain_letters(statement.clause)
+        if statement.kind != "whole" and re.match(_LISTING, _plain_letters(statement.text)):
             return None
         if re.fullmatch(r"\(?[a-zA-Z][).:]*", text):
             return text.strip("().:").upper()
@@ -121,6 +126,12 @@ def stated_letter(reply: str, options: dict[str, str]) -> str | None:
         if letters:
             return letters.pop() if len(letters) == 1 else None
     return None
+
+
+def _plain_letters(text: str) -> str:
+    """Write 'B' as B, and b) as B)."""
+    text = re.sub(r"'([A-Z])'", r"\1", _without_markup(text))
+    return re.sub(r"(?<!\S)\(?[a-j]\)", lambda label: label[0].upper(), text)
 
 
 def _letters_in_reply(text: str) -> set[str]:
@@ -151,11 +162,36 @@ def options_in(question: str) -> dict[str, str]:
     return {}
 
 
-def states_text(reply: str, answer: str, ignore_case: bool = True) -> bool:
+# What ends a clause, unless the answer is itself a list with that mark. A comma does not end one before an
+# alternative or a further item.
+_CLAUSE_ENDS = {
+    "\n": r"[.!](?:\s|\Z)|\n| because | since ",
+    ", ": r",\s(?!(?:\S+ ){0,3}or |(?:\S+ )?and |[^\s,]+(?:[,.]?\s*\Z|[,.]\s|\n))",
+    **{mark: re.escape(mark) for mark in ("; ", ": ", " (", " - ")},
+}
+
+
+def states_text(reply: str, answer: str, ignore_case: bool = True, prompt: str = "") -> bool:
     """Whether the reply gives this short text as its answer, alone or in a sentence."""
-    return _plain(reply, ignore_case) == _plain(answer, ignore_case) or _says(
-        next(statements(reply)), answer, ignore_case
-    )
+    if _plain(reply, ignore_case) == _plain(answer, ignore_case):
+        return True
+    statement = next(statements(reply))
+    if statement.kind == "whole":
+        statement = Statement(_without_framing(statement.text, prompt), "whole")
+    return _says(statement, answer, ignore_case)
+
+
+def _without_framing(reply: str, prompt: str) -> str:
+    """Drop an opening "Sure!", a label such as "Topic:", and the question's words in "Paris is the capital"."""
+    reply = re.sub(r"\A(?:Sure|Certainly|Of course)[!,.]\s+", "", reply)
+    if labelled := re.fullmatch(r"[\w* ]{1,30}:\** ((?:\S+ ){0,3}\S+)", reply):
+        return labelled[1]
+    words = (last_match(r"(?i)\bwh(?:at|o|ich) ([^?.\n]+)\?", prompt) or "").split()
+    for repeated in (words, words[1:]):
+        ending = rf"(?i)([^\n]+?),? {re.escape(' '.join(repeated))}(?:[.!,]|\Z)"
+        if len(repeated) > 1 and (subject := re.match(ending, reply)):
+            return subject[1]
+    return reply
 
 
 def _says(statement: Statement, answer: str, ignore_case: bool = True) -> bool:
@@ -168,10 +204,11 @@ def _says(statement: Statement, answer: str, ignore_case: bool = True) -> bool:
     concluded = last_match(r"(?:[.!?]\s+|\n)(?:So|Therefore|Thus|Hence),? ([^\n]+)\Z", text)
     if statement.kind == "whole" and (concluded or len(bold) == 1):
         text = concluded or bold[0]
-    # The answer opens the first sentence or follows its "is", and ends a clause that offers no alternative.
-    lead = r"(?:[^.!?\n,;]*(?:\bis|\bare|\bwas|\bwere|'s):? (?:(?i:the|an?) )?)?"
-    end = r"(?:\Z|[.!;:](?:\s|\Z)|\n|,(?!(?: \S+){0,3} or )\s| because | since | \(| - )"
-    return re.match(lead + re.escape(wanted) + end, _plain(text, ignore_case, lines=True)) is not None
+    # The answer opens the first clause or follows its "is", and ends that clause, so no later one is paid too.
+    ends = "|".join(end for mark, end in _CLAUSE_ENDS.items() if mark not in wanted)
+    lead = rf"(?:(?:(?!{'|'.join(_CLAUSE_ENDS.values())})[^.?,])*(?:\bis|\bare|\bwas|\bwere|'s):? (?:(?i:the|an?) )?)?"
+    pattern = rf"{lead}{re.escape(wanted)}(?:\Z|{ends})"
+    return re.match(pattern, _plain(text, ignore_case, lines=True)) is not None
 
 
 def _without_markup(text: str) -> str:
