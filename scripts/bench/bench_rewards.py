@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import resource
 import subprocess
 import sys
 import time
@@ -73,6 +74,27 @@ def humaneval(path: Path) -> None:
     print(f"the sandbox takes {seconds['in the sandbox'] / seconds['in a subprocess each']:.2f} of the time")
 
 
+def cheats() -> None:
+    """The tests' programs that try to be paid for no work, here under the default limits."""
+    from tests.tasks.test_code import CHEATS, HONEST, TESTS
+
+    def run(source: str, program: str) -> tuple[bool, float]:
+        tests = code.Tests(starter="def helper(xs): return xs == [1, 2]", source=source, names=["f"])
+        started = time.perf_counter()
+        return not code.failure(tests, program), time.perf_counter() - started
+
+    run(TESTS[0], HONEST)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    results = {(name, source): run(source, cheat) for name, cheat in CHEATS.items() for source in TESTS}
+    grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    slowest = max(results, key=lambda key: results[key][1])
+    print(f"{len(CHEATS)} cheats on {len(TESTS)} tests: {sum(paid for paid, _ in results.values())} paid")
+    print(
+        f"the slowest, which {slowest[0]}, takes {results[slowest][1]:.1f} s; peak memory grows by {grown:.0f} MiB"
+    )
+    print(f"an honest program then passes {sum(run(source, HONEST)[0] for source in TESTS)} of {len(TESTS)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", type=Path, nargs="*", default=[], help="from openai/grade-school-math")
@@ -83,8 +105,7 @@ def main() -> None:
         help="HumanEval.jsonl from openai/human-eval. The baseline runs it natively.",
     )
     options = parser.parse_args()
-    if not options.gsm8k and not options.humaneval:
-        parser.error("give --gsm8k or --humaneval")
+    cheats()
     for path in options.gsm8k:
         gsm8k(path, [Reward(name=options.reward)] if options.reward else [])
     if options.humaneval:

@@ -14,6 +14,15 @@ ADD = "def add(a, b):\n    return a + b"
 STUB = 'import math\n\n\ndef twice(x):\n    return 2 * x\n\n\ndef add(a, b):\n    """Sum %d."""\n'
 CHECK = "def check(candidate):\n    assert candidate(1, 2) == 3\n    assert twice(candidate(2, 2)) == 8"
 ASSERTS = ["assert add(1, 2) == 3", "assert math.isclose(add(0.5, 2), 2.5)"]
+UNITTEST = """import unittest
+assert add(2, 2) == 4
+class Sums(unittest.TestCase):
+    def setUp(self): self.one = 1
+    def test_sum(self):
+        with self.subTest(): self.assertEqual(add(self.one, 2), 3)
+    def test_error(self): self.assertRaises(TypeError, add, None, 1)
+if __name__ == "__main__": unittest.main()
+"""
 SCRIPT = "print(sum(map(int, input().split())))"
 STREAMS = {"inputs": ["1 2\n", "2 2\n"], "outputs": ["3\n", "4\n"]}
 CALLS = {"fn_name": "add", "inputs": [[1, 2], [2, 2]], "outputs": [3, [4]]}
@@ -34,6 +43,11 @@ SHAPES = {
                 "test": f"from solution import add\ndef test_a(): {ASSERTS[0]}",
             }
         ),
+        ADD,
+    ),
+    "unittest": (rows(lambda n: {"prompt": f"Sum {n}.", "test": UNITTEST}), ADD),
+    "a test class": (
+        rows(lambda n: {"prompt": f"Sum {n}.", "test": f"class TestAdd:\n def test_a(self): {ASSERTS[0]}"}),
         ADD,
     ),
     "check": (

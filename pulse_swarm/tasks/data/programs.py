@@ -192,7 +192,7 @@ def _function_tests(source: str, starter: str, entry: str, solution: str) -> tup
         raise BadRow(
             f"the tests {source[:60]!r} are not Python, or inputs with outputs; correct or remove the row"
         )
-    tree.body = [node for node in tree.body if getattr(node, "module", None) != "solution"]
+    tree.body = [node for node in tree.body if not _is_for_a_runner(node)]
     unfinished = _bound(given[-1]) if given else set()
     tree.body += _missing_calls(tree, entry or min(unfinished, default=""))
     nodes, own = list(ast.walk(tree)), (_parse(solution) or ast.parse("")).body
@@ -220,8 +220,14 @@ def _function_tests(source: str, starter: str, entry: str, solution: str) -> tup
     return Tests(starter=starter, source=ast.unparse(tree), names=sorted(names)), call
 
 
+def _is_for_a_runner(node: ast.stmt) -> bool:
+    """The import of the solution's file, or the call of unittest's own runner, which needs a clock."""
+    starts_unittest = isinstance(node, ast.If | ast.Expr) and "unittest.main(" in ast.unparse(node)
+    return starts_unittest or getattr(node, "module", None) == "solution"
+
+
 def _missing_calls(tree: ast.Module, entry: str) -> list[ast.stmt]:
-    """Calls to check(candidate) and to test functions, which the data leaves to whatever runs it."""
+    """Calls to check(candidate) and to test functions and classes, which the data leaves to whatever runs it."""
     used, calls = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}, []
     for node in tree.body:
         if isinstance(node, ast.FunctionDef) and node.name not in used:
@@ -229,6 +235,12 @@ def _missing_calls(tree: ast.Module, entry: str) -> list[ast.stmt]:
                 calls.append(f"check({entry})")
             elif node.name.startswith("test"):
                 calls.append(f"{node.name}()")
+        elif isinstance(node, ast.ClassDef) and any("TestCase" in ast.unparse(base) for base in node.bases):
+            # debug() lets a failure through, where run() would only record it.
+            calls.append(f"unittest.defaultTestLoader.loadTestsFromTestCase({node.name}).debug()")
+        elif isinstance(node, ast.ClassDef) and node.name.startswith("Test") and node.name not in used:
+            methods = (each.name for each in node.body if isinstance(each, ast.FunctionDef))
+            calls += (f"{node.name}().{name}()" for name in methods if name.startswith("test"))
     if "check()" in calls or not (tail := _parse("\n".join(calls))):
         raise BadRow("check(candidate) needs the name of the function; give it in a column entry_point")
     return tail.body
