@@ -94,5 +94,8 @@ def test_a_missing_extra_is_named(monkeypatch):
         raise metadata.PackageNotFoundError(name)
 
     monkeypatch.setattr(metadata, "version", version)
-    with pytest.raises(PulseError, match="the `code` extra"):
+    with pytest.raises(
+        PulseError,
+        match=r"`pip install 'componentize-py\S*<\S+' 'wasmtime\S*<\S+'`",
+    ):
         component.load.__wrapped__()

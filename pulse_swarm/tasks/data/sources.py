@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.extras import install_advice
 from pulse_swarm.tasks.data import tables
 from pulse_swarm.tasks.data.columns import has_prompt
 from pulse_swarm.tasks.data.settings import DataSettings
@@ -68,11 +69,11 @@ def read_held_out(source: str, settings: DataSettings) -> Table:
     return _dataset_rows(source, settings.held_out, settings)
 
 
-def _optional(module: str, packages: str) -> Any:
+def _optional(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise PulseError(f"this task needs {module}; run `pip install {packages}`") from None
+        raise PulseError(f"this task needs {module}; {install_advice(extra)}") from None
 
 
 def _one_line(error: Exception) -> str:
@@ -111,14 +112,14 @@ def _as_written(value: Any, kind: Any) -> Any:
 
 def _parquet_rows(path: Path) -> Table:
     try:
-        file = _optional("pyarrow.parquet", "pyarrow").ParquetFile(path)
+        file = _optional("pyarrow.parquet", "data").ParquetFile(path)
         return Table(_arrow_rows(f"{path},", file.iter_batches(1024)), file.metadata.num_rows)
     except (OSError, ValueError) as error:
         raise PulseError(f"{path} is not a whole Parquet file ({_one_line(error)}); save it again") from None
 
 
 def _dataset_rows(name: str, split: str, settings: DataSettings) -> Table:
-    datasets, folder = _optional("datasets", "datasets"), Path(name).expanduser()
+    datasets, folder = _optional("datasets", "data"), Path(name).expanduser()
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     try:
@@ -140,7 +141,7 @@ def _dataset_rows(name: str, split: str, settings: DataSettings) -> Table:
 
 def _gym_rows(name: str, settings: DataSettings) -> Iterator[Row]:
     """Problems are generated once, here, so that no volunteer's version of a generator matters."""
-    gym = _optional("reasoning_gym", "reasoning-gym")
+    gym = _optional("reasoning_gym", "gym")
     names = sorted(gym.factory.DATASETS.keys() - {"composite"})
     if name not in names:
         close = difflib.get_close_matches(name, names, 1, cutoff=0)

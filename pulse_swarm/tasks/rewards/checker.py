@@ -9,6 +9,7 @@ import threading
 import weakref
 from contextlib import suppress
 
+from pulse_swarm.extras import install_advice
 from pulse_swarm.protocol.spec import Reward
 from pulse_swarm.tasks.task import NotInstalled
 
@@ -49,7 +50,7 @@ class Checker:
         reply = self._ask([self._reward.model_dump(), CHECK_SECONDS])
         if reply != "ready":
             name = self._reward.name
-            remedy = "run `pip install reasoning-gym`" if name == "gym" else "install pulse-swarm again"
+            remedy = install_advice("gym") if name == "gym" else "install pulse-swarm again"
             raise NotInstalled(f"the {name} reward cannot start ({reply or 'its process died'}); {remedy}")
 
     def _ask(self, request: object) -> str:

@@ -19,6 +19,7 @@ from blake3 import blake3
 from filelock import FileLock
 
 from pulse_swarm.errors import PulseError
+from pulse_swarm.extras import install_advice
 from pulse_swarm.tasks.task import NotInstalled
 
 if TYPE_CHECKING:
@@ -35,9 +36,7 @@ def require_packages() -> list[str]:
     try:
         return [metadata.version(package) for package in ("wasmtime", "componentize-py")]
     except metadata.PackageNotFoundError:
-        raise NotInstalled(
-            "running Python in a sandbox needs the `code` extra; run `pip install wasmtime componentize-py`"
-        ) from None
+        raise NotInstalled(f"there is no sandbox to run Python in; {install_advice('code')}") from None
 
 
 @cache

@@ -42,7 +42,7 @@ def check(options: Sequence[str]) -> None:
         if name.startswith("--kv-tr") or option.rpartition("=")[2] == "lmcache":
             raise PulseError(f"vLLM's {name} can't be given: an outside KV cache would outlive its weights")
     if find_spec("vllm") is None:
-        raise PulseError("--engine vllm needs vLLM in this environment; run `pip install vllm`")
+        raise PulseError("--engine vllm needs vLLM in this environment; run `pip install vllm==0.35.*`")
 
 
 def lora_options(shapes: Mapping[str, Sequence[int]]) -> list[str]:
