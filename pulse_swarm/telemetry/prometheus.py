@@ -1,14 +1,25 @@
 """A peer's metrics in Prometheus's format. The names are kept for good; docs/guides/monitoring.md lists them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import urlsplit
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Info, ProcessCollector, start_http_server
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Info,
+    ProcessCollector,
+    make_wsgi_app,
+    start_http_server,
+)
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from pulse_swarm.listening import Listener, url_of
+from pulse_swarm.listening import Listener, is_loopback, url_of
 from pulse_swarm.protocol.identity import peer_name
 
 if TYPE_CHECKING:
@@ -57,6 +68,19 @@ class _TrafficCollector(Collector):
         return [family]
 
 
+def _refusing_web_sites(app: WSGIApplication) -> WSGIApplication:
+    """A page in the user's browser could read the metrics by pointing a name of its own at 127.0.0.1."""
+
+    def guarded(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
+        with suppress(ValueError):
+            if is_loopback(urlsplit(f"//{request.get('HTTP_HOST', 'localhost')}").hostname):
+                return app(request, respond)
+        respond("403 Forbidden", [("Content-Type", "text/plain")])
+        return [b"This server answers only to localhost. Send that Host, or see --prometheus.\n"]
+
+    return guarded
+
+
 class Exporter:
     """A metric appears with its first value, so that an absent one is never read as zero."""
 
@@ -81,6 +105,8 @@ class Exporter:
             self._server, _ = start_http_server(self._listener.port, self._listener.host, self._registry)
         except (OSError, UnicodeError) as error:
             raise self._listener.refusal(error) from None
+        if is_loopback(self._server.socket.getsockname()[0]):
+            self._server.set_app(_refusing_web_sites(make_wsgi_app(self._registry)))
         log.info("Prometheus metrics are at %s/metrics", url_of(self._server.socket))
         return self
 

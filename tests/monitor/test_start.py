@@ -4,11 +4,13 @@ import socket
 import subprocess
 import sys
 
+import httpx
 import pytest
 
 from pulse_peers.cli.options import reporting
 from pulse_swarm.errors import PulseError
-from pulse_swarm.listening import Listener
+from pulse_swarm.listening import Listener, url_of
+from pulse_swarm.telemetry.prometheus import Exporter
 from pulse_swarm.telemetry.trackers import Trackers
 
 MAIN = "from pulse_peers.cli.main import main; main()"
@@ -65,3 +67,11 @@ def test_a_port_in_use_names_the_flag():
             pass
         with pytest.raises(PulseError, match=r"in use.*--port"):
             Listener("127.0.0.1", port, "--port").bind()
+
+
+def test_prometheus_on_loopback_answers_no_web_site():
+    with Exporter(Listener.parse("0", "--prometheus")) as exporter:
+        url = url_of(exporter._server.socket)
+        hosts = ("localhost:9100", "[::1]", "127.0.0.1", "example.org", "[")
+        found = [httpx.get(url, headers={"Host": host}, trust_env=False).status_code for host in hosts]
+    assert found == [200, 200, 200, 403, 403]
