@@ -40,7 +40,9 @@ class RemoteGroups:
         self._exchange, self._grpo, self._remote_only = exchange, learner, remote_only
         self._order = self._order_for(tasks.spec, tasks.task, seed)
         self._pool = Pool(swarm, self._order)
+        self._chain = swarm.chain
         self._passed: set[bytes] = set()
+        self._doubted: set[bytes] = set()  # whose group of an earlier version was far from the present one
         self._deliveries: list[Delivery] = []
         self._starved = Notice("rollouts are arriving")
         swarm.spawn(self._pool.run())
@@ -81,24 +83,31 @@ class RemoteGroups:
                 await self._pool.changed.wait(0.5)
 
     def _is_fresh(self, delivery: Delivery) -> bool:
-        """Only a version whose weights we hold can be checked."""
-        recent = delivery.round >= self._exchange.round - MAX_ROUNDS_BEHIND
-        return recent and self._exchange.version_weights(delivery.round, delivery.digest) is not None
+        """A group is of a version that we hold, or was under way when the last patch came."""
+        oldest = max(self._exchange.round - MAX_ROUNDS_BEHIND, self._chain.rolled_back)
+        is_held = self._exchange.version_weights(delivery.round, delivery.digest) is not None
+        return delivery.round >= oldest and (is_held or delivery.round < self._exchange.round)
 
     async def _admit(self, delivery: Delivery) -> None:
-        """A peer's first group is always checked, and later ones by a draw that it cannot foresee."""
-        source = delivery.source
-        if self._pool.is_banned(source):
+        """A peer's first group is always checked, and later ones by a draw that it cannot foresee.
+
+        A dithered trainer holds only the present version, and checks a group of the one before against that.
+        A gap then proves no lie, so the peer is not banned, but all its later groups of that kind are checked.
+        """
+        source, weights = delivery.source, self._exchange.version_weights(delivery.round, delivery.digest)
+        if self._pool.is_banned(source) or (weights is None and source not in self._passed):
             return
-        if source not in self._passed or not secrets.randbelow(CHECK_ONE_IN):
-            weights = self._exchange.version_weights(delivery.round, delivery.digest)
-            assert weights is not None
-            gap = await compute(self._gap, weights, delivery.group.rollouts)
+        is_trusted = source in self._passed and (weights is not None or source not in self._doubted)
+        if not is_trusted or not secrets.randbelow(CHECK_ONE_IN):
+            gap = await compute(self._gap, weights or self._exchange.weights, delivery.group.rollouts)
             if gap is None:
                 return
             if not gap <= MAX_MEAN_GAP:
-                self._pool.ban(source, f"its log-probabilities are off by {gap:.2f} a token")
-                self._deliveries = [other for other in self._deliveries if other.source != source]
+                if weights is None:
+                    self._doubted.add(source)
+                else:
+                    self._pool.ban(source, f"its log-probabilities are off by {gap:.2f} a token")
+                    self._deliveries = [other for other in self._deliveries if other.source != source]
                 return
             self._passed.add(source)
         self._deliveries.append(delivery)

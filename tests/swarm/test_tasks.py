@@ -75,7 +75,7 @@ def test_a_run_learns_its_own_task_on_remote_rollouts_alone(cluster, tmp_path):
     assert after > before + 0.2
     assert fmean(event["reward"] for event in rounds[-3:]) > rounds[0]["reward"] + 0.05
     used = [line.split()[1:] for line in trainer.log.splitlines() if line.startswith("used")]
-    assert len({source for source, _ in used}) == 1 and {age for _, age in used} <= {"0", "1"}
+    assert len({source for source, _ in used}) == 1 and {age for _, age in used} == {"0", "1"}
     assert f"no more rollouts from {liar.id}: its log-probabilities are off by 0.30" in trainer.log
     cluster.digests()
 
