@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, wait
 
 from pulse_swarm.concurrency import Notice
@@ -59,6 +59,24 @@ class HostClient:
         except CancelledError:
             raise RewardFailed("this peer is stopping") from None
         return [scores[attempt] for attempt in attempts]
+
+    async def require_host_among(self, peers: Iterable[bytes]) -> None:
+        """Raise PeerFailure unless one of these peers scores a completion with each hosted reward."""
+        failure, attempts = PeerFailure("none is connected"), (Attempt(row=0, text="I don't know."),)
+        requests = [
+            GetHeldOutScores(task=self._hosting.task, source=source, reward=place, attempts=attempts)
+            for source, part in enumerate(self._task.parts)
+            for place, reward in enumerate(part.rewards)
+            if reward.hosted
+        ]
+        for peer in self._swarm.mesh.connected.intersection(peers):
+            try:
+                for request in requests:
+                    await self._ask_of(peer, request)
+                return
+            except PeerFailure as error:
+                failure = error
+        raise failure
 
     async def _ask_all(self, requests: Sequence[GetScores]) -> list[float | None]:
         asked = [asyncio.create_task(self._ask(request)) for request in requests]

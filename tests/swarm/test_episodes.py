@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 import sys
 import time
 from functools import partial
@@ -135,7 +136,17 @@ def test_trainers_wait_through_an_outage_of_a_hosted_reward_and_hold_no_secret(c
             time.sleep(1)  # many more tries than the ten failed steps that end a trainer
             victim.start()
             cluster.advance(2, trainer)
-        assert "the rewards are back" in trainer.log and trainer.stop() == 0
+        assert "the rewards are back" in trainer.log
+
+        new_id, new = cluster.identify("new"), cluster.bootstrap("new", prepare=organiser)
+        moving = cluster.spawn("amend", cluster.run, "--voters", new_id)
+        cluster.until(lambda: "to host the rewards" in moving.log)
+        assert moving.process.exitcode is None and not (new.home / "hosted").exists()
+        shutil.copytree(cluster.run / "hosted", new.home / "hosted")
+        assert moving.wait() == 0
+        host.kill()
+        cluster.advance(2, trainer)
+        assert trainer.stop() == 0
     held = (
         b"".join(path.read_bytes() for path in trainer.home.rglob("*") if path.is_file())
         + trainer.log.encode()

@@ -108,12 +108,6 @@ class Owner:
             ):
                 changes["verifiers"] = moved
                 log.info("the old voters were also verifiers, so that duty moves too")
-            task = chain.spec_at(chain.round + 1).task
-            if changes.get("voters") and task and task.hosting:
-                log.warning(
-                    "only a bootstrap with a copy of %s can run the hosted rewards; copy it to the new server",
-                    self.home.path / "hosted",
-                )
             if isinstance(changes.get("revoke"), str):
                 changes["revoke"] = _peer_named(swarm, changes["revoke"])
             _check(chain, Amendment(number=0, **changes))
@@ -152,6 +146,29 @@ class Owner:
 
         return await retry(attempt, until=bool, seconds=0.5)
 
+    async def _await_host(self, swarm: "Swarm") -> None:
+        """Hosted rewards do not move by themselves, since only the owner knows which server may see the answers."""
+        chain = swarm.chain
+        if not ((task := chain.spec_at(chain.round + 1).task) and task.hosting):
+            return
+        from pulse_swarm.hosting.client import HostClient
+        from pulse_swarm.net.transport.rpc import PeerFailure
+
+        client, lacking = HostClient(swarm, task), Notice("the hosted rewards have moved")
+
+        async def ask() -> None:
+            await swarm.sync(1)
+            await client.require_host_among([*chain.voters, *(chain.bootstraps or ())])
+
+        def explain(error: Exception) -> None:
+            lacking.set(
+                f"waiting for a voter or a named bootstrap to host the rewards ({error}); "
+                f"copy {self.home.path / 'hosted'} into its home"
+            )
+
+        await retry(ask, PeerFailure, seconds=2, on_error=explain)
+        lacking.set(None)
+
     async def _hand_over(self, swarm: "Swarm") -> None:
         """Wait until the old voters can be switched off, and point the run folder's join code at the new ones."""
         log.info(
@@ -166,6 +183,7 @@ class Owner:
             return not swarm.chain.voters_since or swarm.is_handed_over()
 
         await retry(is_done, until=bool, seconds=0.5)
+        await self._await_host(swarm)
         addresses = tuple(dict.fromkeys([*swarm.mesh.entry_addresses(), *self._code.addresses]))
         write_atomically(
             self.home.join_file, f"{replace(self._code, addresses=addresses).encode()}\n".encode(), PRIVATE
