@@ -1,6 +1,7 @@
 """SwarmOptimizer: any torch training loop as a trainer of a run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self, get_args
 
@@ -50,6 +51,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
             raise PulseError(f"outer_state is {outer_state!r}; use 'device', 'host' or 'disk'")
         # Optimizer.__init__ is not called: groups, state and hooks are the wrapped optimizer's own.
         self._inner, self._module, self._place = optimizer, module, outer_state
+        self._factor = 1.0  # on the rate, in a run whose rate follows the crowd
         self._joined = self._ended = self._run_over = self._closed = False
         self._turns_used = self._round = 0
         self._reward: float | None = None  # the loop's latest, if it tells us
@@ -104,7 +106,7 @@ class SwarmOptimizer(torch.optim.Optimizer):
     def _await_turn(self) -> None:
         """Do what the peer asks of the ranks, until the weights are the loop's again."""
         while True:
-            task, self._round, self._ended = self._ranks.from_leader("step", self._next_task)
+            task, self._round, self._ended, self._factor = self._ranks.from_leader("step", self._next_task)
             if task != "gather":
                 break
             self._masters.gather()
@@ -112,13 +114,18 @@ class SwarmOptimizer(torch.optim.Optimizer):
         if task == "spread":
             self._masters.spread()
 
-    def _next_task(self) -> tuple[str, int, bool]:
+    def _next_task(self) -> tuple[str, int, bool, float]:
         turns = self._turns
         self._background.wait(lambda: turns.grants > self._turns_used or self._run_over)
         if turns.task == "gather" and turns.grants > self._turns_used:
-            return "gather", self._round, False
+            return "gather", self._round, False, self._factor
         touched, turns.touched = turns.touched, False
-        return "spread" if touched else "step", self._trainer.exchange.round, self._run_over
+        return (
+            "spread" if touched else "step",
+            self._trainer.exchange.round,
+            self._run_over,
+            self._trainer.rate_scale.factor,
+        )
 
     def _hand_back(self) -> None:
         if self._ranks.leads:
@@ -153,7 +160,8 @@ class SwarmOptimizer(torch.optim.Optimizer):
             return loss
 
         masters.read_gradients()
-        loss = self._inner.step(evaluate) if closure else self._inner.step()
+        with _scaled(self._inner, self._factor):
+            loss = self._inner.step(evaluate) if closure else self._inner.step()
         masters.write_back()
         masters.synchronize()
         self._hand_back()
@@ -203,3 +211,20 @@ class SwarmOptimizer(torch.optim.Optimizer):
         if "_inner" not in self.__dict__:
             raise AttributeError(name)
         return getattr(self._inner, name)
+
+
+@contextmanager
+def _scaled(optimizer: torch.optim.Optimizer, factor: float) -> Iterator[None]:
+    """Follow the crowd for one step. The loop's schedulers see only its own rates."""
+    rates = [
+        (group, group["lr"])
+        for group in optimizer.param_groups
+        if factor != 1 and group.get("lr") is not None
+    ]
+    for group, rate in rates:
+        group["lr"] = rate * factor
+    try:
+        yield
+    finally:
+        for group, rate in rates:
+            group["lr"] = rate

@@ -7,12 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pulse_swarm.loco.header import UnreadableContribution, max_contribution_size
-from pulse_swarm.loco.settings import MAX_STEPS_FACTOR, Exchange, RoundSettings
+from pulse_swarm.loco.settings import Exchange, RoundSettings
+from pulse_swarm.protocol.exchanges import MAX_STEPS_FACTOR
 
 if TYPE_CHECKING:
     from pulse_swarm.loco.dithered_weights import DitheredWeights
     from pulse_swarm.loco.error_buffer import ContributionReport, ErrorBuffer, NonFiniteError
-    from pulse_swarm.loco.replica import Replica, StepReport
+    from pulse_swarm.loco.replica import Replica
+    from pulse_swarm.loco.report import StepReport
 
 __all__ = [
     "MAX_STEPS_FACTOR",
@@ -34,7 +36,7 @@ _MODULES = {
     "ErrorBuffer": "error_buffer",
     "NonFiniteError": "error_buffer",
     "Replica": "replica",
-    "StepReport": "replica",
+    "StepReport": "report",
 }
 
 

@@ -1,4 +1,4 @@
-"""What patches or an anchor change in BF16 weights on the host, found and verified before anything is written."""
+"""Decoding patches or an anchor into changes to BF16 weights, and verifying them before any weight is written."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,17 +24,23 @@ def as_floats(words: Words) -> NDArray[np.float32]:
 
 
 class BlockUpdate(NamedTuple):
-    """A block's new words. With no positions, every one of them."""
+    """A block's new BF16 words at `positions`, or all of its words if that is None."""
 
     positions: Ints | None
     words: Words
+    moved: Sparse | None = (
+        None  # see `movement`; it is worked out ahead only for a single patch, to save memory
+    )
 
-    def write(self, base: Words) -> Sparse:
-        """Change `base`, and return how far its entries moved."""
-        where = slice(None) if self.positions is None else self.positions
-        moved = as_floats(self.words) - as_floats(base[where])
-        base[where] = self.words
-        return Sparse(self.positions, moved)
+    def movement(self, base: Words) -> Sparse:
+        """How far each of these weights moves from `base`, which must not have been written yet."""
+        if self.moved is not None:
+            return self.moved
+        old = base if self.positions is None else base.take(self.positions)
+        return Sparse(self.positions, as_floats(self.words) - as_floats(old))
+
+    def write(self, base: Words) -> None:
+        base[slice(None) if self.positions is None else self.positions] = self.words
 
 
 def from_patches(base: BlockSource, held: bytes, patches: Sequence[Path], digest: bytes) -> list[BlockUpdate]:
@@ -45,8 +51,11 @@ def from_patches(base: BlockSource, held: bytes, patches: Sequence[Path], digest
     _require_digest(chain.result, digest, "the patches lead to")
 
     def visit(block: Block, new: Bytes, changed: Ints | None) -> BlockUpdate:
-        # A chain may list an entry more than once.
-        return _change(base.read(block), new, changed if len(patches) == 1 else None)
+        old = base.read(block)
+        if len(patches) > 1:  # `changed` may then list an entry more than once
+            return _change(old, new, None)
+        update = _change(old, new, changed)
+        return update._replace(moved=update.movement(old.view(np.uint16)))
 
     return [change for _, change in chain.replay(held, visit)]
 

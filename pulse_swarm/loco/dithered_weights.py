@@ -1,7 +1,8 @@
 """A trainer's side of the dithered exchange: live FP32 weights that follow a sealed BF16 base.
 
-Each weight starts at a private, random place within a step of its base, so it crosses to the next step with a
-chance in proportion to its movement. Only those crossings are sent. The rest stays in the weight.
+A contribution gives each weight's distance from its base as a whole number of quantization steps, which is nearly
+always 0. Each weight starts at a private, random offset within its quantization step (the dither), so the chance
+that it rounds to another number is in proportion to its movement. What rounding leaves out stays in the weight.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from torch import Tensor
 from pulse_kernels import backend, quantize
 from pulse_kernels.gate import Sparse
 from pulse_kernels.outer import check_term
-from pulse_kernels.pool import map_all, map_ordered
+from pulse_kernels.pool import map_all, map_ordered, scratch
 from pulse_swarm import sync
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco import base_changes, layout, storage
@@ -46,6 +47,7 @@ class _Notes(BaseModel):
     round: int
     digest: str
     flight: _Flight | None
+    top: int | None = None
 
 
 class DitheredWeights:
@@ -70,7 +72,9 @@ class DitheredWeights:
         self._flight: _Flight | None = None
         self._sent: Entries = {}
         self._last_patch: Entries = {}
-        self._prepared: tuple[tuple[bytes, bytes], list[base_changes.BlockUpdate]] | None = None
+        self._top: int | None = None  # names the quantization steps that the dither is spread over
+        # From which digest to which, and how. It is only read, so trainers in one process can share it.
+        self.prepared: tuple[tuple[bytes, bytes], list[base_changes.BlockUpdate]] | None = None
 
     def scatter(self, settings: RoundSettings, seed: int | None = None) -> None:
         """Start afresh: put each weight at a random place within half a step of its base.
@@ -90,7 +94,35 @@ class DitheredWeights:
         synchronize(self._weights)
         map_all(place, range(len(self._blocks)))
         synchronize(self._weights)
-        self._flight, self._sent, self._last_patch = None, {}, {}
+        self._flight, self._sent, self._last_patch, self._top = None, {}, {}, top
+
+    def rescale(self, settings: RoundSettings) -> None:
+        """Follow a change of the rate between two rounds, by scaling each weight's offset with its quantization step.
+
+        Offsets that spanned a larger step would be sent as if they were work. Those that filled only the middle of
+        the new one would hold back all movement for several rounds.
+        """
+        old, new = self._top, top_exponent(settings)
+        if self._flight is not None:
+            return
+        self._top = new
+        if old in (None, new):
+            return
+        exponents = np.arange(256, dtype=np.uint16) << 7
+        before, after = (
+            quantize.class_steps(top).take(quantize.classes(exponents, top)) for top in (old or new, new)
+        )
+        growth = after / before - 1
+
+        def stretch(index: int) -> None:
+            block = self._blocks[index]
+            base = block.words(self.base)
+            offsets = self._live(block).cpu().numpy() - base_changes.as_floats(base)
+            self._add_to_block(index, Sparse(None, offsets * growth.take(base >> 7 & 0xFF)), 1.0)
+
+        synchronize(self._weights)
+        map_all(stretch, range(len(self._blocks)))
+        synchronize(self._weights)
 
     def contribute(
         self, file: BinaryIO, round: int, steps: int, settings: RoundSettings
@@ -99,7 +131,7 @@ class DitheredWeights:
 
         After an error nothing has changed, and the file is to be thrown away.
         """
-        if settings.exchange != "dither":
+        if settings.rules.has_error_buffer:
             raise PulseError(f"the {settings.exchange} exchange is not dithered: use an ErrorBuffer")
         settings.check_steps(steps)
         if self._flight is not None:
@@ -107,6 +139,7 @@ class DitheredWeights:
                 raise PulseError("a contribution is still in flight: wait for its round's patch")
             self._add(self._last_patch, -self._flight.guess)
             self._flight, self._sent = None, {}
+        self.rescale(settings)
         top, limits = top_exponent(settings), count_limits(settings, steps)
 
         def code(block: Span) -> tuple[Sparse, int, bytes]:
@@ -125,7 +158,7 @@ class DitheredWeights:
 
         sent, clamped = {}, 0
         synchronize(self._weights)
-        file.write(Header("dither", round, steps, self.digest).pack())
+        file.write(Header(settings.exchange, round, steps, self.digest).pack())
         for index, (entries, cut_short, data) in enumerate(map_ordered(code, self._blocks)):
             file.write(FRAME.pack(len(data)) + data)
             clamped += cut_short
@@ -144,14 +177,14 @@ class DitheredWeights:
     def prepare(self, patches: Sequence[Path], digest: bytes) -> None:
         """Decode and verify what `apply` will be given. This reads only the base, so the learner may be stepping."""
         way = self.digest, digest
-        self._prepared = way, base_changes.from_patches(TensorSource(self.base), way[0], patches, digest)
+        self.prepared = way, base_changes.from_patches(TensorSource(self.base), way[0], patches, digest)
 
     def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
         """Move by a chain of patches. Raises PatchError, with nothing changed, unless it leads to `digest`."""
-        if self._prepared is None or self._prepared[0] != (self.digest, digest):
+        if self.prepared is None or self.prepared[0] != (self.digest, digest):
             self.prepare(patches, digest)
-        assert self._prepared
-        changes = self._prepared[1]
+        assert self.prepared
+        changes = self.prepared[1]
         self._merge(changes, round, digest, single=len(patches) <= 1 and round == self.round + 1)
 
     def replace(self, anchor: Path, round: int, digest: bytes) -> None:
@@ -163,11 +196,13 @@ class DitheredWeights:
         self, changes: Sequence[base_changes.BlockUpdate], round: int, digest: bytes, single: bool
     ) -> None:
         """Move the weights along with the base, which now holds what was sent and what was guessed."""
-        flight, patch, self._prepared = self._flight, Entries(), None
+        flight, patch, self.prepared = self._flight, Entries(), None
 
         def merge(index: int) -> None:
             if len(changes[index].words):
-                moved = changes[index].write(self._blocks[index].words(self.base))
+                base = self._blocks[index].words(self.base)
+                moved = changes[index].movement(base)
+                changes[index].write(base)
                 self._add_to_block(index, moved, 1.0)
                 if single:
                     patch[index] = moved
@@ -192,8 +227,10 @@ class DitheredWeights:
         synchronize(self._weights)
 
     def _add_to_block(self, index: int, entries: Sparse, share: float) -> None:
-        block, term = self._blocks[index], Sparse(entries.positions, entries.values * np.float32(share))
-        self._kernels[block.name].add(self._live(block), term)
+        block, (positions, values) = self._blocks[index], entries
+        if share != 1:
+            values = np.multiply(values, np.float32(share), out=scratch("term", len(values), np.float32))
+        self._kernels[block.name].add(self._live(block), Sparse(positions, values))
 
     def _dense_parts(self) -> dict[str, Tensor]:
         parts = {"base": self.base, "weights": self._weights}
@@ -206,7 +243,7 @@ class DitheredWeights:
                 tensors[f"{part}/{index}/values"] = torch.from_numpy(values)
                 if positions is not None:
                     tensors[f"{part}/{index}/positions"] = torch.from_numpy(positions)
-        notes = _Notes(round=self.round, digest=self.digest.hex(), flight=self._flight)
+        notes = _Notes(round=self.round, digest=self.digest.hex(), flight=self._flight, top=self._top)
         storage.save(tensors, file, KIND, state=notes.model_dump_json())
 
     def restore(self, path: Path) -> None:
@@ -222,7 +259,7 @@ class DitheredWeights:
                 raise ValueError("its base is damaged")
             saved.read_into(self._dense_parts())
         self.round, self.digest, self._flight = notes.round, digest, notes.flight
-        self._sent, self._last_patch = sent, last_patch
+        self._sent, self._last_patch, self._top = sent, last_patch, notes.top
 
     def _take(self, saved: storage.Saved, part: str) -> Entries:
         entries = {}

@@ -78,7 +78,7 @@ class ErrorBuffer:
         buffer changes only once the file is written and flushed: after an error it is as it was, without
         `local`, and the file is to be thrown away.
         """
-        if settings.exchange == "dither":
+        if not settings.rules.has_error_buffer:
             raise PulseError("the dithered exchange has no error buffer: use DitheredWeights")
         settings.check_steps(steps)
         replica, weights = self._replica, None if local is None else self._checked(local)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco.settings import EXCHANGES, Exchange
+from pulse_swarm.protocol import exchanges
 
 MAGIC = b"PLCO"
 VERSION = 1
@@ -50,7 +51,7 @@ class Header:
 
 def raw_size(entries: int, exchange: Exchange) -> int:
     """The size of a block stored raw. A coded block is always smaller."""
-    return entries if exchange in ("pulse", "dither") else 4 * entries
+    return entries * exchanges.EXCHANGES[exchange].raw_entry_bytes
 
 
 def max_contribution_size(parameters: int, tensors: int, exchange: Exchange) -> int:

@@ -1,12 +1,12 @@
-"""The state that all trainers share, and the outer step that moves it."""
+"""The outer optimizer's state, which is the same on every verifier, and the outer step that moves it."""
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import torch
 from blake3 import blake3
 from torch import Tensor
@@ -15,27 +15,22 @@ from pulse_kernels import backend
 from pulse_kernels.gate import Sparse
 from pulse_kernels.outer import OuterRule
 from pulse_kernels.pool import map_ordered
+from pulse_kernels.ranks import Words
 from pulse_swarm.errors import PulseError
-from pulse_swarm.loco import layout, storage
+from pulse_swarm.loco import crowd, fixed_rate, layout, storage
 from pulse_swarm.loco.agreement import PARTS
 from pulse_swarm.loco.dithered_sum import FULL, DitheredSum
 from pulse_swarm.loco.payload import DecodedBlocks, Payload, reading
+from pulse_swarm.loco.report import StepReport
 from pulse_swarm.loco.screening import screen
 from pulse_swarm.loco.settings import RoundSettings
 from pulse_swarm.loco.strikes import Strikes
 from pulse_swarm.loco.value_sum import ValueSum
+from pulse_swarm.protocol.rate_scale import RateScale
+from pulse_swarm.protocol.wire import BadMessage, decode
 from pulse_swarm.sync import digest
 
 HOST = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class StepReport:
-    counted: tuple[bytes, ...]  # peer ids, in the order of summing
-    left_out: dict[bytes, str]  # the reason, by peer id
-    clipped: dict[bytes, float]  # the scale, by peer id; these are counted too
-    silent: tuple[bytes, ...] = ()  # peers whose contributions count and hold nothing, or next to it
-    agreement: dict[bytes, float] = field(default_factory=dict)  # from -1 to 1, where it can be measured
 
 
 class Replica:
@@ -71,7 +66,7 @@ class Replica:
                 raise PulseError(f"{name!r} is {tensor.dtype}: convert the model's weights to BF16")
             if tensor.numel() and not all(extreme.isfinite() for extreme in torch.aminmax(tensor.detach())):
                 raise PulseError(f"{name!r} holds NaN or infinity: start from another checkpoint")
-        self._digest, self._strikes = None, Strikes()
+        self._digest, self._strikes, self._crowd = None, Strikes(), crowd.CrowdState()
         self.decoded.clear()
         for name, tensor in weights.items():
             self.theta[name].copy_(self.visible[name].copy_(tensor.detach()).to(self.device))
@@ -88,12 +83,22 @@ class Replica:
             self._digest = digest(self.visible)
         return self._digest
 
+    @property
+    def rate_scale(self) -> RateScale:
+        """That of the next round."""
+        return self._crowd.scale
+
+    @property
+    def _packed_crowd(self) -> bytes:
+        """Nothing in a run whose rate has always been fixed."""
+        return b"" if self._crowd == crowd.CrowdState() else self._crowd.encode()
+
     def assume_digest(self, known: bytes) -> None:
         """Take the visible weights' digest from a caller that has just hashed them, as a diff does."""
         self._digest = known
 
     def state_digest(self) -> bytes:
-        """32 bytes that tell whether two honest trainers hold the same theta, momentum and strikes.
+        """32 bytes that tell whether two honest verifiers hold the same weights, momentum and verdicts.
 
         It is built on checksums, so it cannot vouch for a state that someone else supplies.
         """
@@ -106,40 +111,72 @@ class Replica:
             return self.kernels.checksum(block.of(self.theta), block.of(self.momentum))
 
         hasher.update(struct.pack(f"<{len(self.blocks)}Q", *map_ordered(checksum, self.blocks)))
-        hasher.update(self._strikes.pack())
+        hasher.update(self._strikes.pack() + self._packed_crowd)
         return hasher.digest()
 
     def step(
-        self, contributions: Sequence[tuple[bytes, Path]], round: int, settings: RoundSettings
+        self,
+        contributions: Sequence[tuple[bytes, Path]],
+        round: int,
+        settings: RoundSettings,
+        rewards: Mapping[bytes, float] | None = None,
     ) -> StepReport:
         """Screen a commit's contributions, given as (peer id, file), and step on those that pass.
 
         Nothing moves until every one has been checked in full. With none left, nothing moves at all.
         After UnreadableContribution, nothing has moved and the step can be tried again.
+        Of two that are alike, the first counts. `rewards` are those that trainers report, for the guard.
         """
-        if settings.exchange == "dither":
-            return self._step_on_counts(contributions, round, settings)
-        return self._step_on_values(contributions, round, settings)
+        if settings.max_crowd:
+            return self._step_with_crowd(contributions, round, settings, rewards or {})
+        if settings.rules.has_error_buffer:
+            return self._step_on_values(contributions, round, settings)
+        return self._step_at_fixed_rate(contributions, round, settings)
 
-    def _step_on_counts(
-        self, contributions: Sequence[tuple[bytes, Path]], round: int, settings: RoundSettings
-    ) -> StepReport:
+    def _sum(self, settings: RoundSettings, before: Callable[[layout.Span], Words] | None) -> DitheredSum:
         if self._counts is None:
             self._counts = layout.zeros(self.visible, torch.int16, HOST, self.folder)
-        total = DitheredSum(self.blocks, self.visible, self._counts, settings)
-        left_out = total.screen(contributions, round, self.digest, self._strikes)
-        counted = total.counted
-        if steps := [sender.steps for sender in counted]:
-            weight = min(settings.inner_steps, max(steps)) / sum(steps)
-            self._move(lambda index: [total.block(index)], weight / FULL, settings)
-        self._strikes.note(total.agreement)
-        return StepReport(
-            tuple(sender.peer for sender in counted),
-            left_out,
-            {sender.peer: sender.scale / FULL for sender in counted if sender.scale != FULL},
-            tuple(sender.peer for sender in total.silent),
-            {peer: parts / PARTS for peer, parts in total.agreement.items()},
+        return DitheredSum(self.blocks, self.visible, self._counts, settings, before)
+
+    def _step_at_fixed_rate(
+        self, contributions: Sequence[tuple[bytes, Path]], round: int, settings: RoundSettings
+    ) -> StepReport:
+        total = self._sum(settings, None)
+        invalid = total.read(sorted(contributions), round, self.digest, self._strikes.barred)
+        report, weight = fixed_rate.weigh(total, invalid, self._strikes)
+        if report.counted:
+            rule = OuterRule(weight / FULL, settings.outer_momentum, settings.outer_lr)
+            self._move(lambda index: [Sparse(None, total.block(index))], rule)
+        return report
+
+    def _step_with_crowd(
+        self,
+        contributions: Sequence[tuple[bytes, Path]],
+        round: int,
+        settings: RoundSettings,
+        rewards: Mapping[bytes, float],
+    ) -> StepReport:
+        """Here `momentum` is the last update, so the weights before the last patch need no memory of their own."""
+
+        def before(block: layout.Span) -> Words:
+            theta = block.of(self.theta) + block.of(self.momentum) * settings.outer_lr
+            return theta.to(torch.bfloat16).cpu().view(torch.uint16).numpy()
+
+        total = self._sum(settings.at(self.rate_scale), before)
+        invalid = total.read(contributions, round, self.digest, self._strikes.suspects)
+        report, self._crowd, factor, kept = crowd.weigh(
+            total, invalid, rewards, settings.lr, self._crowd, self._strikes
         )
+
+        def terms(index: int) -> Iterator[Sparse]:
+            values = total.block(index)
+            yield Sparse(None, np.multiply(values, np.float32(factor / FULL), out=values))
+            last = self.blocks[index].of(self.momentum).cpu().numpy()
+            yield Sparse(None, np.multiply(last, np.float32(kept), out=values))
+
+        if report.counted:
+            self._move(terms, OuterRule(1.0, 0.0, settings.outer_lr))
+        return report
 
     def _step_on_values(
         self, contributions: Sequence[tuple[bytes, Path]], round: int, settings: RoundSettings
@@ -157,18 +194,20 @@ class Replica:
             )
             total = ValueSum(self.blocks, survivors, sparse=settings.exchange != "dense")
             if steps := [survivor.payload.header.steps for survivor in survivors]:
-                self._move(total.terms, max(steps) / sum(steps), settings)
+                self._move(
+                    total.terms,
+                    OuterRule(max(steps) / sum(steps), settings.outer_momentum, settings.outer_lr),
+                )
         return StepReport(
             tuple(survivor.peer for survivor in survivors),
             left_out,
             {survivor.peer: survivor.scale for survivor in survivors if survivor.scale != 1},
             tuple(survivor.peer for survivor in survivors if not survivor.norm),
             {peer: parts / PARTS for peer, parts in total.agreement().items()},
+            {each.peer: each.payload.header.steps if each.norm else 0 for each in survivors},
         )
 
-    def _move(self, terms: Callable[[int], Iterable[Sparse]], weight: float, settings: RoundSettings) -> None:
-        rule = OuterRule(weight, settings.outer_momentum, settings.outer_lr)
-
+    def _move(self, terms: Callable[[int], Iterable[Sparse]], rule: OuterRule) -> None:
         def move(index: int) -> None:
             block = self.blocks[index]
             # Kernels take every term before they touch `visible`, which the terms are coded against.
@@ -189,16 +228,23 @@ class Replica:
 
     def save(self, file: BinaryIO) -> None:
         """Write the snapshot. Equal states give equal bytes."""
-        strikes = self._strikes.pack().hex()
-        storage.save(self._snapshot(), file, "snapshot", **({"strikes": strikes} if strikes else {}))
+        notes = {"strikes": self._strikes.pack(), "crowd": self._packed_crowd}
+        storage.save(
+            self._snapshot(), file, "snapshot", **{key: data.hex() for key, data in notes.items() if data}
+        )
 
     def restore(self, path: Path) -> None:
         """Become the snapshot at `path`, or raise PulseError and stay the same."""
         with storage.opened(path, "snapshot") as saved:
             strikes = Strikes(bytes.fromhex(str(saved.notes.get("strikes", ""))))
+            packed = bytes.fromhex(str(saved.notes.get("crowd", "")))
+            try:
+                remembered = decode(packed, crowd.CrowdState) if packed else crowd.CrowdState()
+            except BadMessage as error:
+                raise ValueError("its record of the crowd is damaged") from error
             saved.require(self._snapshot())
             saved.read_into(self._snapshot())
-        self._digest, self._strikes = None, strikes
+        self._digest, self._strikes, self._crowd = None, strikes, remembered
         self.decoded.clear()
         for block in self.blocks:
             block.of(self.visible).copy_(block.of(self.theta).to(torch.bfloat16))

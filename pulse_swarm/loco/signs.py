@@ -1,6 +1,6 @@
 """The sum of the contributions' signs in one block, from which their agreement follows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -23,23 +23,25 @@ def packed_signs(entries: Sparse) -> Ints:
 
 
 class SignSum:
-    """A thread may have one at a time."""
+    """Its memory belongs to the thread, so a thread may use only one at a time. A row is one contribution."""
 
     def __init__(self, length: int) -> None:
-        self._signs = scratch("signs", length, np.int16)
-        self._signs.fill(0)
+        self.signs = scratch("signs", length, np.int16)
+        self.signs.fill(0)
         self._kept: dict[int, Ints | None] = {}
         self._room = KEPT_ENTRIES
 
     def add(self, row: int, entries: Ints, summed: bool = True) -> None:
         if summed:
-            accumulate.add_signs(entries, self._signs)
+            accumulate.add_signs(entries, self.signs)
         self._room -= len(entries)
         self._kept[row] = entries if self._room >= 0 else None
 
+    def rows(self, decode_again: Callable[[int], Ints]) -> Iterator[tuple[int, Ints]]:
+        """Each row's entries once more. Those that there was no room to keep are decoded again."""
+        for row, entries in self._kept.items():
+            yield row, decode_again(row) if entries is None else entries
+
     def dots(self, decode_again: Callable[[int], Ints]) -> dict[int, int]:
         """Each row's dot product with the sum."""
-        return {
-            row: accumulate.dot_signs(decode_again(row) if entries is None else entries, self._signs)
-            for row, entries in self._kept.items()
-        }
+        return {row: accumulate.dot_signs(entries, self.signs) for row, entries in self.rows(decode_again)}

@@ -1,7 +1,7 @@
-"""Which trainers keep pushing against the rest. The rule is in integers, and its memory is part of the state."""
+"""Which trainers keep pushing against the rest. The rules are in integers, and their memory is part of the state."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import median_low
 
 from blake3 import blake3
@@ -16,6 +16,16 @@ LIMIT = 6
 QUORUM = 3
 # As many as a commit can list. The longest unseen are forgotten first.
 REMEMBERED = 1024
+
+# `note_shortfalls` counts in sixteenths of the standard deviation of honest agreement.
+SIGMA = 16
+# From this sum of shortfalls on a trainer is suspect. Its weight is halved, and halved again for each SIGMA more.
+# That costs little when it hits an honest trainer by chance, so it can come early, and barring can come late.
+SUSPECT, BARRING, HIGHEST = 5 * SIGMA // 2, 13 * SIGMA, 15 * SIGMA
+# So much of each round's shortfall is forgiven.
+FORGIVEN = 3 * SIGMA // 4
+# The most that one round adds, as does one that shows no work.
+WORST_ROUND = 4 * SIGMA
 _RECORD = struct.Struct("<16sB?")  # a hash of the peer's id, its strikes, and whether it is barred
 
 
@@ -24,9 +34,10 @@ def _key(peer: bytes) -> bytes:
 
 
 class Strikes:
-    """A trainer gets a strike when it clearly disagrees with the rest, and more than most do.
+    """A trainer gathers strikes when it clearly disagrees with the rest, and with enough of them it is barred.
 
-    At `LIMIT` strikes it is barred. Its agreement is still measured, and it returns when it has worked them off.
+    Its agreement is still measured then, and it returns when it has worked them off. A run whose rate follows the
+    crowd counts them by `note_shortfalls`, and one whose rate is fixed by `note`.
     """
 
     def __init__(self, data: bytes = b"") -> None:
@@ -43,6 +54,7 @@ class Strikes:
         return found if 2 * len(found) < len(peers) else set()
 
     def note(self, agreement: Mapping[bytes, int]) -> None:
+        """A strike for each trainer that disagrees clearly and more than most do. `LIMIT` of them bar it."""
         if len(agreement) < QUORUM:
             return
         threshold = min(-CLEAR, 2 * median_low(agreement.values()))
@@ -56,4 +68,26 @@ class Strikes:
                 strikes -= 1
             if strikes > 0:
                 self._records[_key(peer)] = strikes, barred or strikes == LIMIT
+        self._records = dict(list(self._records.items())[-REMEMBERED:])
+
+    def suspects(self, peers: Sequence[bytes]) -> set[bytes]:
+        """The barred, and those that are well on the way to it. They too are always a minority."""
+        found = {peer for peer in peers if self._records.get(_key(peer), (0, False)) >= (SUSPECT, False)}
+        found |= (barred := self.barred(peers))
+        return found if 2 * len(found) < len(peers) else barred
+
+    def halvings(self, peer: bytes) -> int:
+        """Of a suspect's weight."""
+        return 1 + max(0, self._records[_key(peer)][0] - SUSPECT) // SIGMA
+
+    def note_shortfalls(self, shortfalls: Mapping[bytes, int], failed: Collection[bytes]) -> None:
+        """Add up how far each trainer's agreement falls short of the others', less an allowance (a CUSUM test).
+
+        `failed` are those whose contributions showed no work at all.
+        """
+        for peer in sorted({*shortfalls, *failed}):
+            strikes, barred = self._records.pop(_key(peer), (0, False))
+            added = WORST_ROUND if peer in failed else shortfalls[peer] - FORGIVEN
+            if (strikes := min(strikes + min(added, WORST_ROUND), HIGHEST)) > 0:
+                self._records[_key(peer)] = strikes, barred or strikes >= BARRING
         self._records = dict(list(self._records.items())[-REMEMBERED:])

@@ -17,7 +17,7 @@ def warm_up(settings: loco.RoundSettings, device: torch.device) -> None:
     trained[::50] *= 1.02
     with TemporaryDirectory(prefix="pulse-swarm-") as folder:
         contribution, patch_file = Path(folder, "contribution"), Path(folder, "patch")
-        held = loco.DitheredWeights(before, {"w": trained}) if settings.exchange == "dither" else None
+        held = None if settings.rules.has_error_buffer else loco.DitheredWeights(before, {"w": trained})
         with contribution.open("wb") as file:
             if held:
                 held.contribute(file, 1, 1, settings)

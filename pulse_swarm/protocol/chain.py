@@ -10,6 +10,7 @@ from pulse_swarm.protocol.records import (
     Certificate,
     Commit,
     Rollback,
+    RuleChange,
     Seal,
     Sealing,
     Signatures,
@@ -19,7 +20,7 @@ from pulse_swarm.protocol.records import (
     Version,
     Vote,
 )
-from pulse_swarm.protocol.spec import Ref, Run, RunSpec
+from pulse_swarm.protocol.spec import Ref, Run, RunSpec, Settings
 from pulse_swarm.protocol.wire import BadMessage, Message
 
 SNAPSHOT_BYTES_PER_PARAMETER = 8
@@ -60,6 +61,7 @@ class Chain:
         self.uses: Counter[bytes] = Counter()
         self.revoked: set[bytes] = set()
         self._rates = [(1, run.spec.settings.lr)]
+        self._rules: list[tuple[int, RuleChange]] = []  # each with the round from which it holds
         self._logged = 0
         self._patience = 1  # the next freeze comes when the log has grown by this many snapshots
 
@@ -99,6 +101,13 @@ class Chain:
 
     def lr(self, round: int) -> float:
         return next(rate for start, rate in reversed(self._rates) if start <= round)
+
+    def settings(self, round: int) -> Settings:
+        """The run's settings with the rate and the rule that the owner has set for a round. See also `spec_at`."""
+        changes: dict[str, object] = {"lr": self.lr(round)}
+        for start, rule in self._rules:
+            changes |= rule.model_dump(exclude_none=True) if start <= round else {}
+        return self.run.spec.settings.model_copy(update=changes)
 
     def spec_at(self, round: int) -> RunSpec:
         """The run's spec with the task and the batch that the owner has set for a round."""
@@ -202,6 +211,8 @@ class Chain:
             self.verifiers = amendment.verifiers
         if amendment.lr is not None:
             self._rates.append((self.round + 1, amendment.lr))
+        if amendment.rule and self.run.spec.exchange.can_follow_crowd:
+            self._rules.append((self.round + 1, amendment.rule))
         if amendment.rounds is not None:
             self.last_round = amendment.rounds
         if amendment.revoke:

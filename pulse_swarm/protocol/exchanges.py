@@ -11,6 +11,8 @@ from typing import Literal
 ExchangeName = Literal["pulse", "pulse-fp32", "dense", "publish", "dither"]
 
 PATCH_BYTES_PER_PARAMETER = 2.02  # of a patch that stores every block raw, which is the largest
+# A dithered trainer does not wait for its round to close, so it may take this many times H steps.
+MAX_STEPS_FACTOR = 16
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,14 @@ class ExchangeRules:
     """Whether every trainer holds the outer state, fetches all contributions and takes the outer step itself."""
     needs_verifiers: bool
     """Whether only the verifiers take the outer step. No trainer can then go on until they have sealed a round."""
+    has_error_buffer: bool
+    """Whether a trainer sends values from an error buffer, or else whole steps of a size that follows from `lr`."""
+    can_follow_crowd: bool
+    """Whether the rate can follow the crowd, which takes verifiers that measure each contribution's work."""
+    steps_factor: int
+    """A contribution may claim this many times H steps."""
+    raw_entry_bytes: int
+    """Of an entry in a block of a contribution that is stored raw."""
     anchor_is_patch: bool
     """Whether a snapshot's BF16 weights are stored as a patch from the base model, or as a safetensors file."""
     patch_weight: int
@@ -43,6 +53,10 @@ DITHERED = ExchangeRules(
     has_outer_step=True,
     trainers_step=False,
     needs_verifiers=True,
+    has_error_buffer=False,
+    can_follow_crowd=True,
+    steps_factor=MAX_STEPS_FACTOR,
+    raw_entry_bytes=1,
     anchor_is_patch=True,
     # Every newcomer fetches the patches since the anchor. This keeps them smaller than the BF16 weights.
     patch_weight=4,
@@ -53,6 +67,10 @@ GATED = ExchangeRules(
     has_outer_step=True,
     trainers_step=True,
     needs_verifiers=False,
+    has_error_buffer=True,
+    can_follow_crowd=False,
+    steps_factor=1,
+    raw_entry_bytes=4,
     anchor_is_patch=False,
     patch_weight=1,
     dispute_rounds=3,
@@ -62,7 +80,7 @@ PUBLISHED = replace(GATED, has_outer_step=False, trainers_step=False)
 
 EXCHANGES: dict[ExchangeName, ExchangeRules] = {
     "dither": DITHERED,
-    "pulse": GATED,
+    "pulse": replace(GATED, raw_entry_bytes=1),
     "pulse-fp32": GATED,
     "dense": GATED,
     "publish": PUBLISHED,

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Grant, Pass
+from pulse_swarm.protocol.rate_scale import MeanReward
 from pulse_swarm.protocol.records import Snapshot, Version
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.protocol.wire import Count, Hash, Message, Text
@@ -29,6 +30,7 @@ class Offer(Message):
     round: Count
     payload: Ref
     full: bool  # all H steps were taken in this round, so its arrival says how long a round takes
+    reward: MeanReward | None = None  # of its steps
 
 
 SignedOffer = Signed[Offer]

@@ -140,7 +140,8 @@ class Proposal:
             round=chain.round + 1,
             parent=chain.head,
             # The earliest count. Those cut off offer first in the next round, so no one is always cut off.
-            entries=tuple(sorted(counted[:MAX_ENTRIES], key=lambda entry: entry.peer)),
+            # The order also tells verifiers which of two like contributions is the copy.
+            entries=tuple(counted[:MAX_ENTRIES]),
             sealed=sealed,
             snapshot=snapshot,
             admissions=tuple(admissions),

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Ticket
+from pulse_swarm.protocol.rate_scale import MAX_CROWD, MeanReward, RateScale
 from pulse_swarm.protocol.spec import Rate, Ref, TaskSpec, Voters, Weights
 from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Signature, Text
 
@@ -17,6 +18,7 @@ MAX_BOOTSTRAPS = 8
 class Entry(Message):
     peer: PeerId
     payload: Ref
+    reward: MeanReward | None = None  # as its trainer reported it
 
 
 class Version(Message):
@@ -28,6 +30,7 @@ class Version(Message):
     state: Hash
     base: Count
     patch: Ref
+    scale: RateScale = RateScale()  # of the next round
 
 
 class Snapshot(Message):
@@ -64,6 +67,16 @@ class TaskChange(Message):
     weights: Weights = ()  # of all the sources of a mix
 
 
+class RuleChange(Message):
+    """New values for the settings of the same names. None leaves one as it is."""
+
+    max_crowd: Annotated[int, Field(ge=1, le=MAX_CROWD)]
+    outer_lr: Annotated[float, Field(gt=0, le=10)] | None = None
+    outer_momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] | None = None
+    choose_prompts: bool | None = None
+
+
 class Amendment(Message):
     """The owner's change to a run. It holds from the round after the commit that carries it."""
 
@@ -76,6 +89,7 @@ class Amendment(Message):
     rollback: Rollback | None = None
     task_change: TaskChange | None = None
     bootstraps: Annotated[tuple[PeerId, ...], Field(max_length=MAX_BOOTSTRAPS)] | None = None
+    rule: RuleChange | None = None
 
     def payloads(self) -> list[Ref]:
         task = self.task_change.task if self.task_change else None

@@ -96,6 +96,7 @@ class Verdict(Message):
     clipped: bool = False
     empty: bool = False  # while at least half of the round's contributions were not
     agreement: Agreement | None = None
+    steps: Count = 0  # the local steps that it shows
 
 
 class VerdictReport(Message):

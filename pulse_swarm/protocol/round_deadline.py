@@ -16,6 +16,7 @@ SLOWEST_PROGRESS = 40_000  # and at which one that keeps arriving is; a far, los
 USUAL_SHARE = 1 / 16  # of the largest legal contribution; an upload of this size is always waited for
 DEADLINE_FACTOR = 1.5
 MAX_MISSES = 2
+LATE_SHARE = 1 / 4  # of the last round's pace; a trainer that comes back later than this is not waited for
 RETRY_ROUNDS = 16  # how often the upload of a trainer that keeps missing is waited for again
 MAX_OFFERS = 3  # from one trainer in one round; only a restart makes a second
 
@@ -91,10 +92,33 @@ class RoundDeadline:
         self._measure_pace()
 
     def _merits_wait(self, peer: bytes, heard: Heard) -> bool:
+        if self._is_returning(peer, heard):
+            return False
         misses = self._misses.get(peer, 0)
         if misses >= MAX_MISSES:
             return peer in self._arrivals and self._chain.round % RETRY_ROUNDS == 0
         return not misses or heard.at > self.opened
+
+    def _is_returning(self, peer: bytes, heard: Heard) -> bool:
+        """Whether a trainer that missed the last round is still behind, or came too late for this one.
+
+        One that wakes from sleep says that it is ready, for a round long past. Its work counts if it arrives in
+        time, and otherwise goes out first in the next round.
+        """
+        chain = self._chain
+        if (
+            not self._last_pace
+            or not chain.contributors
+            or peer in chain.contributors
+            or peer in self._arrivals
+        ):
+            return False
+        if heard.presence.round < chain.round - 1:
+            return True
+        return (
+            peer not in self._ever_awaited
+            and heard.at > self._start + LATE_SHARE * self._last_pace + HEARTBEAT_SECONDS
+        )
 
     def _note(self, peer: bytes, offer: Offer, now: float) -> None:
         if offer.round != self._chain.round + 1 or offer.payload.size > self._chain.run.spec.max_contribution:
@@ -149,7 +173,10 @@ class RoundDeadline:
 
     def entries(self) -> list[Entry]:
         """In order of arrival."""
-        return [Entry(peer=peer, payload=ref) for peer, ref in self._held().items()]
+        return [
+            Entry(peer=peer, payload=ref, reward=self._arrivals[peer].offer.reward)
+            for peer, ref in self._held().items()
+        ]
 
     def is_idle(self, now: float, leaving: bytes | None) -> bool:
         """Whether no commit with contributions is on its way, or none but from a peer that is being revoked."""

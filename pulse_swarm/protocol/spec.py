@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from pulse_swarm.protocol.exchanges import EXCHANGES, ExchangeName, ExchangeRules
 from pulse_swarm.protocol.identity import Identity, is_signed
+from pulse_swarm.protocol.rate_scale import MAX_CROWD
 from pulse_swarm.protocol.wire import (
     BadMessage,
     Count,
@@ -165,10 +166,20 @@ class Settings(Message):
     )
     rounds: int = Field(0, ge=0, lt=2**31, description="The last round; 0 means no end.")
     inner_steps: int = Field(8, ge=1, le=4096, description="H: local steps in a round.")
-    lr: Rate = Field(1e-6, description="Learning rate of the local AdamW.")
+    lr: Rate = Field(1e-6, description="Learning rate of a lone trainer's AdamW.")
+    max_crowd: int = Field(
+        0,
+        ge=0,
+        le=MAX_CROWD,
+        description="A crowd of n, up to this many, steps at lr * sqrt(n). 0 keeps the rate fixed.",
+    )
+    adam_beta1: float = Field(0.9, ge=0, lt=1, description="Momentum of the local AdamW.")
     warmup_steps: int = Field(0, ge=0, lt=2**31, description="Steps over which a trainer's rate rises.")
     prompts_per_step: int = Field(8, ge=1, le=4096, description="Prompts in a local step.")
     group_size: int = Field(8, ge=2, le=1024, description="Samples of each prompt.")
+    choose_prompts: bool = Field(
+        False, description="Favour prompts that the model can learn from, and replace groups with no signal."
+    )
     temperature: float = Field(1.0, gt=0, le=10, description="Sampling temperature in training.")
     clip_low: float = Field(0.2, gt=0, lt=1, description="The loss clips a probability ratio at 1 - this.")
     clip_high: float = Field(0.28, gt=0, le=1, description="The loss clips it at 1 + this.")
@@ -185,7 +196,7 @@ class Settings(Message):
         description="For pulse: higher sends more, and lags DiLoCo less. The paper's is 1.",
     )
     outer_lr: float = Field(0.7, gt=0, le=10, description="Step size of the outer optimizer.")
-    outer_momentum: float = Field(0.9, ge=0, lt=1, description="Its Nesterov momentum.")
+    outer_momentum: float = Field(0.9, ge=0, lt=1, description="Its momentum.")
     bound_factor: float = Field(
         8.0, ge=0, le=1e6, description="K: an entry is at most one BF16 cell plus K*H*lr; 0 means no bound."
     )
@@ -229,6 +240,8 @@ class RunSpec(Message):
     def _has_the_verifiers_it_needs(self) -> Self:
         if self.exchange.needs_verifiers and not self.verifiers:
             raise ValueError("a dithered run needs verifiers, since no one else takes the outer step")
+        if self.settings.max_crowd and not self.exchange.can_follow_crowd:
+            raise ValueError("only a dithered run's rate can follow the crowd")
         if self.settings.open and not self.verifiers:
             raise ValueError("an open run needs verifiers, or strangers could outvote its trainers")
         return self

@@ -6,9 +6,8 @@ import math
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +24,11 @@ from pulse_swarm.rl.episodes import completion_of, play
 from pulse_swarm.rl.logprobs import LogprobReader
 from pulse_swarm.rl.loss import Objective, entropy, group_advantages, mean_kl
 from pulse_swarm.rl.metrics.learning import StepStats
-from pulse_swarm.rl.metrics.samples import ScoredGroup, score_groups
+from pulse_swarm.rl.metrics.samples import ScoredGroup, mean_reward, score_groups
 from pulse_swarm.rl.offload import GradientsOnCard, GradientsOnHost
 from pulse_swarm.rl.optimizer import InnerOptimizer, OptimizerKind, default_optimizer
 from pulse_swarm.rl.precision import MasterWeights, master_weights
+from pulse_swarm.rl.prompt_deck import PromptDeck
 from pulse_swarm.rl.rollouts import Group, Rollout, sample, sample_in_batches
 from pulse_swarm.rl.tree import PrefixTree, tree_depth
 from pulse_swarm.tasks.task import Example, RewardFailed, Task
@@ -63,6 +63,8 @@ class GrpoSettings:
     clip_low: float = 0.2
     clip_high: float = 0.28
     kl_coefficient: float = 0.0
+    choose_prompts: bool = False
+    """Whether to favour prompts that give signal, and replace groups that give none. See `PromptDeck`."""
 
     def __post_init__(self) -> None:
         for name, valid, rule in (
@@ -80,6 +82,11 @@ class GrpoSettings:
         ):
             if not valid:
                 raise PulseError(f"{name} is {getattr(self, name)!r}. It must be {rule}.")
+
+
+class _Played(NamedTuple):
+    scored: ScoredGroup
+    rollouts: Sequence[Rollout]
 
 
 class GrpoLearner:
@@ -114,7 +121,7 @@ class GrpoLearner:
             self._optimizer = InnerOptimizer(
                 self.weights, kind, settings.betas, _embeddings(self._model), scratch
             )
-        self._examples = task.examples(seed)
+        self.deck = PromptDeck(task.examples(seed), seed, settings.choose_prompts)
         self._unscored: list[Group] = []
         self._failures_to_score = 0
         self._generator = torch.Generator().manual_seed(seed % 2**63)
@@ -144,8 +151,14 @@ class GrpoLearner:
 
     def set_task(self, task: Task, prompts_per_step: int, group_size: int, seed: int) -> None:
         self._settings = replace(self._settings, prompts_per_step=prompts_per_step, group_size=group_size)
-        self._task, self._examples, self._unscored = task, task.examples(seed), []
+        self._task, self._unscored = task, []
+        self.deck = PromptDeck(task.examples(seed), seed, self._settings.choose_prompts)
         self._sizes.set_rows(prompts_per_step * group_size)
+
+    def set_rule(self, beta1: float, choose_prompts: bool) -> None:
+        self._settings = replace(self._settings, choose_prompts=choose_prompts)
+        self._optimizer.betas = beta1, self._settings.betas[1]
+        self.deck.choose = choose_prompts
 
     def save_optimizer(self, file: BinaryIO) -> None:
         self._optimizer.save(file)
@@ -165,11 +178,10 @@ class GrpoLearner:
         RewardsMissing, the next call uses the completions that could not be scored.
         """
         groups, self._unscored = [*self._unscored, *groups][: self._settings.prompts_per_step], []
-        examples = list(islice(self._examples, self._settings.prompts_per_step - len(groups)))
         try:
             with explain_out_of_memory(_OUT_OF_MEMORY, StepFailed):
                 with self._master.rounded():
-                    stats = self._compute_gradients(examples, groups)
+                    stats = self._compute_gradients(groups)
                 norm = self._master.gradient_norm()
             if not math.isfinite(norm):
                 raise FloatingPointError("its gradient is not finite")
@@ -185,20 +197,33 @@ class GrpoLearner:
         self._sizes.stepped()
         return replace(stats, grad_norm=norm)
 
-    def _compute_gradients(self, examples: list[Example], groups: Sequence[Group]) -> StepStats:
-        size = self._settings.group_size
-        if not groups and self._base is None and (stats := self._in_one_pass(examples)):
-            return stats
-        rollouts = play(self._task, self.tokenizer, examples, size, self._sample_turns)
-        rollouts += [rollout for group in groups for rollout in group.rollouts]
-        scored, advantages = self._score(examples + [group.example for group in groups], rollouts)
+    def _compute_gradients(self, given: Sequence[Group]) -> StepStats:
+        size, count, waiting = self._settings.group_size, self._settings.prompts_per_step, list(given)
+        # The loss of each batch whose gradient was taken while it was sampled. None once any was not.
+        losses: list[float] | None = None if given or self._base is not None else []
+        self._master.clear_gradients()
+
+        def play_groups(examples: list[Example]) -> list[_Played]:
+            nonlocal losses
+            if losses is not None and (done := self._in_one_pass(examples)):
+                losses.append(done[1])
+                return done[0]
+            losses, rollouts = None, play(self._task, self.tokenizer, examples, size, self._sample_turns)
+            rollouts += [rollout for group in waiting for rollout in group.rollouts]
+            examples, waiting[:] = examples + [group.example for group in waiting], []
+            return self._score(examples, rollouts)
+
+        batch, groups = self.deck.fill(count, play_groups, lambda each: each.scored, len(given))
+        rollouts = [rollout for each in batch for rollout in each.rollouts]
         base = None if self._base is None else self.logprobs_under(self._base, rollouts)
 
         def backward() -> float:
             self._master.clear_gradients()
-            return self._objective.backward(self._reader, rollouts, advantages, base)
+            return self._objective.backward(self._reader, rollouts, _advantages(batch), base)
 
-        return _stats(scored, rollouts, self._shrinking(rollouts, backward), base)
+        loss = self._shrinking(rollouts, backward) if losses is None else sum(losses)
+        kl = None if base is None else mean_kl(rollouts, base)
+        return StepStats(mean_reward(groups), loss, groups, entropy(rollouts), kl)
 
     def _sample_turns(self, prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> list[Rollout]:
         sizes = self._sizes
@@ -206,8 +231,11 @@ class GrpoLearner:
             self._model, prompts, limits, *self._sampling, sizes.rows, sizes.shrink_sampling
         )
 
-    def _in_one_pass(self, examples: Sequence[Example]) -> StepStats | None:
-        """When a whole step fits one micro-batch, sampling is also the loss's forward pass."""
+    def _in_one_pass(self, examples: Sequence[Example]) -> tuple[list[_Played], float] | None:
+        """When the prompts fit one micro-batch, sampling is also the loss's forward pass.
+
+        Adds to the gradients, and returns the groups with their share of the step's loss.
+        """
         if self._task.uses_tools:
             return None
         size = self._settings.group_size
@@ -218,12 +246,10 @@ class GrpoLearner:
         if reader.checkpointing or tree_size > reader.micro_batch_tokens or longest > tree_depth(self._model):
             return None
         try:
-            self._master.clear_gradients()
             rollouts, logprobs = sample(TreeDecoder(self._model), prompts, later_tokens + 1, *self._sampling)
-            scored, advantages = self._score(examples, rollouts)
-            return _stats(
-                scored, rollouts, self._objective.backward_on_policy(logprobs, rollouts, advantages)
-            )
+            played, share = self._score(examples, rollouts), len(examples) / self._settings.prompts_per_step
+            advantages = [share * advantage for advantage in _advantages(played)]
+            return played, self._objective.backward_on_policy(logprobs, rollouts, advantages)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -248,10 +274,7 @@ class GrpoLearner:
     def _sampling(self) -> tuple[Collection[int], float, torch.Generator]:
         return self.tokenizer.end_tokens, self._settings.temperature, self._generator
 
-    def _score(
-        self, examples: Sequence[Example], rollouts: Sequence[Rollout]
-    ) -> tuple[list[ScoredGroup], list[float]]:
-        """The groups with their rewards, and each rollout's advantage."""
+    def _score(self, examples: Sequence[Example], rollouts: Sequence[Rollout]) -> list[_Played]:
         size = self._settings.group_size
         completions = [completion_of(self.tokenizer, examples[i // size], r) for i, r in enumerate(rollouts)]
         try:
@@ -267,7 +290,7 @@ class GrpoLearner:
         rewards = [sample.reward for group in scored for sample in group.samples]
         if not all(map(math.isfinite, rewards)):
             raise StepFailed("A reward is not finite, so the step was skipped. Check the task's reward.")
-        return scored, group_advantages(rewards, size)
+        return [_Played(group, rollouts[i * size : (i + 1) * size]) for i, group in enumerate(scored)]
 
 
 def _arranged(model: PreTrainedModel, arrangement: Arrangement, scratch: Path | None) -> MasterWeights:
@@ -284,13 +307,9 @@ def _embeddings(model: nn.Module) -> set[str]:
     return {name for name, parameter in model.named_parameters() if parameter in tables}
 
 
-def _stats(
-    scored: Sequence[ScoredGroup], rollouts: Sequence[Rollout], loss: float, base: Tensor | None = None
-) -> StepStats:
-    reward = sum(sample.reward for group in scored for sample in group.samples) / len(rollouts)
-    return StepStats(
-        reward, loss, scored, entropy(rollouts), None if base is None else mean_kl(rollouts, base)
-    )
+def _advantages(batch: Sequence[_Played]) -> list[float]:
+    rewards = [sample.reward for each in batch for sample in each.scored.samples]
+    return group_advantages(rewards, len(batch[0].rollouts))
 
 
 def _release_free_memory() -> None:

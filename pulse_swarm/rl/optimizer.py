@@ -43,7 +43,7 @@ class InnerOptimizer:
         folder: Path | None = None,
     ) -> None:
         self.steps = 0
-        self._weights, self._kind, self._betas = weights, kind, betas
+        self._weights, self._kind, self.betas = weights, kind, betas
         self._device = next(iter(weights.values())).device
         if kind == "adamw8bit":
             eight_bit.check(self._device)
@@ -62,7 +62,7 @@ class InnerOptimizer:
             if state[self._keys[0]].dtype == torch.uint8:
                 groups = slice(start // eight_bit.GROUP, math.ceil(stop / eight_bit.GROUP))
                 state |= {key: self._moments[f"{name}:{key}"][groups] for key in ("absmax1", "absmax2")}
-                eight_bit.update(weight, gradient, state, self._betas, lr, self.steps + 1)
+                eight_bit.update(weight, gradient, state, self.betas, lr, self.steps + 1)
             else:
                 self._update(weight, gradient, *state.values(), lr=lr)
         self.steps += 1
@@ -119,7 +119,7 @@ class InnerOptimizer:
         return layout
 
     def _update(self, weight: Tensor, gradient: Tensor, *moments: Tensor, lr: float) -> None:
-        (mean, square), (beta1, beta2) = moments, self._betas
+        (mean, square), (beta1, beta2) = moments, self.betas
         count = weight.new_full((), self.steps)  # torch adds this step to it
         adamw(
             [weight], [gradient], [mean], [square], [], [count], fused=True, amsgrad=False, maximize=False,

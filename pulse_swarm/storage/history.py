@@ -9,6 +9,7 @@ from pathlib import Path
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.exchanges import PATCH_BYTES_PER_PARAMETER
+from pulse_swarm.protocol.rate_scale import RateScale
 from pulse_swarm.protocol.records import Certificate, Commit, Seal, Snapshot, Version
 from pulse_swarm.protocol.retention import KeptVersion
 from pulse_swarm.protocol.spec import Run
@@ -184,6 +185,11 @@ class History:
         """The digest of the round's weights, if it is sealed. Round 0 is the base model."""
         sealed = self.version(round) if round else self.chain.run.spec.model
         return sealed.digest if sealed else None
+
+    def rate_scale(self, round: int) -> RateScale:
+        """The one that is in force in a round, once the round before is sealed."""
+        before = self.version(round - 1) if round > 1 else None
+        return before.scale if before else RateScale()
 
     def versions_back(self, round: int) -> Iterator[Version]:
         """The sealed version of a round, then the one that its patch starts from, and so on."""

@@ -18,7 +18,7 @@ from pulse_swarm.protocol.reports import (
     VerdictReport,
 )
 from pulse_swarm.storage.history import History
-from pulse_swarm.telemetry.marks import WINDOW, judged, marks_for
+from pulse_swarm.telemetry.marks import WINDOW, excused, judged, marks_for
 from pulse_swarm.telemetry.rounds import OPEN_ROUNDS
 from pulse_swarm.telemetry.table import Table
 
@@ -44,6 +44,7 @@ class CreditBook:
             int, dict[bytes, VerdictReport]
         ] = {}  # by round, and by the attester that sent it
         self._verdicts: dict[int, list[Judged]] = {}  # on which most of a round's attesters agree
+        self._signals: dict[bytes, float | None] = {}  # the share of groups with any, as last reported
         self._names: dict[bytes, str] = {}  # not yet in a record
         self._listed = 0  # the newest commit whose contributors have records
 
@@ -60,8 +61,15 @@ class CreditBook:
         self._names[peer] = name
 
     def hear_steps(self, peer: bytes, round: int, steps: int) -> None:
+        """Only a publisher is taken at its word. Elsewhere the verdicts say what steps each contribution shows."""
+        if self._history.chain.run.spec.exchange.has_outer_step:
+            return
         if self._is_open(round) and len(self._steps.get(round, ())) < MAX_TRACKED_PEERS:
             self._steps.setdefault(round, {}).setdefault(peer, min(steps, MAX_STEPS))
+
+    def hear_signal(self, peer: bytes, signal: float | None) -> None:
+        if peer in self._records:
+            self._signals[peer] = signal
 
     def hear_verdicts(self, peer: bytes, report: VerdictReport) -> None:
         """They may come just before their commit, which says whether the peer is to be believed."""
@@ -158,13 +166,15 @@ class CreditBook:
                 ]
 
     def _judge(self, round: int, newest: Judged) -> None:
+        newest = excused(newest, self._signals.get(newest.verdict.peer))
         verdict, record = newest.verdict, self._record(newest.verdict.peer)
         credit, compared, recent = record.credit, record.compared, (*record.recent, newest)[-WINDOW:]
         changes: dict[str, Any] = {
+            "steps": credit.steps + min(verdict.steps, MAX_STEPS),
             "judged": credit.judged + 1,
             "clipped": credit.clipped + verdict.clipped,
             "left_out": credit.left_out + (verdict.left_out is not None),
-            "marks": marks_for(recent),
+            "marks": marks_for(recent, screened=bool(self._history.chain.settings(round).max_crowd)),
         }
         if verdict.agreement is not None:
             mean, compared = credit.agreement or 0.0, compared + 1

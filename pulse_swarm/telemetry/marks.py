@@ -11,6 +11,7 @@ WINDOW = 20  # contributions
 SHARE_OF_USUAL = 0.25
 LEAST_GAP = 0.005
 STANDARD_ERRORS = 3
+LEAST_SIGNAL = 0.02
 
 ADVICE: dict[Mark, str] = {
     "clipped": "are far larger than the others', and are scaled down; check the learning rate",
@@ -26,14 +27,24 @@ def judged(verdicts: Collection[Verdict]) -> list[Judged]:
     return [Judged(verdict=verdict, usual=usual) for verdict in verdicts]
 
 
-def marks_for(recent: Sequence[Judged]) -> tuple[Mark, ...]:
-    """`recent` is one trainer's, oldest first."""
+def excused(newest: Judged, signal: float | None) -> Judged:
+    """A trainer that reports next to no groups with `signal` has solved its prompts, and has nothing to send."""
+    if signal is None or signal >= LEAST_SIGNAL:
+        return newest
+    return newest.model_copy(update={"verdict": newest.verdict.model_copy(update={"empty": False})})
+
+
+def marks_for(recent: Sequence[Judged], screened: bool = False) -> tuple[Mark, ...]:
+    """`recent` is one trainer's, oldest first.
+
+    Where contributions are `screened` for the work that they show, one that disagrees is left out, and marked so.
+    """
     last = [each.verdict for each in recent[-10:]]
     found: dict[Mark, bool] = {
         "clipped": sum(verdict.clipped for verdict in last) >= 3,
         "left out": sum(verdict.left_out is not None for verdict in last) >= 3,
         "sends nothing": sum(verdict.empty for verdict in last) >= 8,
-        "disagrees": _falls_short(recent[-WINDOW:]),
+        "disagrees": not screened and _falls_short(recent[-WINDOW:]),
     }
     return tuple(mark for mark, holds in found.items() if holds)
 

@@ -67,6 +67,7 @@ def verdict_report(round: int, report: "StepReport") -> r.VerdictReport:
             clipped=peer in report.clipped,
             empty=peer in empty,
             agreement=report.agreement.get(peer),
+            steps=report.work.get(peer, 0),
         )
         for peer in sorted({*report.counted, *report.left_out})
     ]

@@ -109,6 +109,7 @@ class TelemetryService:
         else:
             metrics = report.metrics
             self._credit.hear_steps(peer, metrics.round, report.steps)
+            self._credit.hear_signal(peer, metrics.signal)
             if self._rounds.hear(peer, metrics):
                 self._excerpts.extend(
                     r.HeardExcerpt(round=metrics.round, peer=peer, excerpt=e) for e in report.excerpts

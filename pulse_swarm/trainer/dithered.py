@@ -30,7 +30,7 @@ class DitheredExchange:
     ) -> None:
         self._averager, self._history, self._chain = averager, averager.history, averager.history.chain
         self._held, self._follower, self._steps, self._metrics = held, follower, steps, metrics
-        self._floor: int | None = None  # the exponent of the least step when the weights were scattered
+        self._floor: int | None = None  # the run's `floor_exponent` when the weights were scattered
         self.most_steps = MAX_STEPS_FACTOR * self._chain.run.spec.settings.inner_steps
 
     @property
@@ -50,17 +50,22 @@ class DitheredExchange:
 
     @property
     def is_stale(self) -> bool:
-        # Under a much lower learning rate the offsets would span several steps, and be sent as if they were work.
-        return self._floor is None or abs(self._floor - self._next_settings().floor_exponent) > 1
+        # Steps that were taken at a very different `lr` are not what the owner now wants.
+        return self._floor is None or abs(self._floor - self._next_floor) > 1
+
+    @property
+    def _next_floor(self) -> int:
+        return round_settings(self._chain, self.round + 1).floor_exponent
 
     def begin_round(self) -> None:
         """The weights go on from where they are."""
+        self._held.rescale(self._in_force(self.round + 1))
 
-    def _next_settings(self) -> RoundSettings:
-        return round_settings(self._chain, self.round + 1)
+    def _in_force(self, round: int) -> RoundSettings:
+        return round_settings(self._chain, round).at(self._history.rate_scale(round))
 
     def contribute(self, file: BinaryIO, round: int, steps: int, fresh: bool) -> ContributionReport:
-        return self._held.contribute(file, round, steps, round_settings(self._chain, round))
+        return self._held.contribute(file, round, steps, self._in_force(round))
 
     def keep(self) -> None:
         """The steps are in the weights, and stay there."""
@@ -70,8 +75,8 @@ class DitheredExchange:
 
     def drop(self) -> None:
         self._steps.load(self.weights)  # which also mends an optimizer that NaN has spoilt
-        self._held.scatter(self._next_settings())
-        self._floor = self._next_settings().floor_exponent
+        self._held.scatter(self._in_force(self.round + 1))
+        self._floor = self._next_floor
 
     async def fetch(self) -> None:
         if self._chain.round > self.round:
@@ -110,4 +115,4 @@ class DitheredExchange:
 
     def resume(self, record: StopRecord) -> None:
         self._held.restore(self._averager.store.path(record.state))
-        self._floor = self._next_settings().floor_exponent
+        self._floor = self._next_floor

@@ -1,13 +1,16 @@
 """Keeps track of a trainer's steps, from when they are taken until a commit counts them."""
 
 import logging
+import math
 import time
+from statistics import fmean
 
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.loco import NonFiniteError
 from pulse_swarm.loco.error_buffer import ContributionReport
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.presence import Offer
+from pulse_swarm.protocol.rate_scale import MAX_MEAN_REWARD
 from pulse_swarm.protocol.records import Commit
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.trainer.interfaces import Exchange, Steps
@@ -33,6 +36,7 @@ class Outbox:
         self._accounted = 0  # of the steps taken, those that are no longer fresh
         self._since = 0  # the round of the weights from which the oldest unsent step was taken
         self._trouble = Notice("contributions can be stored again")
+        self._rewards: list[float] = []  # of the steps since the last offer
         self.carried = 0
         self.offer: Offer | None = None
         self.coding_seconds = CODING_SECONDS_PER_PARAMETER * spec.model.parameters
@@ -54,6 +58,10 @@ class Outbox:
     def can_step_ahead(self) -> bool:
         return self._exchange.overlaps and self.offer is not None and self.fresh < self._exchange.most_steps
 
+    def note_reward(self, reward: float | None) -> None:
+        if reward is not None and math.isfinite(reward):
+            self._rewards.append(max(-MAX_MEAN_REWARD, min(MAX_MEAN_REWARD, float(reward))))
+
     def drop_outdated(self) -> None:
         """Forget work that was for weights which the run has given up, or for a very different learning rate."""
         before, self._followed = self._followed, self._exchange.round
@@ -73,7 +81,7 @@ class Outbox:
     def drop(self) -> None:
         self._exchange.drop()
         self._take_fresh()
-        self.carried = 0
+        self.carried, self._rewards = 0, []
 
     def contribute(self, round: int) -> tuple[Offer, ContributionReport] | None:
         fresh, started = self.fresh, time.monotonic()
@@ -103,7 +111,8 @@ class Outbox:
         self._trouble.set(None)
         self._take_fresh()
         self.carried, self.coding_seconds = steps, time.monotonic() - started
-        self.offer = Offer(round=round, payload=payload, full=fresh >= self._inner_steps)
+        reward, self._rewards = fmean(self._rewards) if self._rewards else None, []
+        self.offer = Offer(round=round, payload=payload, full=fresh >= self._inner_steps, reward=reward)
         return self.offer, reports[0]
 
     def keep(self) -> None:

@@ -4,6 +4,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from itertools import count
 
 from pulse_swarm.concurrency import Notice
 from pulse_swarm.models.devices import is_out_of_memory
@@ -12,6 +13,7 @@ from pulse_swarm.node.process import compute
 from pulse_swarm.node.run_task import RunTask
 from pulse_swarm.protocol.spec import RunSpec
 from pulse_swarm.rl.grpo import GrpoLearner
+from pulse_swarm.rl.prompt_deck import PromptDeck
 from pulse_swarm.rl.rollouts import Group, Rollout
 from pulse_swarm.sync import Weights
 from pulse_swarm.tasks.task import Task
@@ -49,7 +51,9 @@ class RemoteGroups:
 
     def _order_for(self, spec: RunSpec, task: Task, seed: int) -> Order:
         settings, tokenizer = spec.settings, self._grpo.tokenizer
-        prompts = ((example, tokenizer.encode_example(example)) for example in task.examples(seed + 2**63))
+        # The learner's own deck belongs to the compute thread.
+        deck = self.deck = PromptDeck(task.examples(seed + 2**63), seed, choose=False)
+        prompts = ((example, tokenizer.encode_example(example)) for _ in count() for example in deck.draw(1))
         shape = Shape(settings.group_size, task.max_new_tokens, self._grpo.vocabulary, tokenizer.end_tokens)
         if task.uses_tools and self._remote_only:
             log.warning(

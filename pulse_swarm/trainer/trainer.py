@@ -12,6 +12,7 @@ from statistics import fmean
 from pulse_swarm.net.interfaces import Averager
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.presence import Offer
+from pulse_swarm.protocol.rate_scale import RateScale
 from pulse_swarm.protocol.records import Commit
 from pulse_swarm.telemetry.metrics import Metrics
 from pulse_swarm.trainer.interfaces import Exchange, Step, Steps
@@ -38,6 +39,7 @@ class Trainer:
         self.steps, self.exchange = steps, exchange
         self.outbox = Outbox(self._chain, averager.store, steps, exchange)
         self._totals = RoundTotals()
+        self.rate_scale = RateScale()
         self._step_seconds = 0.0  # the mean of the last round that took any
 
     async def run(self) -> None:
@@ -60,8 +62,12 @@ class Trainer:
         outbox = self.outbox
         self._totals = RoundTotals()
         self._metrics.start_round()
+        scale = self._averager.history.rate_scale(round)
+        if scale.guard < self.rate_scale.guard:
+            log.warning("round %d: %s", round, scale.describe_guard())
+        self.rate_scale = scale
         with self._metrics.phase("applying"):
-            await compute(outbox.begin_round, self._chain.lr(round))
+            await compute(outbox.begin_round, self._chain.lr(round) * scale.factor)
 
         def out_of_time() -> bool:
             done_at = time.monotonic() + self._step_seconds + outbox.coding_seconds
@@ -115,6 +121,7 @@ class Trainer:
             step = await self.steps.take(give_up)
         if step is not None:
             totals.steps.append(step)
+            self.outbox.note_reward(step.reward)
             totals.step_seconds += time.monotonic() - started
             self._step_seconds = totals.step_seconds / len(totals.steps)
         return step is not None
@@ -134,6 +141,7 @@ class Trainer:
             round=round,
             steps=len(totals.steps),
             reward=reward,
+            lr=self._chain.lr(round) * self.rate_scale.factor,
             remote_groups=sum(step.remote_groups for step in totals.steps),
             sent=totals.sent,
             contribution_bytes=totals.size,

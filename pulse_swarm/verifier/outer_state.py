@@ -35,11 +35,12 @@ class Interrupted(Exception):
 
 
 def round_settings(chain: Chain, round: int) -> loco.RoundSettings:
-    run = chain.run.spec.settings
+    """With a lone trainer's rate. `RoundSettings.at` gives those that are in force."""
+    run = chain.settings(round)
     assert run.exchange != "publish"  # such a run has no outer step
-    bound = run.bound_factor * run.inner_steps * chain.lr(round)
+    bound = run.bound_factor * run.inner_steps * run.lr
     rates = (run.gate_gain, run.outer_lr, run.outer_momentum)
-    return loco.RoundSettings(run.exchange, *rates, run.inner_steps, bound or None, lr=chain.lr(round))
+    return loco.RoundSettings(run.exchange, *rates, run.inner_steps, bound or None, run.lr, run.max_crowd)
 
 
 class OuterState:
@@ -73,8 +74,13 @@ class OuterState:
         """The outer step: screen the commit's contributions, sum those that pass, and move the weights."""
         if commit.sealed:
             self._mark_sealed()
+        rewards = {entry.peer: entry.reward for entry in commit.entries if entry.reward is not None}
+        if any(change.start == commit.round for change in self._chain.task_changes):
+            rewards = {}  # so that the guard forgets the old task's
         try:
-            report = self.replica.step(contributions, commit.round, round_settings(self._chain, commit.round))
+            report = self.replica.step(
+                contributions, commit.round, round_settings(self._chain, commit.round), rewards
+            )
         except loco.UnreadableContribution:  # nothing has moved, and the file is fetched again
             raise
         except PulseError as error:
@@ -109,7 +115,12 @@ class OuterState:
         self._store.patch_trouble.set(None)
         state = self.replica.state_digest()
         self.version = Version(
-            round=self.round, digest=patch.result, state=state, base=self.sealed_round, patch=ref
+            round=self.round,
+            digest=patch.result,
+            state=state,
+            base=self.sealed_round,
+            patch=ref,
+            scale=self.replica.rate_scale,
         )
 
     def require(self, sealed: Version) -> None:

@@ -86,6 +86,9 @@ class Verifier:
         self._metrics.screened(commit.round, report)
         for peer, reason in report.left_out.items():
             log.warning("round %d leaves out %s: %s", commit.round, short_name(peer), reason[:200])
+        scale = self.state.replica.rate_scale
+        if scale.guard < self._history.rate_scale(commit.round).guard:
+            log.warning("round %d: %s", commit.round, scale.describe_guard())
         version = self.state.version
         self._report(len(commit.entries), len(report.left_out), version.patch.size if version else None)
         (before, then), now = self._progress, time.monotonic()

@@ -43,6 +43,8 @@ class Habit:
     full: bool = True
     state: str = "ready"
     excused: float = NEVER  # from then on it claims to be catching up
+    wakes: float = 0  # it is silent until then
+    behind: int = 0  # rounds
 
 
 class Table:
@@ -59,9 +61,13 @@ class Table:
         round = self.chain.round + 1
         for second in range(limit):
             for name, habit in habits.items():
+                if second < habit.wakes:
+                    continue
                 payload = ref((name, round), habit.size) if second >= habit.offers else None
                 state = "catching up" if second >= habit.excused else habit.state
-                self.proposal.hear(key(name).id, trainer(payload, round, habit.full, state), self.now)
+                said = trainer(payload, round, habit.full, state)
+                said = said.model_copy(update={"round": round - 1 - habit.behind})
+                self.proposal.hear(key(name).id, said, self.now)
                 if second >= habit.offers + habit.upload:
                     self.held.add(payload)
             self.proposal.observe(self.now)
@@ -109,6 +115,17 @@ def test_a_hung_trainer_costs_two_deadlines_and_can_come_back():
     assert [table.round(a=Habit(20), b=Habit())[0] for _ in range(4)] == [40, 40, 20, 20]
     assert table.round(a=Habit(20), b=Habit(0, full=False)) == (20, "ab")
     assert table.round(a=Habit(20), b=Habit(25)) == (25, "ab")
+
+
+def test_a_trainer_that_wakes_from_sleep_holds_up_no_round():
+    table = Table("ab")
+    table.round(a=Habit(20), b=Habit(20))
+    assert [table.round(a=Habit(20)) for _ in range(3)] == [(20, "a")] * 3
+    # It still says that it is ready for its old round, and then catches up too late for the open one.
+    assert table.round(a=Habit(20), b=Habit(wakes=2, behind=3)) == (20, "a")
+    assert table.round(a=Habit(20)) == (20, "a")
+    assert table.round(a=Habit(20), b=Habit(35, wakes=15)) == (20, "a")
+    assert table.round(a=Habit(20), b=Habit(24)) == (24, "ab")
 
 
 def test_a_swarm_that_slows_as_a_whole_loses_no_one():

@@ -103,6 +103,24 @@ def test_gradients_equal_a_plain_restatement(kind, micro_batch_tokens, tmp_path,
     )
 
 
+@pytest.mark.parametrize("micro_batch_tokens", [512, 16])
+def test_a_group_with_no_signal_is_replaced_in_the_gradient(micro_batch_tokens, tmp_path, monkeypatch):
+    folder, task, rollouts = save_architecture("llama", tmp_path), MixedTask(), record_rollouts(monkeypatch)
+    # Completions of one length, since a batch that is sampled in one pass takes the mean over its own tokens.
+    task.max_new_tokens = 1
+    trainer = trainer_for(
+        folder, task, prompts_per_step=3, group_size=8, max_grad_norm=1e9, choose_prompts=True
+    )
+    trainer._reader.micro_batch_tokens = micro_batch_tokens
+    theta = {name: weight.clone() for name, weight in trainer.weights.items()}
+    assert [group.has_signal for group in trainer.step().groups] == [True, True, False, True]
+    del rollouts[16:24], task.given[16:24]
+    expected = plain_gradients(folder, theta, rollouts, task.given, 8, 1.0)
+    torch.testing.assert_close(
+        {k: w.grad for k, w in trainer.weights.items()}, expected, atol=2e-5, rtol=1e-3
+    )
+
+
 def test_the_gpus_bf16_mirror_gives_nearly_the_same_gradient(tmp_path, monkeypatch):
     monkeypatch.setattr(grpo, "compute_dtype", lambda _: torch.bfloat16)
     folder, task, rollouts = save_architecture("llama", tmp_path), MixedTask(), record_rollouts(monkeypatch)

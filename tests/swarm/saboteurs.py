@@ -71,12 +71,12 @@ def flip_a_bit_in_round_three():
     pending = [True]
 
     @wrap(Replica, "step")
-    def _(step, self, contributions, round, settings):
+    def _(step, self, contributions, round, *arguments):
         if round >= 3 and pending:
             pending.clear()
             momentum = next(iter(self.momentum.values())).view(-1)
             momentum.view(torch.int32)[momentum.abs().argmax()] ^= 1 << 20  # on a zero it would be flushed
-        return step(self, contributions, round, settings)
+        return step(self, contributions, round, *arguments)
 
 
 def damage_served_weights_once():

@@ -1,6 +1,7 @@
 """The default exchange, with real peers."""
 
 import json
+import re
 import signal
 from functools import partial
 
@@ -106,6 +107,20 @@ def test_a_trainer_that_pushes_against_the_rest_is_left_out_told_and_marked_unti
         lambda: [(e["contributions"], e["left_out"]) for e in bootstrap.events("verified")][-1] == (3, 0)
     )
     assert not any("are left out" in peer.log for peer in honest)
+    cluster.digests()
+
+
+def test_a_run_with_a_fixed_rate_follows_the_crowd_once_it_is_amended(cluster):
+    cluster.init(start_trainers=2, lr=1e-5, max_crowd=0, slack_seconds=30.0)
+    cluster.bootstrap()
+    a, b = (cluster.add("train", name) for name in "ab")
+    cluster.advance(2, a, b)
+    assert cluster.status()["crowd"] is None and a.events("trained")[-1]["lr"] == 1e-5
+    assert "lr goes from 1e-05 to 3.5e-05" in cluster.command("amend", cluster.run, "--max-crowd", 8)
+    cluster.until(lambda: all(peer.events("trained")[-1]["lr"] > 1.25 * 3.5e-5 for peer in (a, b)))
+    assert re.search(r"a crowd of [12]\S* counts: the rate is \S+, from lr 3.5e-05", cluster.command("status", cluster.join))
+    assert b.stop() == 0
+    cluster.until(lambda: a.events("trained")[-1]["lr"] == 3.5e-5)
     cluster.digests()
 
 

@@ -110,10 +110,9 @@ def test_a_new_server_adds_what_it_has_heard_to_what_it_copies(server, tmp_path)
         for each, hears in ((server, round <= 4), (new, round >= 4)):
             each.close_round("a")
             if hears:
-                each.credit.hear_steps(key("a").id, round, 10**round)
-                each.hear_verdicts("a", round, a=CLIPPED)
+                each.hear_verdicts("a", round, a=CLIPPED | {"steps": 10**round})
     assert new.credits("a")[0].steps == 110_000
-    server.credit.hear_steps(key("a").id, 1, 7)
+    server.hear_verdicts("a", 1, a={"steps": 7})
     for _ in range(2):
         new.credit.merge(server.credit.page(GetCredits()).records)
         assert [(each.steps, each.clipped) for each in new.credits("a")] == [(111_110, 5)]
@@ -122,10 +121,10 @@ def test_a_new_server_adds_what_it_has_heard_to_what_it_copies(server, tmp_path)
 
 def test_credit_outlives_its_trainer_and_a_restart_and_nothing_counts_twice(server):
     def report():
-        server.hear_verdicts("ab", 1, a=CLIPPED, b=FINE)
+        server.hear_verdicts("ab", 1, a=CLIPPED | {"steps": 8}, b=FINE)
         for name in ("a", "a", "stranger"):
             server.credit.hear_name(key(name).id, "Ada")
-            server.credit.hear_steps(key(name).id, 1, 8)
+            server.credit.hear_steps(key(name).id, 1, 128)  # its own claim earns nothing
         return server.credits("ab")
 
     server.close_round("ab")
@@ -151,6 +150,15 @@ def test_a_fault_that_goes_on_is_marked_until_it_stops(server, fault, mark, roun
         server.hear_verdicts("ab", round, a=verdict, b=FINE)
         marks.append([each.marks for each in server.credits("ab")])
     assert marks[rounds - 2 : rounds] == [[(), ()], [(mark,), ()]] and marks[-1] == [(), ()]
+
+
+def test_a_trainer_that_has_solved_its_prompts_is_not_marked_for_sending_nothing(server):
+    for round in range(1, 11):
+        server.close_round("abc")
+        server.hear_verdicts("abc", round, a={"empty": True}, b={"empty": True}, c=FINE)
+        server.credit.hear_signal(key("a").id, 0.0)
+        server.credit.hear_signal(key("b").id, 0.5)
+    assert [each.marks for each in server.credits("abc")] == [(), ("sends nothing",), ()]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ Verifiers = Annotated[
 Bootstraps = Annotated[
     str | None, typer.Option(metavar="ID,...", help="All further bootstraps that do not vote; '' for none.")
 ]
-Rate = Annotated[float | None, typer.Option("--lr", help="The learning rate.")]
+Rate = Annotated[float | None, typer.Option("--lr", help="The learning rate of a lone trainer.")]
 Rounds = Annotated[int | None, typer.Option(help="The last round; 0 means no end.")]
 
 
@@ -98,6 +98,10 @@ def amend(
     voters: Voters = None,
     verifiers: Verifiers = None,
     lr: Rate = None,
+    max_crowd: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="Let the rate follow a crowd of up to this many trainers."),
+    ] = None,
     rounds: Annotated[
         int | None, typer.Option(help="The last round; 0 means no end. It reopens a run that has ended.")
     ] = None,
@@ -129,12 +133,13 @@ def amend(
     if config and weights is not None:
         raise PulseError("give --config or --weights; a config's [[sources]] have their own weights")
     asked = end or any(
-        given is not None for given in (voters, verifiers, bootstraps, lr, rounds, rollback, config, weights)
+        given is not None
+        for given in (voters, verifiers, bootstraps, lr, max_crowd, rounds, rollback, config, weights)
     )
     if not asked or (end and rounds is not None):
         raise PulseError(
-            "say what to change: --voters, --verifiers, --bootstraps, --lr, --rollback, --config, --weights, "
-            "and either --rounds or --end"
+            "say what to change: --voters, --verifiers, --bootstraps, --lr, --max-crowd, --rollback, --config, "
+            "--weights, and either --rounds or --end"
         )
     if split_ids(verifiers) == []:
         raise PulseError("--verifiers names no peer; give one or more peer ids")
@@ -161,6 +166,7 @@ def amend(
         verifiers=sealers,
         bootstraps=further,
         lr=lr,
+        max_crowd=max_crowd,
         rounds=last,
         back_to=rollback,
         settings=settings,

@@ -92,6 +92,7 @@ def _train(
     settings = GrpoSettings(**subject.config.model_dump(include=set(GrpoSettings.__dataclass_fields__)))
     learner, steps = GrpoLearner(subject.folder, subject.task, settings, device, plan.seed), []
     learner.tokenizer = tokenizer  # with the config's template options, which the folder lacks
+    learner.set_rule(subject.config.adam_beta1, subject.config.choose_prompts)
     for done in range(plan.steps):
         steps.append(step := Learning.of([keep(learner.step(), "training", done)]))
         print(

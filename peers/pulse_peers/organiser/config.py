@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import ErrorDetails
 from tomlkit.items import AoT, Table
 
+from pulse_peers.organiser import crowd_rule
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.models.files import bare_file
@@ -225,6 +226,7 @@ def _completed(config: Config) -> Config:
                 'gate_gain has no effect in a dithered run; remove it, or set exchange = "pulse"'
             )
         config = config.model_copy(update={"verifiers": config.verifiers or config.voters})
+    config = config.model_copy(update=crowd_rule.defaults(config, given))
     if config.task == EXTERNAL and "bound_factor" not in given:
         config = config.model_copy(update={"bound_factor": 0.0})  # the bound holds for AdamW at `lr` only
     unused = config.model_dump(include=set(TASK_KEYS), exclude_defaults=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pulse_peers.monitor.watching.kept import kept_status
+from pulse_peers.organiser import crowd_rule
 from pulse_swarm.concurrency import Notice, retry
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
@@ -95,6 +96,8 @@ class Owner:
         async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
             await swarm.require_sync()
             chain = swarm.chain
+            if max_crowd := changes.pop("max_crowd", None):
+                changes |= crowd_rule.amendment(chain, max_crowd, changes.get("lr"))
             voters = {*(changes.get("voters") or ())}
             if voters == {*chain.voters}:  # the same command again, after it was stopped
                 changes["voters"] = None

@@ -27,7 +27,13 @@ log = logging.getLogger(__name__)
 BATCH = ("prompts_per_step", "group_size")
 CHANGEABLE = ("task", *TASK_KEYS, *BATCH)
 _NEW_TASK = ("task", "sources", "environment")  # any of these names what to read
-_FLAGS = {"lr": "--lr", "rounds": "--rounds", "voters": "--voters", "verifiers": "--verifiers"}
+_FLAGS = {
+    "lr": "--lr",
+    "max_crowd": "--max-crowd",
+    "rounds": "--rounds",
+    "voters": "--voters",
+    "verifiers": "--verifiers",
+}
 
 
 @dataclass(frozen=True)

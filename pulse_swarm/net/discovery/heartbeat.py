@@ -27,6 +27,10 @@ from pulse_swarm.protocol.requests import GetRoster, Head, Heartbeat, Refusal
 from pulse_swarm.protocol.round_deadline import HEARTBEAT_SECONDS, LIVE_SECONDS
 
 DISCOVERY_SECONDS = 10.0
+TICK_SECONDS = 0.5
+# A pause is reported once it has been seen on this many ticks in a row that came on time. On a saturated machine
+# replies are late and so are ticks, and silence then says nothing about the voters.
+CONFIRMING_TICKS = 4
 
 
 def pause_reason(chain: Chain, heads: dict[bytes, Head]) -> str | None:
@@ -89,6 +93,7 @@ class Heartbeats:
     async def run(self) -> None:
         """Send each voter a heartbeat on every change and at intervals. Raises if a voter turns us away."""
         errands, started = BackgroundTasks(), time.monotonic()
+        ticks, progress = 0, (0, 0)
         try:
             while not self._denial:
                 errands.cancel(unless=lambda peer: peer in self._chain.voters)
@@ -96,11 +101,16 @@ class Heartbeats:
                     errands.start(voter, self._keep_telling, voter)
                 if len(self.heads()) == len(self._chain.voters) or time.monotonic() - started > LIVE_SECONDS:
                     reason = pause_reason(self._chain, self.heads())
+                    before, progress = progress, (self._chain.round, self._chain.sealed_round)
+                    ticks = ticks + 1 if reason and progress == before else 0
                     if reason and (mismatch := self._client.mismatch(self._chain.voters)):
                         self.paused.set(f"this peer cannot take part: {mismatch}")
-                    else:
+                    elif not reason or ticks >= CONFIRMING_TICKS:
                         self.paused.set(reason and f"the run is paused: {reason}")
-                await asyncio.sleep(0.5)
+                asleep = time.monotonic()
+                await asyncio.sleep(TICK_SECONDS)
+                if time.monotonic() - asleep > 2 * TICK_SECONDS:
+                    ticks = 0
         finally:
             await errands.close()
         raise PulseError(self._denial)

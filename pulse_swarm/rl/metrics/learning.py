@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from pulse_swarm.rl.metrics.samples import ScoredGroup
+from pulse_swarm.rl.metrics.samples import ScoredGroup, mean_reward
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Learning:
         sources = sorted({group.example.source for group in groups} - {""})
         return cls(
             reward=_mean(step.reward for step in steps),
-            rewards={name: fmean(s.rewards[name] for s in samples if name in s.rewards) for name in names},
+            rewards={name: _named_reward(groups, name) for name in names},
             signal=_mean(group.has_signal for group in groups),
             length=_mean(sample.length for sample in samples),
             cut_off=_mean(sample.cut_off for sample in samples),
@@ -58,7 +58,7 @@ class Learning:
             grad_norm=_mean(step.grad_norm for step in steps),
             tool_calls=_mean(sample.tool_calls for sample in samples),
             sources={
-                name: fmean(s.reward for g in groups if g.example.source == name for s in g.samples)
+                name: mean_reward([group for group in groups if group.example.source == name])
                 for name in sources
             },
         )
@@ -76,6 +76,13 @@ class Learning:
             ("gradient norm {:.3g}", self.grad_norm),
         )
         return ", ".join(named + [form.format(value) for form, value in metrics if value is not None])
+
+
+def _named_reward(groups: Sequence[ScoredGroup], name: str) -> float:
+    known = [
+        (s.rewards[name], group.stands_for) for group in groups for s in group.samples if name in s.rewards
+    ]
+    return fmean([reward for reward, _ in known], [weight for _, weight in known])
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

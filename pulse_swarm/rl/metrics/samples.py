@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from pulse_swarm.tasks.task import Completion, Example, Task
@@ -34,11 +35,22 @@ class ScoredCompletion:
 class ScoredGroup:
     example: Example
     samples: Sequence[ScoredCompletion]
+    stands_for: float = 1.0
+    """How many prompts like this one an even draw would have taken. Mean rewards are weighted by it."""
+
+    @property
+    def reward(self) -> float:
+        return fmean(sample.reward for sample in self.samples)
 
     @property
     def has_signal(self) -> bool:
         """GRPO learns only from differences within a group."""
         return len({sample.reward for sample in self.samples}) > 1
+
+
+def mean_reward(groups: Sequence[ScoredGroup]) -> float:
+    """An estimate for the whole task, however the prompts were chosen."""
+    return fmean([group.reward for group in groups], [group.stands_for for group in groups])
 
 
 def score_groups(

@@ -18,7 +18,7 @@ from pulse_swarm.disk import write_atomically
 from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.chain import Freeze
 from pulse_swarm.protocol.invites import Grant
-from pulse_swarm.protocol.records import Seal, Snapshot, TaskChange, Version
+from pulse_swarm.protocol.records import RuleChange, Seal, Snapshot, TaskChange, Version
 from pulse_swarm.protocol.requests import MAX_PAGE, GetLog, LogPage
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import PRIVATE
@@ -67,6 +67,7 @@ class _Chain(_Attributes):
     uses: Counter[bytes]
     revoked: set[bytes]
     rates: list[tuple[int, float]]
+    rules: list[tuple[int, RuleChange]]
     logged: int
     patience: int
 

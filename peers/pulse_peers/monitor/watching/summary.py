@@ -9,6 +9,7 @@ from pulse_peers.monitor.watching.series import NAMED, Series
 from pulse_peers.monitor.watching.text import line, passage
 from pulse_swarm.protocol import reports as r
 from pulse_swarm.protocol.identity import peer_name
+from pulse_swarm.protocol.rate_scale import HUNDRED, RateScale
 from pulse_swarm.protocol.records import Version
 from pulse_swarm.rl.metrics.advice import no_signal
 from pulse_swarm.rl.metrics.learning import Learning
@@ -72,6 +73,20 @@ class RunSummary:
             self._totals.update(patches=1, patch_bytes=version.patch.size)
             self.series.put(version.round, patch_bytes=version.patch.size)
 
+    def _crowd(self) -> Status | None:
+        """None in a run whose rate is fixed."""
+        chain = self._chain
+        settings, scale = chain.settings(chain.round + 1), chain.sealed.scale if chain.sealed else RateScale()
+        if not settings.max_crowd:
+            return None
+        return {
+            "trainers": scale.crowd / HUNDRED,
+            "most": settings.max_crowd,
+            "lr": settings.lr * scale.factor,
+            "guard": scale.guard / HUNDRED,
+            "warning": scale.describe_guard() if scale.guard < HUNDRED else None,
+        }
+
     def status(self, present: Collection[bytes] | None) -> Status:
         """The keys of `status --json` that do not depend on who is in the run now."""
         self.count()
@@ -87,6 +102,7 @@ class RunSummary:
             "digest": (chain.sealed or model).digest.hex(),
             "snapshot_round": chain.snapshot and chain.snapshot.round,
             "lr": chain.lr(chain.round + 1),
+            "crowd": self._crowd(),
             "task": line(chain.spec_at(chain.round + 1).settings.task),
             "ended": chain.ended,
             "no_signal": no_signal(learned),

@@ -93,6 +93,14 @@ def _heading(status: "Status") -> Iterator[Text]:
     yield Text(
         f"round {status['round']}{ended}; sealed round {status['sealed_round']}, digest {status['digest'][:8]}"
     )
+    if crowd := status["crowd"]:
+        yield Text(
+            f"a crowd of {crowd['trainers']:g} counts: the rate is {crowd['lr']:.3g}, from lr {status['lr']:g}"
+        )
+        if crowd["warning"]:
+            yield Text(crowd["warning"], "yellow")
+    else:
+        yield Text(f"the rate is fixed at lr {status['lr']:g}")
     yield Text(f"{sum(voter['up'] for voter in status['voters'])} of {len(status['voters'])} voters up")
     for voter in status["voters"]:
         if trouble := voter["trouble"] or (None if voter["up"] else "does not answer"):

@@ -26,13 +26,14 @@ function banner(status) {
   return ["warn", status.waiting ? `Waiting: ${status.waiting}.` : ""];
 }
 
-function warning({ no_signal, contributors }) {
+function warning({ no_signal, contributors, crowd }) {
   const marked = contributors.filter((row) => row.marks.length && row.present).length;
-  const lines = [no_signal, marked && `The list of contributors has a mark on ${format.count(marked, "trainer")}.`];
+  const guard = crowd?.warning && `Overshoot: ${crowd.warning}.`;
+  const lines = [no_signal, guard, marked && `The list of contributors has a mark on ${format.count(marked, "trainer")}.`];
   return lines.filter(Boolean).join("\n");
 }
 
-function tiles({ round, sealed_round, rounds, totals, trends, direct_share }) {
+function tiles({ round, sealed_round, rounds, totals, trends, direct_share, crowd, lr }) {
   const tile = (title, value, note) =>
     element("div", "tile", element("span", "note", title), element("strong", "", value), element("span", "note", note));
   const trend = (title, ends, absent) => {
@@ -46,6 +47,9 @@ function tiles({ round, sealed_round, rounds, totals, trends, direct_share }) {
   const length = spent && format.sum(Object.values(spent));
   return [
     tile("Round", String(round), `sealed up to ${sealed_round}`),
+    crowd
+      ? tile("Crowd", String(Number(crowd.trainers.toFixed(1))), `steps at rate ${crowd.lr.toExponential(1)}`)
+      : tile("Rate", lr.toExponential(1), "fixed, whatever the crowd"),
     trend("Reward", trends.reward, "no trainer has reported"),
     trend("Held-out accuracy", trends.accuracy, "needs serve --evaluate-every"),
     tile("Round time", format.seconds(length), length ? `${format.percent(spent.steps / length)} in steps` : ""),
