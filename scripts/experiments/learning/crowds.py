@@ -1,62 +1,82 @@
-"""Many trainers, many rounds and faulty trainers, on models so small that a run takes seconds.
+"""The crowd benchmark: how fast 1 to 64 trainers learn under one config, and what churn and faulty peers cost.
 
-Each trial can run on `mini`, the miniature, or on `tiny`, a Llama under the product's learner.
+Rates were tuned on seeds from 11 up, and figures are reported on `SEEDS`.
 """
 
+import functools
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from pulse_swarm.tasks.task import load_task
-from scripts.experiments.learning import trial
-from scripts.experiments.learning.miniature import Miniature
+from scripts.experiments.learning import topics, trial
+from scripts.experiments.learning.faults import FAULTS
+from scripts.experiments.learning.last_layer import LastLayer
 from scripts.experiments.learning.parts import Rows
-from scripts.experiments.learning.small_model import make_small_model
-from scripts.experiments.learning.trial import FAULTS, Member, Pretrained, Trial
+from scripts.experiments.learning.trial import FIXED_RATE, Member, Trial
 
-MODELS, SEEDS = ("mini", "tiny"), (1, 2, 3)
+SEEDS = (1, 2, 3)
+SIZES, ROUND, GOAL = (1, 4, 16, 64), 24, 0.75
 HONEST = Member()
-# At this rate a round moves a typical weight by about a tenth of its BF16 cell.
-USUAL = Trial("dither", (HONEST,) * 3, rounds=100, lr=3e-5, prompts=4, samples=8, score_every=10)
-# One prompt a step makes the task hard for a lone trainer.
-CLIMB = replace(USUAL, rounds=40, prompts=1, score_every=1, goal=0.7)
-COUNTS, RATES = (1, 2, 4, 8, 16, 32, 64), (3e-5, 1e-4, 3e-4)
-MIXED = (HONEST, Member(misses=3), Member(steps=1), Member(joins=100))
+USUAL = Trial(rounds=ROUND, lr=2e-3, prompts=2, samples=8, score_every=1)
 
 
-def _faulty(fault: str | None, third: int) -> Trial:
-    """Two thirds are honest. With no fault, they are alone."""
-    return replace(
-        USUAL, rounds=40, members=(HONEST,) * 2 * third + (Member(fault=fault),) * third * bool(fault)
-    )
+def crowd(size: int, **changes: Any) -> Trial:
+    return replace(USUAL, members=(HONEST,) * size, **changes)
 
+
+# One Adam with no exchange, at each of these rates: as it is usually run, and with a trainer's choice of prompts.
+LONE_RATES = (1.5e-3, 2.5e-3, 4e-3)
+LONE = crowd(1, exchange="diloco", outer_momentum=0, adam_beta1=0.9, rounds=160, score_every=2)
+# Four trainers stay throughout, and sixty more come for thirty rounds. One in four crashes every tenth round.
+SPEEDS = (4, 2, 8, 1, 4, 16, 2, 4)
+CHURN = tuple(
+    Member(SPEEDS[n % len(SPEEDS)], 1 if n < 4 else 81, 0 if n < 4 else 110, crashes=10 * (n % 4 == 1))
+    for n in range(64)
+)
+CLAIMS = (1, 4, 16, 64)  # the steps that four faulty trainers claim each round, where honest ones take 4
+OVERSHOOT = 8
 
 TRIALS = {
-    "faults": {
-        f"{fault or 'alone'}-{third}": _faulty(fault, third)
-        for third, faults in ((1, FAULTS), (3, ("negates", "thirtyfold")))
-        for fault in (None, *faults)
+    **{f"size.{size}": crowd(size, rounds=max(ROUND, 96 // size, 40 * (size == 4))) for size in SIZES},
+    **{
+        f"lone.{name}.{lr:g}": replace(LONE, lr=lr, choose_prompts=name == "chosen")
+        for name in ("even", "chosen")
+        for lr in LONE_RATES
     },
-    "honest": {name: replace(USUAL, members=MIXED, rounds=200, lr=1e-4) for name in ("hard", "solved")},
-    "strain": {
-        "diloco": replace(USUAL, exchange="diloco"),
-        "half-late": USUAL,
-        "round-late": replace(USUAL, overlap=1.0),
-        "steps-1-4-16": replace(USUAL, members=(Member(steps=1), HONEST, Member(steps=16))),
-        "crash-every-4": replace(USUAL, members=(Member(crashes=4),) * 3),
+    "fixed-rate.16": crowd(16, **FIXED_RATE, lr=6e-4, rounds=48),
+    "even.4": crowd(4, choose_prompts=False, rounds=64),
+    "even.16": crowd(16, choose_prompts=False, rounds=32),
+    "faults.absent": crowd(8),
+    **{
+        f"faults.{fault}": replace(
+            USUAL, members=(HONEST,) * 8 + tuple(Member(fault=fault, claims=claims) for claims in CLAIMS)
+        )
+        for fault in FAULTS
     },
-    "scale": {f"{n}-{lr:g}": replace(CLIMB, members=(HONEST,) * n, lr=lr) for n in COUNTS for lr in RATES},
+    "solved": replace(
+        USUAL, members=(*CHURN[:4], Member(misses=3), Member(joins=30)), rounds=80, score_every=80
+    ),
+    "churn": replace(USUAL, members=CHURN, rounds=200),
+    "overshoot.guarded": crowd(16, lr=OVERSHOOT * USUAL.lr),
+    "overshoot.unguarded": crowd(16, lr=OVERSHOOT * USUAL.lr, reports_rewards=False),
+    "strain.diloco": crowd(4, exchange="diloco", lr=2 * USUAL.lr),
+    "strain.round-late": crowd(4, overlap=1.0),
+    "strain.crashes": replace(USUAL, members=(Member(crashes=4),) * 4),
+    "strain.forgets": crowd(16, forgets=5),
+    "coarse.keeps": crowd(16),
+    "coarse.forgets": crowd(16, forgets=5),
 }
 RUNS = {
-    f"{model}.{group}.{name}.{seed}": (model, name == "solved", replace(settings, seed=seed))
-    for model in MODELS
-    for group, trials in TRIALS.items()
+    f"crowd.{name}.{seed}": (name, replace(settings, seed=seed))
+    for name, settings in TRIALS.items()
     for seed in SEEDS
-    for name, settings in trials.items()
-    if model == "mini" or name != "solved"
 }
 
 
-def run(model: str, easy: bool, settings: Trial, results: Path) -> Rows:
-    if model == "mini":
-        return trial.run(settings, Miniature(easy))
-    return trial.run(settings, Pretrained(make_small_model(results / "tiny"), load_task("smaller-number")))
+@functools.lru_cache(1)
+def _model(results: Path, group: str) -> LastLayer:
+    return LastLayer(topics.features(results), 0.7 * (group == "solved"), coarse=group == "coarse")
+
+
+def run(name: str, settings: Trial, results: Path) -> Rows:
+    return trial.run(settings, _model(results, name.partition(".")[0]))

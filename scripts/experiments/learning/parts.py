@@ -2,13 +2,14 @@
 
 import json
 import multiprocessing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from filelock import FileLock, Timeout
@@ -34,6 +35,15 @@ def model_folder(name: str) -> Path:
     return Path(name) if Path(name).is_dir() else hub.download(name, hub.resolve_revision(name))
 
 
+@contextmanager
+def computing_in_bf16(wanted: bool) -> Iterator[None]:
+    """Make a CPU compute as a GPU does, which is quicker only if it has BF16 instructions."""
+    with ExitStack() as patches:
+        for module in ("pulse_swarm.rl.grpo", __name__) * wanted:
+            patches.enter_context(patch(f"{module}.compute_dtype", lambda _: torch.bfloat16))
+        yield
+
+
 def visible(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: weight.detach().to("cpu", torch.bfloat16) for name, weight in weights.items()}
 
@@ -55,6 +65,12 @@ class Examiner:
             ChatTokenizer(folder),
         )
         self._task = task
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """A BF16 copy of those that were last scored, or the model's own."""
+        return {
+            name: weight.clone() for name, weight in visible(dict(self._model.named_parameters())).items()
+        }
 
     @torch.no_grad()
     def accuracy(self, weights: Mapping[str, torch.Tensor]) -> float:

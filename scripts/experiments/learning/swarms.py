@@ -13,6 +13,9 @@ from pulse_peers.demo.children import Child
 from pulse_peers.organiser.config import load_config
 from pulse_peers.organiser.founding import found_run
 from scripts.experiments.learning.parts import SMOL, Rows
+from tests.tiny import make_tiny_model
+
+TINY = "tiny"
 
 
 @dataclass(frozen=True)
@@ -24,19 +27,23 @@ class Run:
     examples: Callable[[], Rows] | None = None
 
 
-def counting() -> Rows:
-    """Each answer is 35 or 39 tokens, since SmolLM2 has a token for each digit, comma and space."""
+def counting(lengths: tuple[int, ...] = (8, 9)) -> Rows:
+    """Each number of an answer takes 4 tokens, since SmolLM2 has a token for each digit, comma and space."""
     return [
         {
             "prompt": wording.format(first, first + length),
             "answer": ", ".join(map(str, range(first, first + length + 1))),
         }
         for first in range(10, 90)
-        for length in (8, 9)
+        for length in lengths
         for wording in ("Count from {} to {}.", "List the numbers from {} to {}.")
     ]
 
 
+COUNTING = {
+    "data": {"instruction": "Separate them by commas.", "prefill": "Answer: ", "held_out_size": 48},
+    "rewards": [{"name": "exact", "pattern": r"^([\d, ]*\d)"}],
+}
 RUNS = {
     "counting": Run(
         {
@@ -46,8 +53,7 @@ RUNS = {
             "prompts_per_step": 2,
             "group_size": 8,
             "max_new_tokens": 44,
-            "data": {"instruction": "Separate them by commas.", "prefill": "Answer: ", "held_out_size": 48},
-            "rewards": [{"name": "exact", "pattern": r"^([\d, ]*\d)"}],
+            **COUNTING,
         },
         trainers=2,
         examples=counting,
@@ -59,6 +65,13 @@ RUNS = {
         score_every=4,
     ),
 }
+# The tests' tiny model, with every outer setting at its default. It stands for a model whose task is far from solved.
+CROWDS = {
+    f"processes.{size}": Run(
+        {"model": TINY, "rounds": 14, "lr": 3e-5, "prompts_per_step": 2, "group_size": 8}, size
+    )
+    for size in (1, 6)
+}
 
 
 def _train(run: Run, folder: Path, peers: list[Child]) -> Rows:
@@ -66,7 +79,10 @@ def _train(run: Run, folder: Path, peers: list[Child]) -> Rows:
     if run.examples:
         (task := folder / "task.jsonl").write_text("\n".join(map(json.dumps, run.examples())))
         settings["task"] = str(task)
-    config = load_config(None, settings | run.settings)
+    settings |= run.settings
+    if settings["model"] == TINY:
+        settings["model"] = str(make_tiny_model(folder / TINY))
+    config = load_config(None, settings)
     parameters, join = found_run(folder / "run", config).spec.model.parameters, folder / "run" / "join.txt"
 
     def start(name: str, *arguments: object) -> Child:
@@ -100,6 +116,7 @@ def _train(run: Run, folder: Path, peers: list[Child]) -> Rows:
         if now := [event for event in trained if event["round"] == commit["round"]]:
             row = {key: commit[key] for key in ("round", "patch_bytes")}
             row |= {key: fmean(event[key] for event in now) for key in ("reward", "sent")}
+            row |= {key: fmean(event[key] for event in now) for key in ("steps", "lr")}
             row["bytes"] = fmean(event["contribution_bytes"] for event in now)
             groups = config.prompts_per_step * sum(event["steps"] for event in now)
             row["remote"] = sum(event["remote_groups"] for event in now) / groups

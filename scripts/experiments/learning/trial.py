@@ -1,27 +1,37 @@
-"""A whole run in one process, with real GRPO: the dithered exchange with its real bytes, or DiLoCo."""
+"""A whole run in one process: real GRPO, and the dithered exchange with its real bytes and verifier, or DiLoCo."""
 
+import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
+from torch import Tensor
 
 from pulse_swarm import loco, sync
 from pulse_swarm.models.devices import pick_device
+from pulse_swarm.protocol.reports import Judged
 from pulse_swarm.rl.grpo import GrpoLearner, GrpoSettings
+from pulse_swarm.rl.metrics.learning import Learning, StepStats
+from pulse_swarm.rl.prompt_deck import PromptDeck
 from pulse_swarm.tasks.task import Task
-from scripts.experiments.learning.miniature import Miniature, MiniatureLearner
-from scripts.experiments.learning.parts import Examiner, Rows, visible
+from pulse_swarm.telemetry.marks import excused, judged, marks_for
+from pulse_swarm.telemetry.reports import verdict_report
+from scripts.experiments.learning import faults
+from scripts.experiments.learning.parts import Examiner, Rows
 
-# What a faulty trainer makes of each step's movement.
-FAULTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "negates": torch.neg,
-    "thirtyfold": lambda moved: 30 * moved,
-    "zeros": torch.zeros_like,
-    "noise": lambda moved: moved * (2 * torch.randint_like(moved, 2) - 1),
+SLICES = 100
+# The settings of a run whose rate is fixed, which are the PULSE paper's.
+FIXED_RATE: dict[str, Any] = {
+    "max_crowd": 0,
+    "outer_lr": 0.7,
+    "outer_momentum": 0.9,
+    "adam_beta1": 0.9,
+    "choose_prompts": False,
 }
 
 
@@ -29,31 +39,60 @@ FAULTS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 class Member:
     steps: int = 4  # in a round
     joins: int = 1  # its first round
+    leaves: int = 0  # its last round, if it has one
     misses: int = 0  # the commit leaves out its contribution in one round of this many
-    crashes: int = 0  # it loses its weights and optimizer in one round of this many
-    fault: str | None = None
+    crashes: int = 0  # it loses all that it holds in one round of this many, and starts again
+    fault: faults.Fault | None = None
+    claims: int = 0  # the steps that it claims each round, if not those that it took
+
+    def is_there(self, round: int) -> bool:
+        return self.joins <= round <= (self.leaves or round)
 
 
 @dataclass(frozen=True)
 class Trial:
     """`overlap` is the share of a round's steps that are taken before the last round's patch arrives."""
 
-    exchange: Literal["dither", "diloco"]
+    exchange: Literal["dither", "diloco"] = "dither"
     members: tuple[Member, ...] = (Member(), Member())
     overlap: float = 0.5
     inner_steps: int = 4
     rounds: int = 10
     lr: float = 5e-6
+    outer_lr: float = 1.0
+    outer_momentum: float = 0.5
+    max_crowd: int = 64
+    adam_beta1: float = 0.5
     prompts: int = 6
     samples: int = 16
+    choose_prompts: bool = True
+    reports_rewards: bool = True  # without which the guard against overshoot is blind
+    forgets: int = 0  # slices of the outer state, out of SLICES, that are lost before each outer step
     score_every: int = 2
     goal: float | None = None  # the accuracy at which to stop
     seed: int = 1
 
     @property
     def settings(self) -> loco.RoundSettings:
-        bound = 8 * self.inner_steps * self.lr
-        return loco.RoundSettings("dither", inner_steps=self.inner_steps, step_bound=bound, lr=self.lr)
+        rule = self.outer_lr, self.outer_momentum, self.inner_steps, 8 * self.inner_steps * self.lr
+        return loco.RoundSettings("dither", 1.0, *rule, self.lr, self.max_crowd)
+
+
+class Learner(Protocol):
+    weights: Mapping[str, Tensor]
+    deck: PromptDeck
+
+    def set_lr(self, lr: float) -> None: ...
+
+    def step(self) -> StepStats: ...
+
+
+class Model(Protocol):
+    base: Mapping[str, Tensor]  # in BF16
+
+    def learner(self, settings: GrpoSettings, seed: int) -> Learner: ...
+
+    def scores(self, weights: Mapping[str, Tensor]) -> dict[str, Any]: ...
 
 
 class Pretrained:
@@ -61,144 +100,226 @@ class Pretrained:
 
     def __init__(self, folder: Path, task: Task) -> None:
         self._folder, self._task, self._examiner = folder, task, Examiner(folder, task)
+        self.base = self._examiner.weights()
 
-    def learner(self, lr: float, prompts: int, samples: int, seed: int) -> GrpoLearner:
-        return GrpoLearner(
-            self._folder, self._task, GrpoSettings(lr, prompts, samples), pick_device(None), seed
-        )
+    def learner(self, settings: GrpoSettings, seed: int) -> GrpoLearner:
+        return GrpoLearner(self._folder, self._task, settings, pick_device(None), seed)
 
-    def scores(self, weights: Mapping[str, torch.Tensor]) -> dict[str, float]:
+    def scores(self, weights: Mapping[str, Tensor]) -> dict[str, float]:
         return {"accuracy": self._examiner.accuracy(weights), "text_loss": self._examiner.text_loss()}
 
 
 class Volunteer:
-    def __init__(self, member: Member, number: int, learner: GrpoLearner | MiniatureLearner) -> None:
-        self.member, self.number, self.learner = member, number, learner
-        self.rewards: list[float] = []  # of this round's steps so far
+    """A member from one start until it leaves or crashes."""
+
+    def __init__(self, trial: Trial, number: int, round: int, model: Model) -> None:
+        self.member, self.number, self.peer = trial.members[number], number, _peer(number)
+        self.seed = (trial.seed * 1000 + number) * 1000 + round  # the same in every arm
+        settings = GrpoSettings(
+            trial.lr,
+            trial.prompts,
+            trial.samples,
+            betas=(trial.adam_beta1, 0.95),
+            choose_prompts=trial.choose_prompts,
+        )
+        self.learner = model.learner(settings, self.seed)
+        self.steps: list[StepStats] = []  # of this round so far
+        self.last_round = Learning()
+        self.unsent = 0
 
     def due(self, period: int, round: int) -> bool:
         return period > 0 and (round + self.number) % period == 0
 
     def train(self, share: float) -> None:
         """Take steps until this share of the round's are done."""
-        weights, fault = self.learner.weights, self.member.fault
-        while len(self.rewards) < round(share * self.member.steps):
-            before = {name: weight.clone() for name, weight in weights.items()} if fault else {}
-            self.rewards.append(self.learner.step().reward)
-            for name, start in before.items():
-                weights[name].copy_(start + FAULTS[str(fault)](weights[name] - start))
+
+        def honestly() -> None:
+            while len(self.steps) < round(share * self.member.steps):
+                self.steps.append(self.learner.step())
+
+        if self.member.fault == "negates":
+            faults.negate(self.learner.weights, honestly)
+        elif not self.member.fault:
+            honestly()
+
+
+def _peer(number: int) -> bytes:
+    """Later members have lower ids, so that no rule favours the honest, who come first, by chance."""
+    return (2**16 - 1 - number).to_bytes(32)
+
+
+def _number(peer: bytes) -> int:
+    return 2**16 - 1 - int.from_bytes(peer)
+
+
+def _anywhere_in_cell(base: Tensor) -> Tensor:
+    """FP32 weights that round to `base`, at random."""
+    spacing = torch.exp2((base.view(torch.int16) >> 7 & 0xFF).clamp(min=8) - 134.0)
+    moved = base.float() + (torch.rand(base.shape) - 0.5) * 0.98 * spacing
+    return torch.where(moved.bfloat16() == base, moved, base.float())
 
 
 class Diloco:
-    """Plain DiLoCo, with no overlap, whose master weights start spread over their BF16 cells.
+    """Plain DiLoCo, with no overlap. With one member, an `outer_lr` of 1 and no momentum, it is a lone Adam.
 
-    From the centres they would change nothing visible at first, which would flatter what it is compared with.
+    Its master weights start spread over their BF16 cells. From the centres they would change nothing visible at
+    first, which would flatter what it is compared with.
     """
 
-    def __init__(self, trial: Trial, volunteers: list[Volunteer], scratch: Path) -> None:
-        self._volunteers, self.weights = volunteers, {}
-        for name, base in visible(volunteers[0].learner.weights).items():
-            cell = torch.exp2((base.view(torch.int16) >> 7 & 0xFF).clamp(min=8) - 134.0)
-            moved = base.float() + (torch.rand(base.shape) - 0.5) * 0.98 * cell
-            self.weights[name] = torch.where(moved.bfloat16() == base, moved, base.float())
-        settings = trial.settings
+    def __init__(self, trial: Trial, model: Model, scratch: Path) -> None:
+        self.weights = {name: _anywhere_in_cell(base) for name, base in model.base.items()}
         self._optimizer = torch.optim.SGD(
-            self.weights.values(), settings.outer_lr, settings.outer_momentum, nesterov=True
+            self.weights.values(), trial.outer_lr, trial.outer_momentum, nesterov=trial.outer_momentum > 0
         )
-        self._load()
 
-    def _load(self) -> None:
-        for volunteer in self._volunteers:
-            volunteer.learner.load(self.weights)
+    def admit(self, volunteer: Volunteer, round: int) -> None:
+        for name, weight in volunteer.learner.weights.items():
+            weight.copy_(self.weights[name])
 
-    def exchange(self, round: int, meanwhile: Callable[[], None]) -> dict[str, Any]:
+    def exchange(
+        self, volunteers: list[Volunteer], round: int, meanwhile: Callable[[], None]
+    ) -> dict[str, Any]:
         for name, theta in self.weights.items():
-            moved = sum(theta - volunteer.learner.weights[name].cpu() for volunteer in self._volunteers)
-            theta.grad = moved / len(self._volunteers)
+            theta.grad = sum(theta - each.learner.weights[name].cpu() for each in volunteers) / len(
+                volunteers
+            )
         self._optimizer.step()
         self._optimizer.zero_grad()
-        self._load()
+        for volunteer in volunteers:
+            self.admit(volunteer, round + 1)
         return {}
 
 
 class Dithered:
-    def __init__(self, trial: Trial, volunteers: list[Volunteer], scratch: Path) -> None:
-        self._trial, self._volunteers, self._scratch = trial, volunteers, scratch
-        self._replica = loco.Replica(visible(volunteers[0].learner.weights))
+    def __init__(self, trial: Trial, model: Model, scratch: Path) -> None:
+        self._trial, self._scratch, self._random = trial, scratch, random.Random(trial.seed)
+        self._replica = loco.Replica(model.base)
         self.weights = self._replica.visible
-        self._held = [loco.DitheredWeights(self.weights, each.learner.weights) for each in volunteers]
-        self._carried = [0] * len(volunteers)
-        for volunteer in volunteers:
-            self._scatter(volunteer, 0)
-            if volunteer.member.crashes:
-                with (scratch / "optimizer").open("wb") as file:
-                    volunteer.learner.save_optimizer(file)
+        self._held: dict[int, loco.DitheredWeights] = {}
+        self._last_patch: dict[str, Tensor] = {}
+        self._verdicts: dict[bytes, list[Judged]] = defaultdict(list)
 
-    def _scatter(self, volunteer: Volunteer, round: int) -> None:
-        seed = (self._trial.seed * 1000 + volunteer.number) * 1000 + round
-        self._held[volunteer.number].scatter(self._trial.settings, seed)
+    @property
+    def _in_force(self) -> loco.RoundSettings:
+        return self._trial.settings.at(self._replica.rate_scale)
 
-    def exchange(self, round: int, meanwhile: Callable[[], None]) -> dict[str, Any]:
-        settings, replica, patch = self._trial.settings, self._replica, self._scratch / "patch"
-        listed, shares = {}, []
-        for volunteer, held in zip(self._volunteers, self._held, strict=True):
-            number, member = volunteer.number, volunteer.member
-            if round < member.joins:
-                continue
-            self._carried[number] += member.steps
-            with (path := self._scratch / str(number)).open("wb") as file:
-                report = held.contribute(file, round, self._carried[number], settings)
-            held.settle(counted := not volunteer.due(member.misses, round))
-            if counted:
-                listed[bytes([number])], self._carried[number] = path, 0
-                shares.append(report.sent / report.total)
+    def admit(self, volunteer: Volunteer, round: int) -> None:
+        held = self._held[volunteer.number] = loco.DitheredWeights(self.weights, volunteer.learner.weights)
+        held.round = round - 1
+        held.scatter(self._in_force, volunteer.seed)
+        volunteer.learner.set_lr(self._in_force.lr)
+
+    def exchange(
+        self, volunteers: list[Volunteer], round: int, meanwhile: Callable[[], None]
+    ) -> dict[str, Any]:
+        self._held = {each.number: self._held[each.number] for each in volunteers}
+        replica, patch, rate = self._replica, self._scratch / "patch", self._in_force.lr
+        listed: dict[bytes, Path] = {}
+        reports = [self._contribute(volunteer, round, listed) for volunteer in volunteers]
         meanwhile()
-        step = replica.step(list(listed.items()), round, settings)
-        patch.write_bytes(sync.diff(self._held[0].base, replica.visible).data)
-        for volunteer, held in zip(self._volunteers, self._held, strict=True):
+        self._forget()
+        rewards = {
+            each.peer: each.last_round.reward
+            for each in volunteers
+            if each.last_round.reward is not None and self._trial.reports_rewards
+        }
+        step = replica.step(list(listed.items()), round, self._trial.settings, rewards)
+        first = self._held[volunteers[0].number]
+        patch.write_bytes(sync.diff(first.base, replica.visible).data)
+        if any(each.member.fault == "resends" for each in volunteers):
+            self._last_patch = {name: new.float() - first.base[name] for name, new in self.weights.items()}
+        first.prepare([patch], replica.digest)
+        prepared, settings = first.prepared, self._in_force
+        for volunteer in volunteers:
+            held = self._held[volunteer.number]
+            held.prepared = prepared  # every trainer would decode the patch alike
             held.apply([patch], round, replica.digest)
-            if volunteer.due(volunteer.member.crashes, round):
-                self._scatter(volunteer, round)
-                volunteer.learner.load_optimizer(self._scratch / "optimizer")
+            held.rescale(settings)
+            volunteer.learner.set_lr(settings.lr)
+            volunteer.learner.deck.deal(volunteer.peer, listed)
+        signals = {each.peer: each.last_round.signal for each in volunteers}
+        for each in judged(verdict_report(round, step).verdicts):
+            self._verdicts[each.verdict.peer].append(excused(each, signals[each.verdict.peer]))
+        honest = [
+            (each.peer, sent) for each, sent in zip(volunteers, reports, strict=True) if not each.member.fault
+        ]
         return {
-            "sent": fmean(shares),
-            "bytes": fmean(path.stat().st_size for path in listed.values()),
+            "rate": rate,
+            **replica.rate_scale.model_dump(),
+            "sent": fmean(sent for _, sent in honest),
+            "bytes": fmean((self._scratch / peer.hex()).stat().st_size for peer, _ in honest),
             "patch_bytes": patch.stat().st_size,
-            "agreement": {str(peer[0]): value for peer, value in step.agreement.items()},
-            **{key: [peer[0] for peer in getattr(step, key)] for key in ("left_out", "clipped", "silent")},
+            "work": {str(_number(peer)): steps for peer, steps in step.work.items()},
+            "left_out": [_number(peer) for peer in step.left_out],
+            "marked": [
+                _number(peer) for peer in listed if marks_for(self._verdicts[peer], bool(settings.max_crowd))
+            ],
         }
 
+    def _contribute(self, volunteer: Volunteer, round: int, listed: dict[bytes, Path]) -> float:
+        """Add the volunteer's contribution to `listed`, unless it misses the round. Returns the share sent."""
+        member, weights, held = volunteer.member, volunteer.learner.weights, self._held[volunteer.number]
+        settings, path = self._in_force, self._scratch / volunteer.peer.hex()
+        volunteer.unsent += member.steps
+        claims, sent = member.claims or volunteer.unsent, 0.0
+        if member.fault == "noise":
+            faults.add_noise(weights, settings.lr, settings.inner_steps, claims)
+        elif member.fault == "resends":
+            faults.add_patch(weights, self._last_patch, settings.inner_steps, claims)
+        if member.fault == "copies":
+            faults.copy(list(listed.values()), volunteer.number + round, path, claims)
+        else:
+            with path.open("wb") as file:
+                report = held.contribute(file, round, claims, settings)
+            sent = report.sent / report.total
+        held.settle(counted := not volunteer.due(member.misses, round))
+        if counted:
+            listed[volunteer.peer], volunteer.unsent = path, 0
+        return sent
 
-def run(
-    trial: Trial, model: Pretrained | Miniature, progress: Callable[[object], None] | None = None
-) -> Rows:
-    """A row for each round. Its reward is the mean of the honest trainers'."""
+    def _forget(self) -> None:
+        """Start some slices again from the sealed weights, with no momentum, as a verifier with no state would."""
+        replica = self._replica
+        for lost in self._random.sample(range(SLICES), self._trial.forgets):
+            for name, visible in replica.visible.items():
+                part = slice(visible.numel() * lost // SLICES, visible.numel() * (lost + 1) // SLICES)
+                replica.theta[name].view(-1)[part] = _anywhere_in_cell(visible.view(-1)[part])
+                replica.momentum[name].view(-1)[part] = 0
+
+
+def run(trial: Trial, model: Model, progress: Callable[[object], None] | None = None) -> Rows:
+    """A row for each round. Its reward is the honest trainers' mean, and its samples are all that they drew."""
     torch.manual_seed(trial.seed)
-    volunteers = [
-        # A seed gives every arm the same prompts.
-        Volunteer(
-            member, number, model.learner(trial.lr, trial.prompts, trial.samples, 100 * trial.seed + number)
-        )
-        for number, member in enumerate(trial.members)
-    ]
-    scores, weights = model.scores, volunteers[0].learner.weights
+    volunteers: dict[int, Volunteer] = {}
+    parameters = sum(weight.numel() for weight in model.base.values())
+    rows: Rows = [{"round": 0, "parameters": parameters, **model.scores(model.base)}]
 
     def train(round: int, share: float) -> None:
-        for volunteer in volunteers:
-            if volunteer.member.joins <= round <= trial.rounds:
+        for volunteer in volunteers.values():
+            if volunteer.member.is_there(round) and round <= trial.rounds:
                 volunteer.train(share)
 
-    rows: Rows = [{"round": 0, "parameters": sum(w.numel() for w in weights.values()), **scores(weights)}]
     with TemporaryDirectory(prefix="pulse-trial-") as scratch:
-        swarm = (Dithered if trial.exchange == "dither" else Diloco)(trial, volunteers, Path(scratch))
+        swarm = (Dithered if trial.exchange == "dither" else Diloco)(trial, model, Path(scratch))
         for round in range(1, trial.rounds + 1):
+            for number, member in enumerate(trial.members):
+                if number in volunteers and (
+                    not member.is_there(round) or volunteers[number].due(member.crashes, round)
+                ):
+                    del volunteers[number]
+                if number not in volunteers and member.is_there(round):
+                    volunteers[number] = Volunteer(trial, number, round, model)
+                    swarm.admit(volunteers[number], round)
             train(round, 1)
-            honest = [fmean(each.rewards) for each in volunteers if each.rewards and not each.member.fault]
-            for volunteer in volunteers:
-                volunteer.rewards.clear()
-            row = {"round": round, "reward": fmean(honest)}
-            row |= swarm.exchange(round, lambda next=round + 1: train(next, trial.overlap))
-            rows.append(row | (scores(swarm.weights) if round % trial.score_every == 0 else {}))
+            present = [volunteers[number] for number in sorted(volunteers)]
+            steps = [step for each in present if not each.member.fault for step in each.steps]
+            groups = [group for step in steps for group in step.groups]
+            row = {"round": round, "reward": fmean(step.reward for step in steps)}
+            row |= {"samples": len(groups) * trial.samples, "useful": sum(each.has_signal for each in groups)}
+            for volunteer in present:
+                volunteer.last_round, volunteer.steps = Learning.of(volunteer.steps), []
+            row |= swarm.exchange(present, round, lambda next=round + 1: train(next, trial.overlap))
+            rows.append(row | (model.scores(swarm.weights) if round % trial.score_every == 0 else {}))
             if progress:
                 progress(rows[-1])
             if trial.goal and rows[-1].get("accuracy", 0) >= trial.goal:
