@@ -88,7 +88,7 @@ def test_a_third_that_does_no_work_earns_nothing_and_changes_nothing(tmp_path, m
 
 def test_the_later_of_two_like_contributions_is_the_copy(tmp_path):
     crowd = Crowd(tmp_path)
-    listed = crowd.offer({n: Crowd.honest for n in (5, 6, 7)})
+    listed = crowd.offer(dict.fromkeys((5, 6, 7), Crowd.honest))
     data = listed[0][1].read_bytes()
     (tmp_path / "copy").write_bytes(data[:16] + struct.pack("<I", 64) + data[20:])
     report = crowd.seal([*listed, (peer(0), tmp_path / "copy")])
@@ -115,7 +115,8 @@ def test_those_that_negate_lose_their_weight_and_are_barred_until_they_stop(tmp_
         with monkeypatch.context() as patched:
             patched.setattr(signs, "KEPT_ENTRIES", 100)
             theirs = joiner.step(listed, round, SETTINGS)
-        assert (report := crowd.seal(listed)) == theirs
+        report = crowd.seal(listed)
+        assert report == theirs
         assert joiner.state_digest() == crowd.replica.state_digest()
         assert report.left_out in ({}, {peer(6): REASON, peer(7): REASON}) or round > 6
         assert round > 6 or crowd.replica.rate_scale.crowd <= 650

@@ -16,7 +16,7 @@ async def test_a_saturated_machine_reports_no_pause_and_a_silent_voter_does(monk
     async def answer_late(self, voter):
         for _ in range(5):
             self._heads[voter] = Head(round=0, sealed=0), time.monotonic()
-            time.sleep(1.5 * LIVE)  # noqa: ASYNC251, as when the process gets no CPU
+            time.sleep(1.5 * LIVE)  # as when the process gets no CPU
             await asyncio.sleep(1.5 * TICK)
         said_meanwhile.append(caplog.text)
         await asyncio.Future()

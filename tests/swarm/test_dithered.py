@@ -118,7 +118,10 @@ def test_a_run_with_a_fixed_rate_follows_the_crowd_once_it_is_amended(cluster):
     assert cluster.status()["crowd"] is None and a.events("trained")[-1]["lr"] == 1e-5
     assert "lr goes from 1e-05 to 3.5e-05" in cluster.command("amend", cluster.run, "--max-crowd", 8)
     cluster.until(lambda: all(peer.events("trained")[-1]["lr"] > 1.25 * 3.5e-5 for peer in (a, b)))
-    assert re.search(r"a crowd of [12]\S* counts: the rate is \S+, from lr 3.5e-05", cluster.command("status", cluster.join))
+    assert re.search(
+        r"a crowd of [12]\S* counts: the rate is \S+, from lr 3.5e-05",
+        cluster.command("status", cluster.join),
+    )
     assert b.stop() == 0
     cluster.until(lambda: a.events("trained")[-1]["lr"] == 3.5e-5)
     cluster.digests()
