@@ -41,7 +41,7 @@ def patch_by_slot(base: Words, before: Words, top: int, firsts: Longs, patch: Sh
     """Fill `patch`, in order of slot, with `before - base`, which has the sign that a contribution would."""
     if not len(base) == len(before) == len(patch) == firsts[-1]:
         raise ValueError("the patch does not fit the block")
-    _patch_by_slot(base, before, top, firsts.copy(), PATCH_PARTS / class_steps(top), patch)
+    _patch_by_slot(base, before, top, firsts.copy(), np.float32(PATCH_PARTS) / class_steps(top), patch)
 
 
 @kernel
@@ -85,11 +85,12 @@ def compare(entries: Ints, summed: int, signs: Shorts, patch: Shorts, dots: Long
     over the segments. In each segment, take the others' sum and project the patch out of it. The first is the sum
     of the squared dot products with that, and the second is what random signs in the same places would give.
     """
-    dot = along = shared = i = 0
+    dot = along = shared = np.int64(0)
+    i = 0
     squares = chance = 0.0
     while i < len(entries):
         segment = entries[i] >> 8 + SEGMENT_BITS
-        with_others = with_patch = others_squared = others_patch = patch_squared = 0
+        with_others = with_patch = others_squared = others_patch = patch_squared = np.int64(0)
         while i < len(entries) and entries[i] >> 8 + SEGMENT_BITS == segment:
             slot, sign = entries[i] >> 8, np.int64(np.int8(entries[i]) >> 7 | 1)
             other, moved = forwards(signs)[slot] - summed * sign, np.int64(forwards(patch)[slot])
@@ -105,4 +106,4 @@ def compare(entries: Ints, summed: int, signs: Shorts, patch: Shorts, dots: Long
         squares += left * left
         chance += others_squared - 2 * share * others_patch + share * share * patch_squared
         dot, along = dot + with_others, along + with_patch
-    return dot + summed * len(entries), along, shared, int(squares), int(chance)
+    return int(dot) + summed * len(entries), int(along), int(shared), int(squares), int(chance)

@@ -25,4 +25,4 @@ def find_copies(sketches: NDArray[np.int64], entries: list[int]) -> list[int]:
     # Trainers that take very many steps on a small task can all be alike.
     pairs = np.sort(cosines[np.tril_indices(len(rows), -1)])
     threshold = min(max(ALIKE, 1 - (1 - pairs[(len(pairs) - 1) // 2]) / 4), IDENTICAL)
-    return rows[cosines.max(1) > threshold].tolist()
+    return list(map(int, rows[cosines.max(1) > threshold]))

@@ -87,10 +87,8 @@ def weigh(
 
     # These steps were taken at the old rate, so if the rate falls, they and the momentum shrink with it.
     slowing = min(1.0, scale.factor / state.scale.factor) * min(1.0, lr / (state.lr or lr))
-    in_all = sum(trust[peer] * shown for peer, shown in steps.items())
-    mean = (
-        float(min(settings.inner_steps, max(steps.values()), in_all) / in_all) if in_all else 1 / len(counted)
-    )
+    in_all = float(sum(trust[peer] * shown for peer, shown in steps.items()))
+    mean = min(settings.inner_steps, max(steps.values()), in_all) / in_all if in_all else 1 / len(counted)
     after = CrowdState(scale=scale, lr=lr, spread=spread, rewards=known)
     return Outcome(report, after, mean * slowing, settings.outer_momentum * slowing)
 

@@ -108,7 +108,7 @@ class DitheredWeights:
         self._top = new
         if old in (None, new):
             return
-        exponents = np.arange(256, dtype=np.uint16) << 7
+        exponents = np.arange(0, 256 << 7, 1 << 7, dtype=np.uint16)
         before, after = (
             quantize.class_steps(top).take(quantize.classes(exponents, top)) for top in (old or new, new)
         )

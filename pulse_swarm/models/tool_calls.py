@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from transformers.utils import get_json_schema
 from transformers.utils.chat_parsing import parse_response
+from transformers.utils.chat_template_utils import get_json_schema
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.models.chat import ChatTokenizer
@@ -108,6 +108,7 @@ class ToolChat:
         sampled, since templates rewrite calls and drop thoughts.
         """
         plain = [{key: self._as_text(text) for key, text in result.items()} for result in results]
+        turns: list[dict[str, Any]]
         if self.is_native:
             call = Call(plain[0]["name"], {"mark": _CALL_MARK})
             turns = [{"role": "assistant", "content": "", "tool_calls": [call.as_dict()]}, *plain]

@@ -8,10 +8,9 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from hashlib import blake2b
 from itertools import chain, islice
 from typing import TypeVar
-
-from blake3 import blake3
 
 from pulse_swarm.rl.metrics.samples import ScoredGroup
 from pulse_swarm.tasks.task import Example
@@ -40,7 +39,7 @@ HOPE, FADING = 0.85, 0.98
 
 
 def _hash(data: bytes) -> int:
-    return int.from_bytes(blake3(data).digest(8))
+    return int.from_bytes(blake2b(data, digest_size=8).digest())
 
 
 def _key(example: Example) -> int:
@@ -102,7 +101,7 @@ class PromptDeck:
 
     def draw(self, count: int) -> list[Example]:
         # Weights average 1 within a source, so that a mix keeps its proportions.
-        weights = {}
+        weights: dict[tuple[str, str], float] = {}
         for source, labels in self._labels.items():
             mean = sum(label.share * label.weight for label in labels.values())
             weights |= {(source, answer): label.weight / mean for answer, label in labels.items()}

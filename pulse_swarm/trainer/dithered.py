@@ -10,6 +10,7 @@ from pulse_swarm.loco.error_buffer import ContributionReport
 from pulse_swarm.net.interfaces import Averager
 from pulse_swarm.node.follower import Follower
 from pulse_swarm.protocol.presence import Offer
+from pulse_swarm.protocol.rate_scale import RateScale
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.telemetry.metrics import Metrics
 from pulse_swarm.trainer.interfaces import Steps
@@ -31,6 +32,7 @@ class DitheredExchange:
         self._averager, self._history, self._chain = averager, averager.history, averager.history.chain
         self._held, self._follower, self._steps, self._metrics = held, follower, steps, metrics
         self._floor: int | None = None  # the run's `floor_exponent` when the weights were scattered
+        self._scale = RateScale()  # of the next round; the compute thread cannot read the log
         self.most_steps = MAX_STEPS_FACTOR * self._chain.run.spec.settings.inner_steps
 
     @property
@@ -62,7 +64,7 @@ class DitheredExchange:
         self._held.rescale(self._in_force(self.round + 1))
 
     def _in_force(self, round: int) -> RoundSettings:
-        return round_settings(self._chain, round).at(self._history.rate_scale(round))
+        return round_settings(self._chain, round).at(self._scale)
 
     def contribute(self, file: BinaryIO, round: int, steps: int, fresh: bool) -> ContributionReport:
         return self._held.contribute(file, round, steps, self._in_force(round))
@@ -89,6 +91,7 @@ class DitheredExchange:
             with self._metrics.phase("applying"):
                 await self._follower.reach_newest()
             self._report(self.round)
+        self._scale = self._history.rate_scale(self.round + 1)
 
     def _report(self, round: int) -> None:
         version = self._history.version(round)

@@ -221,7 +221,7 @@ def test_a_client_that_leaves_stops_costing(make_engine, forwards, stream, start
     with serve(create_app(lambda: engine, lambda: 0, "m", None)) as client:
         holder = Request(engine, 1, hold=True)
         with socket.create_connection(("127.0.0.1", client.base_url.port)) as connection:
-            head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+            head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
             connection.sendall((head + body).encode())
             wait_until(lambda: engine._scheduler._waiting)
             job = engine._scheduler._waiting[0]

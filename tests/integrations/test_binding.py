@@ -11,6 +11,7 @@ from pulse_swarm.integrations.binding import CurrentWeights, _bf16_digest, _firs
 from pulse_swarm.integrations.callback import AfterEachStep
 from pulse_swarm.integrations.masters import Masters
 from pulse_swarm.integrations.patch_rounds import Publishing
+from pulse_swarm.integrations.ranks import Ranks
 from pulse_swarm.telemetry.metrics import Metrics
 from tests.adapters import peft
 from tests.rl.architectures import save_architecture
@@ -54,7 +55,7 @@ def test_a_module_that_does_not_fit_is_refused(change, cause):
 def test_updates_too_small_for_bf16_add_up_in_the_masters(kind):
     weight, reference = nn.Parameter(torch.ones(4).bfloat16()), nn.Parameter(torch.ones(4))
     optimizer, plain = kind([weight], lr=1e-3), kind([reference], lr=1e-3)
-    masters = Masters({"w": weight}, optimizer)
+    masters = Masters({"w": weight}, optimizer, Ranks("test"))
     masters.take_over()
     for _ in range(20):
         weight.grad, reference.grad = torch.ones_like(weight), torch.ones(4)
@@ -65,13 +66,13 @@ def test_updates_too_small_for_bf16_add_up_in_the_masters(kind):
     assert torch.equal(masters.weights["w"], reference) and torch.equal(weight, reference.bfloat16())
     assert weight.max() < 1
     with pytest.raises(PulseError, match="not the module's"):
-        Masters({"w": weight}, plain)
+        Masters({"w": weight}, plain, Ranks("test"))
 
 
 def test_a_step_that_is_not_finite_spoils_no_later_round():
     weight = nn.Parameter(torch.ones(4))
     optimizer = torch.optim.AdamW([weight], lr=0.1)
-    masters = Masters({"w": weight}, optimizer)
+    masters = Masters({"w": weight}, optimizer, Ranks("test"))
     for gradient in (float("nan"), 1.0):
         masters.load({"w": torch.ones(4)})
         weight.grad = torch.full((4,), gradient)

@@ -8,7 +8,7 @@ import torch
 from pulse_swarm import sync
 from pulse_swarm.loco import DitheredWeights, Replica, RoundSettings
 
-H, LR, SHAPE = 4, 2.0**-10, (96, 512)
+H, LR, SHAPE = 4, 2.0**-10, (256, 512)
 SETTINGS = RoundSettings("dither", 1.0, 1.0, 0.5, H, 8 * H * LR, LR, max_crowd=64)
 
 

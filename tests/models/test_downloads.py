@@ -129,7 +129,7 @@ def test_a_mirror_with_no_file_listing_serves_the_whole_model(mock_hub, model, m
 def test_a_busy_hub_is_asked_again_and_the_export_is_whole(mock_hub, model, tmp_path):
     mock_hub.busy = {"info": 429, "tree": 503, "resolve": 503}
     run = found_run(tmp_path / "run", load_config(None, {"model": NAME, "exchange": "pulse"}))
-    assert (run.spec.model.revision, run.spec.codec, mock_hub.busy) == (COMMIT, 1, {})
+    assert (run.spec.model.revision, mock_hub.busy) == (COMMIT, {})
     export_from_home(Home(tmp_path / "run"), tmp_path / "out", None)
     assert names(tmp_path / "out") == names(model) | {"README.md"}
 

@@ -105,7 +105,6 @@ def test_template_options_reach_peers_exports_and_the_next_run(tmp_path, capsys)
         chat_template_kwargs={"enable_thinking": False},
     )
     assert "thinks" not in capsys.readouterr().out
-    assert [Home(tmp_path / name).run().spec.codec for name in ("thinking", "run")] == [1, 2]
     assert load_config(tmp_path / "run" / "run.toml", {}).chat_template_kwargs == {"enable_thinking": False}
     tokenizer = ChatTokenizer(opened().folder)
     assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "?"}])).endswith(

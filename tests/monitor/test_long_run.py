@@ -53,7 +53,6 @@ def report_round(server, round, trainers, rng):
     spent = (9000, 600, 10**7 if round == 560 else 900, 90, 400)
     for name in trainers:
         server.credit.hear_name(key(name).id, NAMES[name])
-        server.credit.hear_steps(key(name).id, round, 8)
     rewards = (("numeric", 1.0 if quiet else reward), ("<b>format", min(1.0, round / 50)))
     figures = {
         "length": 80 + round / 9,
@@ -64,7 +63,7 @@ def report_round(server, round, trainers, rng):
     figures |= {"signal": 0.0 if quiet else 1 - reward, "grad_norm": rng.random()}
     for name in trainers:
         server.hear(name, round, reward=reward, sent=0.01, milliseconds=spent, rewards=rewards, **figures)
-    verdicts = {name: {"agreement": 0.2, "clipped": name == "d"} for name in trainers}
+    verdicts = {name: {"agreement": 0.2, "clipped": name == "d", "steps": 8} for name in trainers}
     server.hear_verdicts("VW", round, **verdicts)
 
 

@@ -58,7 +58,8 @@ async def pass_rollouts_on(swarm):
 
 async def get_rollouts(swarm, source, silent_seconds):
     rollouts.PING_SECONDS, rollouts.SILENT_SECONDS = 0.1, silent_seconds
-    return (await rollouts.ask(swarm, GetRollouts(source=source, prompt=(1,), nonce=1))).samples[0].tokens
+    request = GetRollouts(source=source, prompt=(1,), nonce=1, size=1, tokens=1)
+    return (await rollouts.ask(swarm, request)).samples[0].tokens
 
 
 async def reported(swarm, bootstrap, peer):

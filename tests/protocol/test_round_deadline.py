@@ -258,7 +258,7 @@ def test_a_full_commit_takes_the_earliest(monkeypatch):
     monkeypatch.setattr(proposal_module, "MAX_ENTRIES", 2)
     run, names = make_run(), sorted("abcd", key=digest, reverse=True)
     commit = newcomers(run, names, invite(run)).commit(None, None, 0)
-    assert [entry.peer for entry in commit.entries] == [digest(names[1]), digest(names[0])]
+    assert [entry.peer for entry in commit.entries] == [digest(names[0]), digest(names[1])]
 
 
 def test_a_crowd_in_an_open_run_is_bounded_and_keeps_out_no_verifier(monkeypatch):

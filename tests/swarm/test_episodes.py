@@ -67,7 +67,8 @@ def test_a_mix_with_a_tool_is_trained_measured_and_reweighted(cluster, tmp_path)
     calls = [re.search(r'"([1-9]\d*)\*([1-9]\d*)".*\n\[python\] (.*)', line["completion"]) for line in lines]
     assert any(calls) and all(str(int(call[1]) * int(call[2])) == call[3] for call in calls if call)
     greedy = tmp_path / "evaluated.jsonl"
-    report = json.loads(cluster.command("evaluate", cluster.run, "--round", 0, "--json", "--samples", greedy))
+    said = cluster.command("evaluate", cluster.run, "--round", 0, "--json", "--samples", greedy)
+    report = json.loads(said[said.index("{\n") :])
     assert report["held_out"]["sources"] == score["sources"] and score["sources"]["products"] == 1
     assert "[python] " in json.loads(greedy.read_text().splitlines()[0])["completion"]
     assert report["sampled"]["tool_calls"] > 0

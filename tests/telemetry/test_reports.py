@@ -156,6 +156,7 @@ def test_a_trainer_that_has_solved_its_prompts_is_not_marked_for_sending_nothing
     for round in range(1, 11):
         server.close_round("abc")
         server.hear_verdicts("abc", round, a={"empty": True}, b={"empty": True}, c=FINE)
+        server.write()
         server.credit.hear_signal(key("a").id, 0.0)
         server.credit.hear_signal(key("b").id, 0.5)
     assert [each.marks for each in server.credits("abc")] == [(), ("sends nothing",), ()]

@@ -39,6 +39,7 @@ async def test_a_trial_steps_from_the_same_weights_as_real_trainers(tmp_path, mo
             await swarm.until(lambda due=due: all(peer.steps.taken == due for peer in peers))
             await swarm.round(*peers)
         await asyncio.gather(*(peer.task for peer in peers))
+        factor = swarm.history.rate_scale(ROUNDS).factor
     shipped, seen[:] = sorted(seen), []
 
     def learner(settings, seed):
@@ -57,7 +58,7 @@ async def test_a_trial_steps_from_the_same_weights_as_real_trainers(tmp_path, mo
     rows = trial.run(trial.Trial("dither", members, 0.5, H, ROUNDS, LR, **RULE, score_every=ROUNDS), model)
     assert sorted(seen) == shipped and len(seen) == len(NAMES) * H * ROUNDS
     assert rows[-1]["digest"] == peers[0].exchange.digest != rows[0]["digest"]
-    assert rows[-1]["rate"] == swarm.history.rate_scale(ROUNDS).factor * LR > 1.3 * LR
+    assert rows[-1]["rate"] == factor * LR > 1.3 * LR
 
 
 def test_the_benchmarks_gradient_is_autograds():

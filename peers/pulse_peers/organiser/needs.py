@@ -34,7 +34,7 @@ def needs_of_run(folder: Path) -> set[Need]:
     if (folder / _AMENDED).is_file():
         return {(kind, name) for kind, name in json.loads((folder / _AMENDED).read_bytes())}
     run = Home(folder).run()
-    return needs_of(run and run.spec.task)
+    return needs_of(run.spec.task if run else None)
 
 
 def remember(folder: Path, needs: set[Need]) -> None:

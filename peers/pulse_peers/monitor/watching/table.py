@@ -122,7 +122,7 @@ def _heading(status: "Status") -> Iterator[Text]:
         ends = dict.fromkeys(
             f"{trend[end]:.2f} at round {trend[f'{end}_round']}" for end in ("first", "last")
         )
-        newest = next(
+        newest: dict[str, float] = next(
             (row["accuracies"] for row in reversed(status["rounds"]) if row["accuracy"] is not None), {}
         )
         sources = ", ".join(f"{name} {share:.2f}" for name, share in newest.items())
