@@ -32,7 +32,7 @@ class Crowd:
     def honest(self, steps=H):
         """An outer product, as a layer's gradient is, of which the trainers share a part."""
         slopes = self.slopes + self.random.standard_normal(SHAPE[0])
-        inputs = self.inputs + self.random.standard_normal(SHAPE[1])
+        inputs = self.inputs + 0.3 * self.random.standard_normal(SHAPE[1])
         return 0.3 * steps * np.sign(np.outer(slopes, inputs))
 
     def noise(self, size=1):

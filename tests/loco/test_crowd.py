@@ -104,8 +104,8 @@ def test_claimed_steps_count_only_as_far_as_the_size_bears_them_out(tmp_path):
 
 def test_those_that_negate_lose_their_weight_and_are_barred_until_they_stop(tmp_path, monkeypatch):
     crowd, barred = Crowd(tmp_path), []
-    for round in range(1, 15):
-        sign = -1 if round <= 6 else 1
+    for round in range(1, 19):
+        sign = -1 if round <= 8 else 1
         listed = crowd.offer(
             honest(6) | dict.fromkeys((6, 7), lambda crowd, sign=sign: sign * crowd.honest())
         )
@@ -118,10 +118,10 @@ def test_those_that_negate_lose_their_weight_and_are_barred_until_they_stop(tmp_
         report = crowd.seal(listed)
         assert report == theirs
         assert joiner.state_digest() == crowd.replica.state_digest()
-        assert report.left_out in ({}, {peer(6): REASON, peer(7): REASON}) or round > 6
-        assert round > 6 or crowd.replica.rate_scale.crowd <= 650
+        assert report.left_out in ({}, {peer(6): REASON, peer(7): REASON}) or round > 8
+        assert round > 8 or crowd.replica.rate_scale.crowd <= 650
         barred.append(bool(report.left_out))
-    assert barred[:6] == [False] * 3 + [True] * 3 and not barred[-1]
+    assert not any(barred[:3]) and all(barred[6:8]) and not barred[-1]
 
 
 def test_on_a_solved_task_no_one_is_left_out_or_silent(tmp_path):

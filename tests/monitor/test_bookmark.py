@@ -84,9 +84,8 @@ async def test_a_second_status_reads_only_new_rounds_and_agrees_with_a_first(
     async def counted_look():
         added.clear()
         status = await look()
-        return len(added), {
-            key: value for key, value in status.items() if key not in ("peers", "direct_share")
-        }
+        from_the_server = "peers", "direct_share", "kept"
+        return len(added), {key: value for key, value in status.items() if key not in from_the_server}
 
     extend(net.bootstrap, 530)
     # This names any attribute that Chain or Account has gained, and that bookmark.py has to list.
