@@ -50,7 +50,7 @@ def demo(
     rounds: Annotated[int, typer.Option(min=1, help="How many rounds to train.")] = 14,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write the metrics here.")] = None,
     model: Annotated[str | None, typer.Option(help="Another model than SmolLM2-135M-Instruct.")] = None,
-    lr: Annotated[float, typer.Option(help="Five times a run's default, to be quick.")] = 5e-6,
+    lr: Annotated[float, typer.Option(help="About three times a run's default, to be quick.")] = 1e-5,
     dashboard: Annotated[bool, typer.Option("--dashboard", help="Also show the run as a web page.")] = False,
     device: options.Device = None,
 ) -> None:
