@@ -2,8 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -15,36 +14,15 @@ from pulse_swarm.net.interfaces import PayloadAccess
 from pulse_swarm.node.averager import SparseAverager
 from pulse_swarm.node.base_model import BaseModel
 from pulse_swarm.node.follower import RETRY_SECONDS, Follower
-from pulse_swarm.node.held_weights import HeldVersion, read_anchor, require_digest
+from pulse_swarm.node.held_weights import PlainWeights
 from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.presence import Offer
-from pulse_swarm.protocol.records import Snapshot, Version
+from pulse_swarm.protocol.records import Version
 from pulse_swarm.protocol.spec import Ref
-from pulse_swarm.sync.checkpoint import map_patch, write_safetensors
 from pulse_swarm.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
-
-
-class _Sealed:
-    """The sealed weights. They move only by sealed patches, so a publish that fails moves nothing."""
-
-    def __init__(self, base: Mapping[str, Tensor], digest: bytes) -> None:
-        self.weights = {name: tensor.clone() for name, tensor in base.items()}
-        self.round, self.digest = 0, digest
-
-    def apply(self, patches: Sequence[Path], round: int, digest: bytes) -> None:
-        prepared = sync.prepare(self.weights, [map_patch(path) for path in patches], base_digest=self.digest)
-        require_digest(prepared.result, HeldVersion(round, digest), "the patched weights")
-        self.round, self.digest = round, prepared.apply()
-
-    def replace(self, anchor: Path, round: int, digest: bytes) -> None:
-        weights = read_anchor(anchor, self.weights)
-        require_digest(sync.digest(weights), HeldVersion(round, digest), f"the weights in {anchor}")
-        for name, tensor in self.weights.items():
-            tensor.copy_(weights[name])
-        self.round, self.digest = round, digest
 
 
 class Publishing:
@@ -54,7 +32,7 @@ class Publishing:
         self, swarm: PayloadAccess, base: BaseModel, metrics: Metrics, notify: Callable[[], None]
     ) -> None:
         self._swarm, self._chain, self._notify = swarm, swarm.chain, notify
-        self._sealed = _Sealed(base.weights(), swarm.run.spec.model.digest)
+        self._sealed = PlainWeights(base.weights(), swarm.run.spec.model.digest)
         self._follower = Follower(swarm, base, self._sealed, metrics)
         self._newest = {name: torch.empty_like(tensor) for name, tensor in self._sealed.weights.items()}
         self._staging = threading.Lock()
@@ -81,7 +59,6 @@ class Publishing:
         """Publish until the run ends."""
         chain, sealed = self._chain, self._sealed
         while not chain.ended:
-            await self._freeze_if_due()
             await self._follower.reach_newest()
             await self._swarm.changed.until(
                 lambda: self._has_news or chain.sealed_round > sealed.round or chain.ended
@@ -110,7 +87,6 @@ class Publishing:
             return
         version = Version(round=round, digest=digest, state=digest, base=self._sealed.round, patch=patch)
         averager.attest(version)
-        await self._freeze_if_due()
         await swarm.changed.until(lambda: chain.seal or chain.round > round)
         if swarm.history.version(round) == version:
             self.round, self.published = round, count
@@ -124,17 +100,3 @@ class Publishing:
             patch = sync.diff(self._sealed.weights, self._newest, base_digest=self._sealed.digest)
         self._swarm.store.require(len(patch.data))
         return count, self._swarm.store.add(lambda file: file.write(patch.data))[0], patch.result
-
-    async def _freeze_if_due(self) -> None:
-        """There is no outer state, so the anchor is the whole snapshot."""
-        freeze, sealed, store = self._chain.freeze, self._sealed, self._swarm.store
-        offered = self._swarm.presence.current.snapshot
-        if not freeze or freeze.version.round != sealed.round or (offered and offered.round == sealed.round):
-            return
-        try:
-            anchor, _ = await compute(store.add, lambda file: write_safetensors(file, sealed.weights))
-        except OSError as error:
-            log.warning("cannot store the anchor of round %d: %s", sealed.round, error)
-        else:
-            snapshot = Snapshot(round=sealed.round, digest=sealed.digest, state=anchor, anchor=anchor)
-            self._swarm.presence.update(snapshot=snapshot)

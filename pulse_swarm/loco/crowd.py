@@ -12,9 +12,10 @@ from typing import NamedTuple
 from pulse_swarm.loco import evidence, work
 from pulse_swarm.loco.agreement import PARTS
 from pulse_swarm.loco.dithered_sum import FULL, DitheredSum
-from pulse_swarm.loco.guard import Rewards, guard
+from pulse_swarm.loco.guard import guard
 from pulse_swarm.loco.report import StepReport
 from pulse_swarm.loco.strikes import REASON, Strikes
+from pulse_swarm.protocol.memory import Rewards
 from pulse_swarm.protocol.rate_scale import HUNDRED, RateScale
 from pulse_swarm.protocol.wire import Message
 

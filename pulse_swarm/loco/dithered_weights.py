@@ -5,7 +5,7 @@ always 0. Each weight starts at a private, random offset within its quantization
 that it rounds to another number is in proportion to its movement. What rounding leaves out stays in the weight.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -75,6 +75,9 @@ class DitheredWeights:
         self._top: int | None = None  # names the quantization steps that the dither is spread over
         # From which digest to which, and how. It is only read, so trainers in one process can share it.
         self.prepared: tuple[tuple[bytes, bytes], list[base_changes.BlockUpdate]] | None = None
+
+    def at(self, round: int, digest: bytes) -> Mapping[str, Tensor] | None:
+        return self.base if (round, digest) == (self.round, self.digest) else None
 
     def scatter(self, settings: RoundSettings, seed: int | None = None) -> None:
         """Start afresh: put each weight at a random place within half a step of its base.
@@ -173,6 +176,11 @@ class DitheredWeights:
         """Note whether the commit lists the contribution in flight. Unless it does, the work is sent again."""
         if self._flight is not None:
             self._flight.counted = counted
+
+    def refund(self, blocks: Iterable[int]) -> None:
+        """These blocks were sealed without the contribution in flight, so their work is sent again."""
+        for index in blocks:
+            self._sent.pop(index, None)
 
     def prepare(self, patches: Sequence[Path], digest: bytes) -> None:
         """Decode and verify what `apply` will be given. This reads only the base, so the learner may be stepping."""

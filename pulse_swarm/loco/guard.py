@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from statistics import median_high
 
+from pulse_swarm.protocol.memory import Rewards
 from pulse_swarm.protocol.rate_scale import HUNDRED, RateScale
-from pulse_swarm.protocol.wire import Message
 
 # A fall counts if it is more than this many standard errors, and more than this share of the reward.
 STANDARD_ERRORS, SHARE = 3, 0.15
@@ -16,14 +16,6 @@ DEVIATION_PER_DISTANCE = 2.2
 SMOOTHING = 4  # rounds
 # Each round with no fall gives back one part in this many, which undoes a halving in some 15 rounds.
 RECOVERY = 24
-
-
-class Rewards(Message):
-    """What the guard remembers of the rewards that trainers have reported since the task last changed."""
-
-    level: float  # the rounds' means, smoothed
-    best: float  # the highest level since the guard last acted
-    deviation: float  # of the trainers' rewards within a round, smoothed
 
 
 def guard(scale: RateScale, known: Rewards | None, rewards: Sequence[float]) -> tuple[int, Rewards | None]:

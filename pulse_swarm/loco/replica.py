@@ -14,7 +14,7 @@ from torch import Tensor
 from pulse_kernels import backend
 from pulse_kernels.gate import Sparse
 from pulse_kernels.outer import OuterRule
-from pulse_kernels.pool import map_ordered
+from pulse_kernels.pool import map_all, map_ordered
 from pulse_kernels.ranks import Words
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco import crowd, fixed_rate, layout, storage
@@ -26,6 +26,7 @@ from pulse_swarm.loco.screening import screen
 from pulse_swarm.loco.settings import RoundSettings
 from pulse_swarm.loco.strikes import Strikes
 from pulse_swarm.loco.value_sum import ValueSum
+from pulse_swarm.protocol.memory import Memory
 from pulse_swarm.protocol.rate_scale import RateScale
 from pulse_swarm.protocol.wire import BadMessage, decode
 from pulse_swarm.sync import digest
@@ -71,6 +72,36 @@ class Replica:
         for name, tensor in weights.items():
             self.theta[name].copy_(self.visible[name].copy_(tensor.detach()).to(self.device))
             self.momentum[name].zero_()
+
+    def scatter(self, seed: bytes, numbers: Iterable[int] | None = None) -> None:
+        """After `reset`, put each weight at a place in its BF16 cell that follows from a public `seed`.
+
+        From the centres, no weight would visibly change until it had moved by half a cell. A replica that holds
+        only some blocks of a model gives their `numbers`.
+        """
+
+        def place(item: tuple[int, layout.Span]) -> None:
+            number, block = item
+            words = block.words(self.visible)
+            noise = blake3(seed + number.to_bytes(8), derive_key_context="pulse-swarm fresh start 1")
+            # Short of the cell's edges. Zero and the denormals stay as they are.
+            offsets = np.maximum(np.frombuffer(noise.digest(2 * len(words)), "<i2"), -0x7FFF).astype(np.int32)
+            bits = (words.astype(np.int32) << 16) + offsets * (words & 0x7F80 > 0x80)
+            block.of(self.theta).copy_(torch.from_numpy(bits.view(np.float32)))
+
+        map_all(place, zip(range(len(self.blocks)) if numbers is None else numbers, self.blocks, strict=True))
+
+    @property
+    def memory(self) -> Memory:
+        known = self._crowd
+        return Memory(lr=known.lr, spread=known.spread, rewards=known.rewards, strikes=self._strikes.pack())
+
+    def remember(self, scale: RateScale, memory: Memory) -> None:
+        """Take on what a sealed version records of screening and of the crowd."""
+        self._crowd = crowd.CrowdState(
+            scale=scale, lr=memory.lr, spread=memory.spread, rewards=memory.rewards
+        )
+        self._strikes = Strikes(memory.strikes)
 
     def copy_of_visible(self) -> dict[str, Tensor]:
         copy = layout.zeros(self.visible, torch.bfloat16, HOST, self.folder)
@@ -218,23 +249,21 @@ class Replica:
         try:
             list(map_ordered(move, range(len(self.blocks))))
         except (OSError, PulseError) as error:
-            raise PulseError(
-                f"a contribution's file failed in mid-step ({error}): check the disk and restore a snapshot"
-            ) from error
+            raise PulseError(f"a contribution's file failed in mid-step ({error}): check the disk") from error
 
-    def _snapshot(self) -> dict[str, Tensor]:
+    def _tensors(self) -> dict[str, Tensor]:
         parts = {"momentum": self.momentum, "theta": self.theta}
         return {f"{part}/{name}": tensor for part, state in parts.items() for name, tensor in state.items()}
 
     def save(self, file: BinaryIO) -> None:
-        """Write the snapshot. Equal states give equal bytes."""
+        """Equal states give equal bytes."""
         notes = {"strikes": self._strikes.pack(), "crowd": self._packed_crowd}
         storage.save(
-            self._snapshot(), file, "snapshot", **{key: data.hex() for key, data in notes.items() if data}
+            self._tensors(), file, "snapshot", **{key: data.hex() for key, data in notes.items() if data}
         )
 
     def restore(self, path: Path) -> None:
-        """Become the snapshot at `path`, or raise PulseError and stay the same."""
+        """Become what `save` wrote, or raise PulseError and stay the same."""
         with storage.opened(path, "snapshot") as saved:
             strikes = Strikes(bytes.fromhex(str(saved.notes.get("strikes", ""))))
             packed = bytes.fromhex(str(saved.notes.get("crowd", "")))
@@ -242,8 +271,8 @@ class Replica:
                 remembered = decode(packed, crowd.CrowdState) if packed else crowd.CrowdState()
             except BadMessage as error:
                 raise ValueError("its record of the crowd is damaged") from error
-            saved.require(self._snapshot())
-            saved.read_into(self._snapshot())
+            saved.require(self._tensors())
+            saved.read_into(self._tensors())
         self._digest, self._strikes, self._crowd = None, strikes, remembered
         self.decoded.clear()
         for block in self.blocks:

@@ -1,12 +1,12 @@
 """Which trainers keep pushing against the rest. The rules are in integers, and their memory is part of the state."""
 
-import struct
 from collections.abc import Collection, Mapping, Sequence
 from statistics import median_low
 
 from blake3 import blake3
 
 from pulse_swarm.loco.agreement import PARTS
+from pulse_swarm.protocol.memory import REMEMBERED, STRIKE
 
 REASON = "it keeps pushing against the other trainers"
 # Honest trainers agree by several times this while they learn, and by chance they seldom disagree by as much.
@@ -14,8 +14,6 @@ CLEAR = PARTS // 100
 LIMIT = 6
 # Two that disagree cannot be told apart.
 QUORUM = 3
-# As many as a commit can list. The longest unseen are forgotten first.
-REMEMBERED = 1024
 
 # `note_shortfalls` counts in sixteenths of the standard deviation of honest agreement.
 SIGMA = 16
@@ -26,7 +24,6 @@ SUSPECT, BARRING, HIGHEST = 5 * SIGMA // 2, 13 * SIGMA, 15 * SIGMA
 FORGIVEN = 3 * SIGMA // 4
 # The most that one round adds, as does one that shows no work.
 WORST_ROUND = 4 * SIGMA
-_RECORD = struct.Struct("<16sB?")  # a hash of the peer's id, its strikes, and whether it is barred
 
 
 def _key(peer: bytes) -> bytes:
@@ -41,12 +38,12 @@ class Strikes:
     """
 
     def __init__(self, data: bytes = b"") -> None:
-        if len(data) % _RECORD.size:
+        if len(data) % STRIKE.size:
             raise ValueError("its record of strikes is damaged")
-        self._records = {key: (strikes, barred) for key, strikes, barred in _RECORD.iter_unpack(data)}
+        self._records = {key: (strikes, barred) for key, strikes, barred in STRIKE.iter_unpack(data)}
 
     def pack(self) -> bytes:
-        return b"".join(_RECORD.pack(key, *record) for key, record in self._records.items())
+        return b"".join(STRIKE.pack(key, *record) for key, record in self._records.items())
 
     def barred(self, peers: Sequence[bytes]) -> set[bytes]:
         """Those of a round's senders that are left out. They are always a minority."""

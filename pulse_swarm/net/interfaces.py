@@ -20,7 +20,7 @@ from pulse_swarm.net.transport.rpc import Client
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.presence import Offer, State
-from pulse_swarm.protocol.records import Commit, Snapshot, Version
+from pulse_swarm.protocol.records import Commit, Version
 from pulse_swarm.protocol.spec import Ref, Run
 from pulse_swarm.storage.catch_up import CatchUpPlan
 from pulse_swarm.storage.history import History
@@ -95,6 +95,9 @@ class Averager(Protocol):
 
     async def fetch(self, ref: Ref, what: str) -> None: ...
 
+    async def fetch_version(self, round: int) -> CatchUpPlan:
+        """Fetch what leads from the base model to a sealed round."""
+
     def announce(self, state: State, round: int, digest: bytes) -> None:
         """Say where this peer stands. Rounds wait only for trainers that are ready."""
 
@@ -103,6 +106,8 @@ class Averager(Protocol):
     def attest(self, version: Version | None) -> None:
         """Tell the voters which version the newest commit leads to, so that they can seal it."""
 
-    def attest_snapshot(self, snapshot: Snapshot) -> None: ...
+    def ask_for_restart(self, needed: bool) -> None:
+        """Tell the voters whether this peer needs the outer state to start afresh."""
 
-    def make_room(self, size: int) -> None: ...
+    def report_trouble(self, text: str | None) -> None:
+        """Tell them why it cannot take the outer step, or that it can again."""

@@ -1,9 +1,10 @@
 """Storing a whole version of the weights as one payload, for peers that have none of the patches before it.
 
-Such a payload is called an anchor when it is part of a snapshot. Kept versions and rollbacks use one too.
+That is an anchor. Kept versions and rollbacks use one too.
 """
 
 import shutil
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +12,8 @@ from pathlib import Path
 from pulse_swarm import sync
 from pulse_swarm.net.interfaces import PayloadAccess
 from pulse_swarm.node.base_model import BaseModel
-from pulse_swarm.node.process import compute
-from pulse_swarm.protocol.spec import Ref, RunSpec
+from pulse_swarm.node.process import housekeeping
+from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at
 from pulse_swarm.storage.home import Home
 from pulse_swarm.storage.payloads import Store
@@ -22,20 +23,12 @@ from pulse_swarm.sync.shards import FileSource
 from pulse_swarm.sync.tensors import TensorSource
 
 
-def store_anchor(store: Store, spec: RunSpec, base: Callable[[], sync.Weights], weights: sync.Weights) -> Ref:
-    """Every peer writes the same bytes, so the result has the same payload id everywhere."""
-    if spec.exchange.anchor_is_patch:
-        patch = sync.diff(base(), weights, base_digest=spec.model.digest)
-        return store.add(lambda file: file.write(patch.data))[0]
-    return store.add(lambda file: write_safetensors(file, weights))[0]
-
-
 @contextmanager
 def built(store: Store, home: Home, base: Callable[[], sync.Weights], plan: CatchUpPlan) -> Iterator[Path]:
-    """The plan's result as one file. For the compute thread, since a home has one scratch folder."""
-    scratch = home.path / "scratch"
+    """The plan's result as one file. For a `Worker`'s thread, each of which has one scratch folder in a home."""
+    scratch = home.path / "scratch" / threading.current_thread().name
     shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir()
+    scratch.mkdir(parents=True)
     try:
         path = store.path(plan.whole) if plan.whole else scratch / "base.safetensors"
         if not plan.whole:
@@ -52,7 +45,7 @@ def built(store: Store, home: Home, base: Callable[[], sync.Weights], plan: Catc
 async def store_version(swarm: PayloadAccess, base: BaseModel, plan: CatchUpPlan, round: int) -> Ref:
     """Store a sealed round as one patch from the base model, using a plan whose payloads are on disk.
 
-    Raises PatchError if they are damaged, or do not lead to the round's digest.
+    Every peer writes the same bytes. Raises PatchError if they are damaged, or do not lead to the round's digest.
     """
     store, digest = swarm.store, digest_at(swarm.history, round)
 
@@ -65,4 +58,4 @@ async def store_version(swarm: PayloadAccess, base: BaseModel, plan: CatchUpPlan
             raise sync.PatchError("its patches do not lead to its sealed digest")
         return ref
 
-    return await compute(write)
+    return await housekeeping(write)

@@ -4,12 +4,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from pulse_swarm.net.limits import GOSSIP_PER_SECOND, Rates
+from pulse_swarm.net.transfer.download import Unavailable
 from pulse_swarm.net.transport.rpc import PeerFailure
 from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.presence import Offer, SignedOffer, State
-from pulse_swarm.protocol.records import MAX_ENTRIES, Commit, Snapshot, Version
+from pulse_swarm.protocol.records import MAX_ENTRIES, Commit, Version
 from pulse_swarm.protocol.spec import Ref, topic
 from pulse_swarm.protocol.wire import BadMessage, decode
+from pulse_swarm.storage.catch_up import CatchUpPlan, plans
 
 
 class SparseAverager:
@@ -60,6 +62,13 @@ class SparseAverager:
     async def fetch(self, ref: Ref, what: str) -> None:
         await self._swarm.transfer.fetch_all([(ref, ())], what)
 
+    async def fetch_version(self, round: int) -> CatchUpPlan:
+        if not (choices := plans(self.history, self.store, 0, round)):
+            self.ask_for_restart(True)
+            raise Unavailable(f"the patches that lead to round {round} have been pruned")
+        self._gathered = [ref for plan in choices for ref in plan.payloads]
+        return await self._swarm.fetch_plan(choices, round)
+
     def announce(self, state: State, round: int, digest: bytes) -> None:
         self._swarm.presence.update(state=state, round=round, digest=digest)
         if self._is_far_behind():
@@ -76,11 +85,13 @@ class SparseAverager:
         if version:
             self._swarm.presence.update(version=version)
 
-    def attest_snapshot(self, snapshot: Snapshot) -> None:
-        self._swarm.presence.update(snapshot=snapshot)
+    def ask_for_restart(self, needed: bool) -> None:
+        # Cut off from the voters, a peer can fetch nothing, and that is no reason for the others to start again.
+        if not needed or self._swarm.heartbeats.heads():
+            self._swarm.presence.update(restart=self._chain.fresh.round + 1 if needed else 0)
 
-    def make_room(self, size: int) -> None:
-        self._swarm.pruner.make_room(size)
+    def report_trouble(self, text: str | None) -> None:
+        self._swarm.presence.update(trouble=(text or "")[:300])
 
     async def _overhear(self, origin: bytes, data: bytes) -> None:
         """Start on a contribution before its commit, so that the exchange overlaps the vote."""
@@ -98,6 +109,7 @@ class SparseAverager:
             del self._overheard[key]
         if (
             offer.round - chain.round in (1, 2)
+            and not offer.parts
             and offer.payload.size <= chain.run.spec.max_contribution
             and len(self._overheard) < MAX_ENTRIES
             and signed.holds(chain.run.id)

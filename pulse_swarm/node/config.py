@@ -81,11 +81,14 @@ class PeerConfig:
             # Hivemind takes seconds to import, and bad input should fail before that.
             from pulse_swarm.node.duties import start_duties
             from pulse_swarm.node.joining import join
+            from pulse_swarm.node.way_in import keep_join_file
 
             home = self.home or Path(stack.enter_context(TemporaryDirectory(prefix="pulse-swarm-")))
             async with join(self.code, Home(home), role, self.options) as swarm:
                 if role:
                     start_duties(swarm, self.metrics)
+                if role and role != "bootstrap":
+                    swarm.spawn(keep_join_file(swarm, self.code))
                 yield swarm
 
 

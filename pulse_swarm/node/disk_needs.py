@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from pulse_swarm.protocol.exchanges import DITHERED, GATED, ExchangeRules
 
-# Two snapshots of 10 while one replaces the other, a log of up to 16 between them, and 2 of older patches.
-# While snapshots fail, the log grows past that.
-DISK_BYTES_PER_PARAMETER = 38
+# Two anchors of 2 while one replaces the other, 4 of patches since the older and 2 before it, 8 of recent
+# contributions, and 4 of scratch while an anchor is made. While anchors fail, the patches grow past that.
+DISK_BYTES_PER_PARAMETER = 22
 VERIFIER_BYTES_PER_PARAMETER = 14  # mapped files: the outer state, two BF16 versions and a round's sum
+PARKED_BYTES_PER_PARAMETER = 10  # what a verifier saves at a clean stop
+HOLDER_BYTES_PER_PARAMETER = 13  # of each slice: the outer state, one BF16 version, a round's sum, and parts
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class DiskNeeds:
 
 
 NEEDS = {
-    # The model (2), the log and snapshots, and what a clean stop saves.
+    # The model (2), the log's payloads, and what a clean stop saves.
     "trainer": DiskNeeds(14, 2 + DISK_BYTES_PER_PARAMETER + GATED.saved_bytes_per_parameter),
     # The model, two anchors, two more while one is built, and the patches between them.
     "inference": DiskNeeds(6, 20),
@@ -25,8 +27,8 @@ NEEDS = {
 }
 # The model, two anchors, the patches on both sides of the newer one, and what a clean stop saves.
 DITHERED_TRAINER = DiskNeeds(6, 10 + DITHERED.saved_bytes_per_parameter)
-# The model, the log and the snapshots that it makes.
-VERIFIER = DiskNeeds(14, 2 + DISK_BYTES_PER_PARAMETER)
+# The model, the log's payloads, and what a clean stop saves.
+VERIFIER = DiskNeeds(14, 2 + DISK_BYTES_PER_PARAMETER + PARKED_BYTES_PER_PARAMETER)
 
 
 def disk_needs(role: str, exchange: ExchangeRules, verifying: bool = False) -> DiskNeeds:

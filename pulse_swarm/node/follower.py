@@ -3,22 +3,21 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from pulse_swarm.concurrency import Notice, retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.interfaces import PayloadAccess
-from pulse_swarm.node.anchors import built, store_anchor
+from pulse_swarm.node.anchors import built
 from pulse_swarm.node.base_model import BaseModel
 from pulse_swarm.node.held_weights import Holder
 from pulse_swarm.node.lag import Lag
-from pulse_swarm.node.process import compute
+from pulse_swarm.node.process import Worker, compute
 from pulse_swarm.protocol.presence import State
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.catch_up import CatchUpPlan, digest_at, local_plan, plans, require_plans
 from pulse_swarm.sync import PatchError
-from pulse_swarm.sync.checkpoint import read_checkpoint
 from pulse_swarm.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -28,14 +27,25 @@ RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 16.0
 
 class Follower:
     """Fetches the patches of each sealed round and applies them to `holder`. If its weights turn out to be
-    damaged, or the patches have been pruned, it replaces them whole."""
+    damaged, or the patches have been pruned, it replaces them whole.
 
-    def __init__(self, swarm: PayloadAccess, base: BaseModel, holder: Holder, metrics: Metrics) -> None:
+    With no `metrics`, the weights are not those of the peer's own role, and it says nothing of their progress.
+    """
+
+    def __init__(
+        self,
+        swarm: PayloadAccess,
+        base: BaseModel,
+        holder: Holder,
+        metrics: Metrics | None,
+        worker: Worker = compute,
+    ) -> None:
         self._swarm, self._base, self._holder, self._metrics = swarm, base, holder, metrics
+        self._worker = worker
         self._history, self._store = swarm.history, swarm.store
         self._suspect = False  # a patch has failed on the holder's weights
         self._local_path: set[Ref] = set()  # rebuilds the holder's version with no network
-        self._trouble = Notice("following again")
+        self.trouble = Notice("following again")
         self._lag = Lag()
         self._under_way: list[Ref] = []
         swarm.store.preferred.append(lambda: self._local_path)
@@ -60,22 +70,26 @@ class Follower:
         """Whether the holder is at the round now. If not, it is as it was, and the log says why."""
         holder, digest = self._holder, digest_at(self._history, round)
         try:
-            if (holder.round, holder.digest) != (round, digest):
+            if moves := (holder.round, holder.digest) != (round, digest):
                 await self._move(round, digest)
+            self._suspect = False
+            if self._metrics and moves:
                 log.info("at round %d, digest %s", round, digest.hex()[:8])
                 self._lag.note(self._swarm.chain.sealed_round - round)
-            self._suspect = False
-            self._metrics.write("applied", round=round, digest=holder.digest.hex())
-            await self._keep_local_path()
+            if self._metrics:
+                self._metrics.write("applied", round=round, digest=holder.digest.hex())
+            plan = local_plan(self._history, self._store, round)
+            self._local_path = set(plan.payloads if plan else ())
         except (PulseError, OSError) as error:
             self._suspect |= isinstance(error, PatchError)
-            self._trouble.set(f"staying at round {holder.round} for now: {error}")
+            self.trouble.set(f"staying at round {holder.round} for now: {error}")
         else:
-            self._trouble.set(None)
+            self.trouble.set(None)
         self._under_way = []
         reached = holder.round == round
-        state: State = "ready" if reached else "catching up"
-        self._swarm.presence.update(state=state, round=holder.round, digest=holder.digest)
+        if self._metrics:
+            state: State = "ready" if reached else "catching up"
+            self._swarm.presence.update(state=state, round=holder.round, digest=holder.digest)
         return reached
 
     async def fetch_next(self, prepare: Callable[[Sequence[Path], bytes], None]) -> None:
@@ -103,39 +117,14 @@ class Follower:
     async def _move(self, round: int, digest: bytes) -> None:
         plan, onward = await self._fetch(round)
         if onward:
-            await compute(self._holder.apply, self._paths(plan), round, digest)
+            await self._worker(self._holder.apply, self._paths(plan), round, digest)
         else:
-            await compute(self._replace, plan, round, digest)
+            await self._worker(self._replace, plan, round, digest)
 
     def _paths(self, plan: CatchUpPlan) -> list[Path]:
         return list(map(self._store.path, plan.patches))
 
     def _replace(self, plan: CatchUpPlan, round: int, digest: bytes) -> None:
-        with self._built(plan) as weights:
+        # As one file, so that the holder never goes back to an older version on the way.
+        with built(self._store, self._swarm.home, self._base.weights, plan) as weights:
             self._holder.replace(weights, round, digest)
-
-    def _built(self, plan: CatchUpPlan) -> AbstractContextManager[Path]:
-        """As one file, so that the holder never goes back to an older version on the way."""
-        return built(self._store, self._swarm.home, self._base.weights, plan)
-
-    async def _keep_local_path(self) -> None:
-        """Build each new anchor from the patches at hand rather than download it, and let those go."""
-        snapshot = self._swarm.chain.snapshot
-        due = snapshot and not (
-            self._store.holds(snapshot.anchor) or self._store.shortage(snapshot.anchor.size)
-        )
-        if snapshot and due and (plan := local_plan(self._history, self._store, snapshot.round)):
-            self._under_way = plan.payloads
-            with suppress(OSError):  # the anchor only spares a download
-                await compute(self._store_anchor, plan)
-        plan = local_plan(self._history, self._store, self._holder.round)
-        self._local_path = set(plan.payloads if plan else ())
-
-    def _store_anchor(self, plan: CatchUpPlan) -> None:
-        if all(map(self._store.verify, plan.payloads)):
-            with self._built(plan) as weights:
-                spec = self._swarm.run.spec
-                if spec.exchange.anchor_is_patch:
-                    store_anchor(self._store, spec, self._base.weights, read_checkpoint(weights))
-                else:
-                    self._store.take(weights)

@@ -4,7 +4,7 @@ from pulse_swarm.concurrency import Notice
 
 TOO_SLOW = "this link or machine is too slow for the run; `pulse-swarm plan` says what it needs"
 NEAR_ROUNDS = 2
-PASSES = 2  # one may end further behind, since it can include a snapshot or an anchor
+PASSES = 2  # one may end further behind, since it can include an anchor
 
 
 class Lag:

@@ -55,9 +55,13 @@ class Room:
 
     @classmethod
     def for_peer(cls, swarm: "Membership", role: str, device: torch.device) -> Self:
-        """What is left for a peer's own role, since the run may have it verify in the same process."""
+        """What is left for a peer's own role, since the run may have it verify or hold slices in the same process."""
         room, spec = cls.here(device, swarm.home.path), swarm.run.spec
         verifies = spec.exchange.verifies_beside(role) and swarm.identity.id in swarm.chain.verifiers
+        if (
+            role == "trainer" and swarm.chain.slices
+        ):  # a holder's state is in files, and it takes only what fits
+            return replace(room, host=room.host - verifying_needs(spec.model.parameters).host)
         return room.beside_verifier(spec.model.parameters) if verifies else room
 
     def beside_verifier(self, parameters: int) -> Self:

@@ -15,7 +15,6 @@ T = TypeVar("T")
 
 TIED_TO_STDIN = "PULSE_SWARM_TIED_TO_STDIN"  # set by a parent whose death, even by SIGKILL, should end us
 log = logging.getLogger(__name__)
-_worker = ThreadPoolExecutor(1, "compute")  # one thread, so that torch keeps one pool of its own
 
 
 def start_logging() -> None:
@@ -64,12 +63,23 @@ def _exit_at_end_of_input() -> None:
     os._exit(1)
 
 
-async def compute(work: Callable[..., T], *args: object) -> T:
-    """Run `work` on the compute thread. If cancelled, it still finishes first, so state is never half changed."""
-    future = asyncio.get_running_loop().run_in_executor(_worker, work, *args)
-    try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        with contextlib.suppress(Exception):
-            await future
-        raise
+class Worker:
+    """One thread, on which heavy work is done in turn. Torch keeps a pool of its own for each."""
+
+    def __init__(self, name: str) -> None:
+        self._executor = ThreadPoolExecutor(1, name)
+
+    async def __call__(self, work: Callable[..., T], *args: object) -> T:
+        """If cancelled, the work still finishes first, so state is never half changed."""
+        future = asyncio.get_running_loop().run_in_executor(self._executor, work, *args)
+        try:
+            return await asyncio.shield(future)
+        except asyncio.CancelledError:
+            with contextlib.suppress(Exception):
+                await future
+            raise
+
+
+compute = Worker("compute")  # for the peer's own role
+outer_step = Worker("outer step")  # for what a seal waits for, where that is a duty beside the role
+housekeeping = Worker("housekeeping")  # for what no round waits for

@@ -85,9 +85,9 @@ class Swarm:
             self.changed,
         )
         self.pruner = Pruner(history, self.store, self.transfer, self._hindmost)
-        self.store.in_use += [self._announced, self.voting.wanted, self.voting.wanted_later]
+        self.store.in_use += [self._announced, self.voting.wanted]
         self._reach = Reach(daemon, client, self.mesh, bool(options.announce))
-        self.linker = Linker(daemon, client, self.mesh, self.roster, self._is_hidden)
+        self.linker = Linker(self.chain, daemon, client, self.mesh, self.roster, self._is_hidden)
         self._introduces = options.direct_links and not code.is_loopback
         self._tasks: list[asyncio.Task[object]] = []
         self._owner = asyncio.current_task()
@@ -120,7 +120,8 @@ class Swarm:
         self.voting.route(router)
         if self.role == "bootstrap":
             udp = for_udp(self.daemon.listen) if self._introduces else []
-            for reflector in Introducer(router, self.client, self.mesh, self.roster, udp).reflectors.values():
+            introducer = Introducer(self.chain, router, self.client, self.mesh, self.roster, udp)
+            for reflector in introducer.reflectors.values():
                 self.spawn(reflector.run())
         else:
             self.linker.route(router)
@@ -194,8 +195,6 @@ class Swarm:
             yield presence.offer.payload
         if presence.version:
             yield presence.version.patch
-        if presence.snapshot and self.chain.is_owed(presence.snapshot):
-            yield from (presence.snapshot.state, presence.snapshot.anchor)
 
     async def sync(self, seconds: float) -> bool:
         """Bring the log and the roster up to date from the servers that answer. False if none does."""

@@ -1,18 +1,19 @@
-"""Counting what trainers or verifiers attest: a round's version, and a frozen round's snapshot."""
+"""Counting the versions that trainers or verifiers attest."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
-from pulse_swarm.protocol.chain import SNAPSHOT_BYTES_PER_PARAMETER, Chain
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.exchanges import PATCH_BYTES_PER_PARAMETER
-from pulse_swarm.protocol.records import Snapshot, Version
+from pulse_swarm.protocol.records import Version
 from pulse_swarm.protocol.round_deadline import Heard
 
 T = TypeVar("T")
 
 
-def _agreed(claims: Mapping[bytes, T], attesters: frozenset[bytes]) -> T | None:
+def agreed(claims: Mapping[bytes, T], attesters: Collection[bytes]) -> T | None:
+    """The claim of more than half of the attesters."""
     if 2 * len(claims) <= len(attesters):
         return None
     counts = Counter(claim for peer, claim in claims.items() if peer in attesters)
@@ -25,7 +26,6 @@ class Attestations:
     def __init__(self, chain: Chain, heard: Mapping[bytes, Heard]) -> None:
         self._chain, self._heard = chain, heard
         self._versions: dict[bytes, Version] = {}
-        self._snapshots: dict[bytes, Snapshot] = {}
         self._round = chain.round
         self._version: Version | None = None
 
@@ -45,28 +45,9 @@ class Attestations:
                 and claim.patch.size <= chain.run.spec.max_size(PATCH_BYTES_PER_PARAMETER)
             ):
                 self._versions[peer] = claim
-        self._version = _agreed(self._versions, chain.attesters)
+        self._version = agreed(self._versions, chain.attesters)
         return self._version
 
     @property
     def disagree(self) -> bool:
         return not self._version and len(set(self._versions.values())) > 1
-
-    def snapshot(self) -> Snapshot | None:
-        freeze, spec = self._chain.freeze, self._chain.run.spec
-        if freeze is None:
-            return None
-        frozen = freeze.version
-        self._snapshots = {
-            peer: claim for peer, claim in self._snapshots.items() if claim.round == frozen.round
-        }
-        for peer in freeze.attesters & self._heard.keys():
-            claim = self._heard[peer].presence.snapshot
-            if (
-                claim
-                and (claim.round, claim.digest) == (frozen.round, frozen.digest)
-                and claim.state.size <= spec.max_size(SNAPSHOT_BYTES_PER_PARAMETER)
-                and claim.anchor.size <= spec.max_size(spec.exchange.anchor_bytes_per_parameter)
-            ):
-                self._snapshots.setdefault(peer, claim)
-        return _agreed(self._snapshots, freeze.attesters)

@@ -7,6 +7,7 @@ from pulse_swarm.protocol.identity import is_signed
 from pulse_swarm.protocol.invites import Grant, Pass, Ticket
 from pulse_swarm.protocol.records import (
     Amendment,
+    Anchor,
     Certificate,
     Commit,
     Rollback,
@@ -20,18 +21,23 @@ from pulse_swarm.protocol.records import (
     Version,
     Vote,
 )
-from pulse_swarm.protocol.spec import Ref, Run, RunSpec, Settings
+from pulse_swarm.protocol.spec import CODEC, Ref, Run, RunSpec, Settings
 from pulse_swarm.protocol.wire import BadMessage, Message
 
-SNAPSHOT_BYTES_PER_PARAMETER = 8
+# Bytes a parameter. An anchor falls due when the patches since the last are as large as the BF16 weights.
+ANCHOR_AFTER = 2
+# Servers keep this much of the latest contributions, from which a peer can rebuild the outer state.
+REPLAY_WINDOW = 8
 
 
 @dataclass(frozen=True)
-class Freeze:
-    """A sealed version whose attesters have been asked to store a snapshot of their outer state."""
+class FreshStart:
+    """Where the outer state last started from sealed weights, with no momentum. By default, the run's founding."""
 
-    version: Version
-    attesters: frozenset[bytes]
+    round: int = 0  # of the commit that says so
+    weights: int = 0  # the sealed round that it starts from
+    after: int = 0  # the outer step is taken for every round after this one
+    scattered: bool = False  # whether each weight starts at a random place in its BF16 cell, or at the centre
 
 
 class Chain:
@@ -51,9 +57,15 @@ class Chain:
         self.attesters: frozenset[bytes] = frozenset()  # whose word seals the newest round
         self.base: Version | None = None  # the newest sealed version before this round; None is the model
         self.seal: Seal | None = None  # of this round
+        self.slices = run.spec.slices  # of the outer step, or 0 if verifiers take it whole
+        self.anchor: Anchor | None = None
+        self.anchor_due: Version | None = None  # the version that voters are to make the next anchor of
+        self.fresh = FreshStart()
+        # A log of an earlier codec is taken over from its snapshot, if it has one, and the contributions since.
+        self.taking_over = run.spec.codec < CODEC
         self.snapshot: Snapshot | None = None
-        self.freeze: Freeze | None = None
         self.amendments = 0
+        self.amended = 0  # the round of the newest commit that carries one
         self.rolled_back = 0  # the round of the newest commit that carries a rollback
         self.task_changes: list[TaskChange] = []  # in the order in which they take effect
         self.last_round = run.spec.settings.rounds
@@ -62,8 +74,8 @@ class Chain:
         self.revoked: set[bytes] = set()
         self._rates = [(1, run.spec.settings.lr)]
         self._rules: list[tuple[int, RuleChange]] = []  # each with the round from which it holds
-        self._logged = 0
-        self._patience = 1  # the next freeze comes when the log has grown by this many snapshots
+        self._patched = 0  # bytes of patches since an anchor last fell due
+        self._stepped = 0  # bytes of contributions since the fresh start
 
     @property
     def majority(self) -> int:
@@ -75,8 +87,13 @@ class Chain:
         return 0 < self.voters_since == self.round
 
     @property
-    def snapshot_round(self) -> int:
-        return self.snapshot.round if self.snapshot else 0
+    def anchor_round(self) -> int:
+        return self.anchor.round if self.anchor else 0
+
+    @property
+    def is_replayable(self) -> bool:
+        """Whether servers still keep every contribution since the fresh start."""
+        return self._stepped <= REPLAY_WINDOW * self.run.spec.model.parameters
 
     @property
     def ended(self) -> bool:
@@ -94,10 +111,6 @@ class Chain:
     def awaits_seal(self) -> bool:
         """Whether trainers cannot contribute yet, because they need the newest round's sealed weights."""
         return self.run.spec.exchange.needs_verifiers and self.sealed_round < self.round
-
-    def is_owed(self, snapshot: Snapshot | None) -> bool:
-        """Whether the voters still want this snapshot: no commit has named it, and no later one was asked for."""
-        return bool(snapshot and self.freeze and snapshot.round == self.freeze.version.round)
 
     def lr(self, round: int) -> float:
         return next(rate for start, rate in reversed(self._rates) if start <= round)
@@ -140,8 +153,14 @@ class Chain:
         self._check_majority(self.vote(certificate.ballot, commit), certificate.signatures)
         if commit.amendment and not self.is_next(commit.amendment):
             raise BadMessage("the amendment is out of order, revokes too much or is not the owner's")
-        if commit.amendment and commit.amendment.body.rollback and commit.entries:
-            raise BadMessage(f"commit {commit.round} rolls back, and so can have no contributions")
+        if commit.amendment and self.discards_round(commit.amendment.body) and commit.entries:
+            raise BadMessage(
+                f"commit {commit.round} rolls back or moves the outer step, and so can have no contributions"
+            )
+
+    def discards_round(self, amendment: Amendment) -> bool:
+        """Whether the commit that carries it has no contributions."""
+        return bool(amendment.rollback or amendment.slices or (amendment.verifiers and self.slices))
 
     def check_seal(self, seal: Seal) -> None:
         if seal.version.round != self.round:
@@ -169,6 +188,7 @@ class Chain:
             body.number == self.amendments + 1
             and revoked.isdisjoint(body.voters or self.voters)
             and not (verifiers and revoked.issuperset(verifiers))
+            and not (body.slices and (body.verifiers or not self.run.spec.can_be_sliced))
             and amendment.signer == self.run.spec.owner
             and amendment.holds(self.run.id)
         )
@@ -176,19 +196,20 @@ class Chain:
     def extend(self, commit: Commit) -> None:
         """Advance by a commit whose certificate has been checked."""
         if commit.snapshot:
-            self.snapshot = commit.snapshot
-            self.freeze, self._patience = None, 1
+            self._inherit(commit.snapshot)
+        if commit.anchor:
+            self.anchor, self.anchor_due, self.taking_over = commit.anchor, None, False
         if commit.sealed:
             self.base = commit.sealed
-        if commit.sealed and commit.sealed.round != self.rolled_back:  # that one is a snapshot already
-            size = SNAPSHOT_BYTES_PER_PARAMETER * self.run.spec.model.parameters
-            if self._logged >= size * self._patience:
-                # Each freeze gets twice as long as one that failed, so a snapshot lands however slow it is.
-                self._patience *= 2
-                self.freeze, self._logged = Freeze(commit.sealed, self.attesters), 0
-            self._logged += self.run.spec.exchange.patch_weight * commit.sealed.patch.size
-        self._logged += sum(entry.payload.size for entry in commit.entries)
+        if commit.sealed and commit.sealed.round != self.rolled_back:  # that one is an anchor already
+            self._patched += commit.sealed.patch.size
+            if not self.anchor_due and self._patched >= ANCHOR_AFTER * self.run.spec.model.parameters:
+                self.anchor_due, self._patched = commit.sealed, 0
         self.round, self.head, self.seal = commit.round, commit.hash(), None
+        if commit.restart:
+            # If the last fresh start led to no seal, the rounds since the seal may be what cannot be stepped.
+            self._restart(discard=self.sealed_round < self.fresh.round)
+        self._stepped += sum(entry.payload.size for entry in commit.entries)
         self.contributed |= bool(commit.entries)
         self.contributors = frozenset(entry.peer for entry in commit.entries)
         for admission in commit.admissions:
@@ -198,17 +219,37 @@ class Chain:
             self._amend(commit.amendment.body)
         # A commit with no contributions keeps the attesters, or the weights before it might never be sealed.
         attesters = frozenset(self.verifiers) or self.contributors or self.attesters
-        self.attesters = attesters - self.revoked
+        self.attesters = frozenset() if self.slices else attesters - self.revoked
+
+    def _inherit(self, snapshot: Snapshot) -> None:
+        whole = not self.run.spec.exchange.needs_verifiers
+        self.anchor = Anchor(
+            round=snapshot.round, digest=snapshot.digest, payload=snapshot.anchor, whole=whole
+        )
+        self.snapshot, self.anchor_due, self._patched = snapshot, None, 0
+
+    def _restart(self, discard: bool) -> None:
+        after = self.round - 1 if discard else self.sealed_round
+        self._start(FreshStart(self.round, self.sealed_round, after, scattered=True))
+        self.taking_over = False
+
+    def _start(self, fresh: FreshStart) -> None:
+        self.fresh, self.snapshot, self._stepped = fresh, None, 0
 
     def _amend(self, amendment: Amendment) -> None:
-        self.amendments = amendment.number
+        self.amendments, self.amended = amendment.number, self.round
         if amendment.voters:
             self.members |= dict.fromkeys(self.voters, "trainer")  # outgoing voters stay in the run
             self.former_voters, self.voters, self.voters_since = self.voters, amendment.voters, self.round
         if amendment.bootstraps is not None:
             self.bootstraps = amendment.bootstraps
         if amendment.verifiers:
-            self.verifiers = amendment.verifiers
+            if self.slices:
+                self._restart(discard=True)
+            self.verifiers, self.slices = amendment.verifiers, 0
+        if amendment.slices:
+            self.verifiers, self.slices = (), amendment.slices
+            self._restart(discard=True)
         if amendment.lr is not None:
             self._rates.append((self.round + 1, amendment.lr))
         if amendment.rule and self.run.spec.exchange.can_follow_crowd:
@@ -226,14 +267,15 @@ class Chain:
     def _roll_back(self, rollback: Rollback) -> None:
         """The round needs no attester and nothing from before it, so this mends a wrong seal too.
 
-        The certificate stands for the seal. The patch is the version's, from the base model, and also the
-        whole of a snapshot, since the outer state starts again from these weights with no momentum.
+        The certificate stands for the seal. The patch is the version's, from the base model, and so also an
+        anchor. The outer state starts again from these weights.
         """
         digest, patch = rollback.digest, rollback.patch
         version = Version(round=self.round, digest=digest, state=digest, base=0, patch=patch)
         self.rolled_back, self.seal = self.round, Seal(version=version, signatures=())
-        self.snapshot = Snapshot(round=self.round, digest=digest, state=patch, anchor=patch)
-        self.freeze, self._patience, self._logged = None, 1, 0
+        self.anchor = Anchor(round=self.round, digest=digest, payload=patch)
+        self.anchor_due, self._patched = None, 0
+        self._start(FreshStart(self.round, self.round, self.round))
 
     def has_room(self, ticket: Ticket, claimed: int = 0) -> bool:
         return not ticket.uses or self.uses[ticket.key] + claimed < ticket.uses

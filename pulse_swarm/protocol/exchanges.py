@@ -31,10 +31,6 @@ class ExchangeRules:
     """A contribution may claim this many times H steps."""
     raw_entry_bytes: int
     """Of an entry in a block of a contribution that is stored raw."""
-    anchor_is_patch: bool
-    """Whether a snapshot's BF16 weights are stored as a patch from the base model, or as a safetensors file."""
-    patch_weight: int
-    """How many times a patch's bytes count towards the next snapshot."""
     dispute_rounds: int
     """Unsealed rounds in a row, after which attesters assume that their states differ."""
     saved_bytes_per_parameter: int
@@ -43,10 +39,6 @@ class ExchangeRules:
     def verifies_beside(self, role: str) -> bool:
         """Whether a peer that is named as a verifier needs an outer state apart from what its role holds."""
         return role != "verifier" and not (role == "trainer" and self.trainers_step)
-
-    @property
-    def anchor_bytes_per_parameter(self) -> float:
-        return PATCH_BYTES_PER_PARAMETER if self.anchor_is_patch else 2
 
 
 DITHERED = ExchangeRules(
@@ -57,9 +49,6 @@ DITHERED = ExchangeRules(
     can_follow_crowd=True,
     steps_factor=MAX_STEPS_FACTOR,
     raw_entry_bytes=1,
-    anchor_is_patch=True,
-    # Every newcomer fetches the patches since the anchor. This keeps them smaller than the BF16 weights.
-    patch_weight=4,
     dispute_rounds=1,
     saved_bytes_per_parameter=14,  # the sealed weights, the FP32 weights and AdamW
 )
@@ -71,8 +60,6 @@ GATED = ExchangeRules(
     can_follow_crowd=False,
     steps_factor=1,
     raw_entry_bytes=4,
-    anchor_is_patch=False,
-    patch_weight=1,
     dispute_rounds=3,
     saved_bytes_per_parameter=22,  # the outer state, the sealed weights, the error buffer and AdamW
 )

@@ -6,13 +6,15 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from pulse_swarm.protocol.addresses import Address
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.presence import SignedPresence
 from pulse_swarm.protocol.requests import MAX_ROSTER
 from pulse_swarm.protocol.wire import Count, Message, PeerId
 
 WANTED_LINKS = 6
 MAX_LINKS = 12  # a peer that has this many is introduced to no more
-MAX_REPORTED_LINKS = 32
+MAX_HOLDER_LINKS = 64  # and in a sliced run, where trainers also want a link to every holder
+MAX_REPORTED_LINKS = 96
 MAX_LANS = 8
 
 # What stands between a peer and the internet, for UDP over IPv4:
@@ -120,3 +122,7 @@ class GetLinks(Message):
 
 class LinkTable(Message):
     peers: Annotated[tuple[tuple[PeerId, LinkState], ...], Field(max_length=MAX_ROSTER)]
+
+
+def most_links(chain: Chain) -> int:
+    return MAX_HOLDER_LINKS if chain.slices else MAX_LINKS

@@ -8,8 +8,8 @@ from pydantic import Field
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Grant, Pass
 from pulse_swarm.protocol.rate_scale import MeanReward
-from pulse_swarm.protocol.records import Snapshot, Version
-from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.protocol.records import Version
+from pulse_swarm.protocol.spec import MAX_SLICES, Ref
 from pulse_swarm.protocol.wire import Count, Hash, Message, Text
 
 Role = Literal["bootstrap", "trainer", "verifier", "inference"]
@@ -31,6 +31,7 @@ class Offer(Message):
     payload: Ref
     full: bool  # all H steps were taken in this round, so its arrival says how long a round takes
     reward: MeanReward | None = None  # of its steps
+    parts: Hash | None = None  # see `Entry`
 
 
 SignedOffer = Signed[Offer]
@@ -48,7 +49,11 @@ class Presence(Message):
     inherited: Count = 0  # the change of voters, by its round, whose credit and kept versions it has copied
     offer: Offer | None = None
     version: Version | None = None
-    snapshot: Snapshot | None = None
+    restart: Count = (
+        0  # it cannot rebuild the outer state, and needs a fresh start from this round or a later one
+    )
+    room: Annotated[int, Field(ge=0, le=MAX_SLICES)] = 0  # how many slices it can hold
+    trouble: Text = ""  # why it cannot take its part of the outer step
     name: Annotated[str, Field(max_length=MAX_NAME)] = ""
     reachable: bool | None = None  # whether a server could dial it; None until one has tried
     rollouts: bool = False  # whether it generates rollouts for trainers

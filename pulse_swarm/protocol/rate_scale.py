@@ -1,6 +1,8 @@
 """How much faster than a lone trainer a run's trainers step. Verifiers work it out, and each version records it."""
 
 import math
+from collections.abc import Collection
+from statistics import median_low
 from typing import Annotated
 
 from pydantic import Field
@@ -32,3 +34,8 @@ class RateScale(Message):
             f"the reward fell, so the guard against overshoot holds the rate at {self.guard}% of the crowd's. "
             "It rises again by itself; if this keeps happening, lower lr"
         )
+
+
+def median_scale(scales: Collection[RateScale]) -> RateScale:
+    """One scale from those that several slices have worked out."""
+    return RateScale(crowd=median_low(s.crowd for s in scales), guard=median_low(s.guard for s in scales))

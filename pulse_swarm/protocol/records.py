@@ -1,24 +1,34 @@
 """What the log holds: commits with their certificates, and the seal of the newest round."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Ticket
+from pulse_swarm.protocol.memory import Memory
 from pulse_swarm.protocol.rate_scale import MAX_CROWD, MeanReward, RateScale
-from pulse_swarm.protocol.spec import Rate, Ref, TaskSpec, Voters, Weights
+from pulse_swarm.protocol.spec import MAX_SLICES, Rate, Ref, TaskSpec, Voters, Weights
 from pulse_swarm.protocol.wire import Count, Hash, Message, PeerId, Signature, Text
 
 MAX_ENTRIES = 1024
 MAX_ADMISSIONS = 256
 MAX_BOOTSTRAPS = 8
+COPIES = 2  # holders of a slice
 
 
 class Entry(Message):
     peer: PeerId
     payload: Ref
     reward: MeanReward | None = None  # as its trainer reported it
+    parts: Hash | None = None  # where it went to holders in slices: the hash of their manifest
+
+
+class Slice(Message):
+    """Who holds a slice in the round after a version."""
+
+    holders: Annotated[tuple[Count, ...], Field(max_length=COPIES)]  # places in the version's `holders`
+    since: Count  # the round from whose weights they started afresh
 
 
 class Version(Message):
@@ -31,11 +41,38 @@ class Version(Message):
     base: Count
     patch: Ref
     scale: RateScale = RateScale()  # of the next round
+    memory: Memory = Memory()
+    # Where the trainers take the outer step in slices:
+    holders: Annotated[tuple[PeerId, ...], Field(max_length=COPIES * MAX_SLICES)] = ()
+    slices: Annotated[tuple[Slice, ...], Field(max_length=MAX_SLICES)] = ()
+    missed: Annotated[
+        tuple[Count, ...], Field(max_length=MAX_SLICES)
+    ] = ()  # slices sealed without their work
+
+    @model_validator(mode="after")
+    def _names_its_holders(self) -> Self:
+        if any(place >= len(self.holders) for each in self.slices for place in each.holders):
+            raise ValueError("a slice has a holder that the version does not list")
+        return self
+
+    def holders_of(self, index: int) -> tuple[bytes, ...]:
+        return tuple(self.holders[place] for place in self.slices[index].holders)
+
+    def held_by(self, peer: bytes) -> list[int]:
+        return [index for index in range(len(self.slices)) if peer in self.holders_of(index)]
+
+
+class Anchor(Message):
+    """A sealed round's BF16 weights as one payload. It makes older patches unnecessary."""
+
+    round: Count
+    digest: Hash
+    payload: Ref
+    whole: bool = False  # a safetensors file, and not a patch from the base model
 
 
 class Snapshot(Message):
-    """A sealed round in full: the FP32 outer `state`, and as `anchor` the BF16 weights. It makes older payloads
-    unnecessary, since any peer can start from it."""
+    """What a log of codec 1 or 2 has in place of an anchor: one with the FP32 outer `state` of its round."""
 
     round: Count
     digest: Hash
@@ -90,6 +127,7 @@ class Amendment(Message):
     task_change: TaskChange | None = None
     bootstraps: Annotated[tuple[PeerId, ...], Field(max_length=MAX_BOOTSTRAPS)] | None = None
     rule: RuleChange | None = None
+    slices: Annotated[int, Field(ge=1, le=MAX_SLICES)] | None = None  # the trainers replace the verifiers
 
     def payloads(self) -> list[Ref]:
         task = self.task_change.task if self.task_change else None
@@ -109,14 +147,16 @@ class Commit(Message):
     snapshot: Snapshot | None = None
     admissions: Annotated[tuple[Admission, ...], Field(max_length=MAX_ADMISSIONS)] = ()
     amendment: SignedAmendment | None = None
+    anchor: Anchor | None = None
+    restart: bool = False  # of the outer state, from the sealed weights; see `Chain.fresh`
 
     def payloads(self) -> list[Ref]:
         """What a voter holds on disk before it accepts this commit."""
-        refs = [entry.payload for entry in self.entries]
+        refs = [entry.payload for entry in self.entries if not entry.parts]
         if self.sealed:
             refs.append(self.sealed.patch)
-        if self.snapshot:
-            refs += [self.snapshot.state, self.snapshot.anchor]
+        if self.anchor:
+            refs.append(self.anchor.payload)
         return refs + (self.amendment.body.payloads() if self.amendment else [])
 
 

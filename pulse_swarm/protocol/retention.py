@@ -96,15 +96,15 @@ class Kept(Message):
                 leading.setdefault((best.peer, task(best)), best)
         return self.model_copy(update={"scores": tuple(leading.values())[:MAX_SCORES]})
 
-    def reason(self, round: int, snapshot_round: int) -> Reason | None:
-        """The most important reason to keep a round, or None. Rounds since the snapshot are not thinned."""
+    def reason(self, round: int, anchor_round: int) -> Reason | None:
+        """The most important reason to keep a round, or None. Rounds since the anchor are not thinned."""
         rules, scored = self.rules, [best.score.round for best in self.scores]
         holds = (
             round in rules.pinned,
             round in scored[:1],
             round in scored,
             rules.every and round % rules.every == 0,
-            round < snapshot_round and round % spacing(snapshot_round - round) == 0,
+            round < anchor_round and round % spacing(anchor_round - round) == 0,
         )
         return next((reason for reason, held in zip(_ORDER, holds, strict=True) if held), None)
 

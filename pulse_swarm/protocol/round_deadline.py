@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.presence import Offer, Presence
-from pulse_swarm.protocol.records import Entry
+from pulse_swarm.protocol.records import COPIES, Entry
 from pulse_swarm.protocol.spec import Ref
 
 HEARTBEAT_SECONDS = 2.0  # for a trainer; other peers take twice as long
@@ -29,6 +30,14 @@ class Heard:
     at: float
 
 
+class Deliveries(Protocol):
+    """How far an offer's parts have got, where they go to holders and not to the voters."""
+
+    def has_reached_all(self, trainer: bytes, offer: Offer) -> bool: ...
+
+    def can_be_listed(self, trainer: bytes, offer: Offer) -> bool: ...
+
+
 @dataclass(frozen=True, slots=True)
 class _Arrival:
     offer: Offer
@@ -39,8 +48,10 @@ class _Arrival:
 class RoundDeadline:
     """One voter's view of the open round. Times are the voter's own monotonic seconds."""
 
-    def __init__(self, chain: Chain, heard: Mapping[bytes, Heard], holds: Holds, now: float) -> None:
-        self._chain, self._heard, self._holds = chain, heard, holds
+    def __init__(
+        self, chain: Chain, heard: Mapping[bytes, Heard], holds: Holds, deliveries: Deliveries, now: float
+    ) -> None:
+        self._chain, self._heard, self._holds, self._deliveries = chain, heard, holds, deliveries
         self._settings = chain.run.spec.settings
         self._misses: dict[bytes, int] = {}
         self._last_pace = 0.0
@@ -123,15 +134,27 @@ class RoundDeadline:
     def _note(self, peer: bytes, offer: Offer, now: float) -> None:
         if offer.round != self._chain.round + 1 or offer.payload.size > self._chain.run.spec.max_contribution:
             return
+        if bool(offer.parts) != bool(self._chain.slices):
+            return
         known = self._arrivals.get(peer)
         if known is None:
             self._arrivals[peer] = _Arrival(offer, now, 1)
         elif (
             known.offer.payload.id != offer.payload.id
             and known.number < MAX_OFFERS
-            and not self._holds(known.offer.payload)
+            and not self._can_be_listed(peer, known.offer)
         ):
             self._arrivals[peer] = _Arrival(offer, known.at, known.number + 1)
+
+    def _can_be_listed(self, peer: bytes, offer: Offer) -> bool:
+        return self._deliveries.can_be_listed(peer, offer) if offer.parts else self._holds(offer.payload)
+
+    def _is_in(self, peer: bytes) -> bool:
+        """Whether there is nothing more to wait for from this trainer."""
+        if (arrival := self._arrivals.get(peer)) is None:
+            return False
+        offer = arrival.offer
+        return self._deliveries.has_reached_all(peer, offer) if offer.parts else self._holds(offer.payload)
 
     def _measure_pace(self) -> None:
         """The pace is the time by which half of the trainers have taken all H steps, so fewer than half
@@ -159,24 +182,26 @@ class RoundDeadline:
         """How long to wait for a payload, of which no more than `most` bytes buy time."""
         size, arrived = (payload.size, self.arrived(payload)) if payload else (0, 0)
         seconds = max(min(size, most) / SLOWEST_UPLINK, min(arrived, most) / SLOWEST_PROGRESS)
+        if payload and self._chain.slices:  # each part goes out twice, perhaps by way of a relay
+            seconds = COPIES * seconds + LIVE_SECONDS
         return min(self._settings.max_round_seconds, self._settings.slack_seconds + seconds)
 
     def offers(self) -> Iterator[tuple[bytes, Ref]]:
-        return ((peer, arrival.offer.payload) for peer, arrival in self._arrivals.items())
+        """Those that the voters have to fetch."""
+        return ((peer, each.offer.payload) for peer, each in self._arrivals.items() if not each.offer.parts)
 
     def has_offered(self, peer: bytes) -> bool:
         return peer in self._arrivals
 
     def _held(self) -> dict[bytes, Ref]:
-        held = {peer: ref for peer, ref in self.offers() if self._holds(ref)}
+        offers = ((peer, arrival.offer) for peer, arrival in self._arrivals.items())
+        held = {peer: offer.payload for peer, offer in offers if self._can_be_listed(peer, offer)}
         return held if self._has_quorum(len(held)) else {}
 
     def entries(self) -> list[Entry]:
         """In order of arrival."""
-        return [
-            Entry(peer=peer, payload=ref, reward=self._arrivals[peer].offer.reward)
-            for peer, ref in self._held().items()
-        ]
+        offers = ((peer, self._arrivals[peer].offer) for peer in self._held())
+        return [Entry(peer=peer, payload=o.payload, reward=o.reward, parts=o.parts) for peer, o in offers]
 
     def is_idle(self, now: float, leaving: bytes | None) -> bool:
         """Whether no commit with contributions is on its way, or none but from a peer that is being revoked."""
@@ -189,6 +214,11 @@ class RoundDeadline:
         payloads = [self._arrivals[peer].offer.payload for peer in awaited & self._arrivals.keys()]
         return now > self.due() + max(map(self.upload_seconds, [None, *payloads]))
 
+    def is_fruitless(self, now: float) -> bool:
+        """Whether offers have come, and none can be listed although their time is up."""
+        offered = self._arrivals and self._has_quorum(len(self._arrivals))
+        return bool(offered and self._awaited and self.is_idle(now, None) and not self._held())
+
     def is_ready(self, now: float) -> bool:
         held = self._held()
         if not held or now < self.opened + self._settings.min_round_seconds:
@@ -198,7 +228,7 @@ class RoundDeadline:
             USUAL_SHARE * self._chain.run.spec.max_contribution, 2 * max(ref.size for ref in held.values())
         )
         due = self.due()
-        for peer in self._awaited.difference(held):
+        for peer in (peer for peer in self._awaited if not self._is_in(peer)):
             # With no offer yet, the slack after `due` is for the step under way and for coding it.
             payload = self._arrivals[peer].offer.payload if peer in self._arrivals else None
             if now < due + self.upload_seconds(payload, plausible):

@@ -31,9 +31,9 @@ class SealVotes:
         self.agreed: Version | None = None  # the only version that any voter may sign
 
     @property
-    def reported(self) -> Version | None:
-        """A version that some voter has witnessed."""
-        return next(iter(self._witnessed.values()), None)
+    def reported(self) -> list[Version]:
+        """The versions that voters have witnessed, in the order in which we heard of them."""
+        return list(self._witnessed.values())
 
     @property
     def is_split(self) -> bool:

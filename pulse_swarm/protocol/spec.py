@@ -28,6 +28,7 @@ from pulse_swarm.protocol.wire import (
 CODEC = 3
 EXTERNAL = "external"  # the task of a run whose trainers bring their own loop
 MAX_TASK_BYTES = 1 << 29
+MAX_SLICES = 100
 Rate = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -221,6 +222,7 @@ class RunSpec(Message):
     max_contribution: Count
     task: TaskSpec | None = None  # None where `settings.task` names a built-in one
     adapts: Model | None = None  # where `model` is a LoRA adapter: its frozen base
+    slices: int = Field(0, ge=0, le=MAX_SLICES)  # of the outer step, where the trainers take it
 
     @property
     def whole_model(self) -> Model:
@@ -236,10 +238,17 @@ class RunSpec(Message):
     def exchange(self) -> ExchangeRules:
         return self.settings.exchange_rules
 
+    @property
+    def can_be_sliced(self) -> bool:
+        """In an open run, one stranger with many keys would hold both copies of most slices."""
+        return self.exchange.needs_verifiers and not self.settings.open
+
     @model_validator(mode="after")
     def _has_the_verifiers_it_needs(self) -> Self:
-        if self.exchange.needs_verifiers and not self.verifiers:
+        if self.exchange.needs_verifiers and not (self.verifiers or self.slices):
             raise ValueError("a dithered run needs verifiers, since no one else takes the outer step")
+        if self.slices and (self.verifiers or not self.can_be_sliced):
+            raise ValueError("only a dithered run that is by invitation can have its trainers as verifiers")
         if self.settings.max_crowd and not self.exchange.can_follow_crowd:
             raise ValueError("only a dithered run's rate can follow the crowd")
         if self.settings.open and not self.verifiers:

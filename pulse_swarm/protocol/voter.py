@@ -21,7 +21,7 @@ from pulse_swarm.protocol.paxos import (
     Votes,
 )
 from pulse_swarm.protocol.proposal import Proposal
-from pulse_swarm.protocol.records import Certificate, Seal, Snapshot, Version
+from pulse_swarm.protocol.records import Anchor, Certificate, Seal, Version
 from pulse_swarm.protocol.round_deadline import Holds
 from pulse_swarm.protocol.sealing import SealVote, SealVotes, Witness
 from pulse_swarm.protocol.spec import Ref
@@ -41,7 +41,7 @@ class Beat(Message):
     life: Count  # drawn at start-up, and echoed to show that a beat is newer than that
     echo: Count | None
     able: bool
-    snapshot: Hash | None  # the hash of a snapshot that the sender holds and the log does not name yet
+    anchor: Hash | None  # the hash of an anchor that the sender holds and the log does not name yet
 
 
 VoterMessage = Prepare | Promise | Accept | Accepted | Outbid | Beat | Witness | SealVote
@@ -117,7 +117,21 @@ class Voter:
         ourselves, we take the version that another voter has witnessed, since the attesters may be gone."""
         if self._chain.seal:
             return self._chain.seal.version
-        return self._seal_votes.agreed or self.proposal.version or self._seal_votes.reported
+        votes, own = self._seal_votes, self.proposal.version
+        if self._chain.slices:
+            # Each voter could put together a slightly different one, so they follow whoever was first. That voter
+            # alone has the patch, and might be lost with it.
+            return votes.agreed or next((v for v in votes.reported if self._holds(v.patch)), own)
+        return votes.agreed or own or next(iter(votes.reported), None)
+
+    def should_assemble(self, now: float) -> bool:
+        """Whether the caller is now to make the patch of a sliced round, and set `proposal.assembled`."""
+        gathered = self.proposal.slices.gathered_at
+        if not (self._able and gathered and self._round == self._chain.round + 1) or self._version:
+            return False
+        waits = [self.proposal.deadline.upload_seconds(each.patch) for each in self._seal_votes.reported]
+        turn = PATIENCE_SECONDS * self.live_voters(now).index(self._identity.id)
+        return now >= gathered + turn + max(waits, default=0)
 
     def wanted(self) -> dict[Ref, frozenset[bytes]]:
         """Payloads to fetch now and keep for the open round, each with peers that should have it."""
@@ -126,7 +140,7 @@ class Voter:
             # Two peers offer one payload if one has copied the other's offer, and only its maker has it.
             wanted[ref] = wanted.get(ref, peers) | peers
         # Our signature may be part of a seal, so its patch stays even if a restart has emptied the proposal.
-        for version in (self._votes.sealed, self._version):
+        for version in (self._votes.sealed, self._votes.witnessed, self._version, *self._seal_votes.reported):
             if version and version.round == self._chain.round:
                 wanted.setdefault(version.patch, frozenset(self._chain.voters))
         for request in (self._waiting and self._waiting[1], self._votes.accepted):
@@ -202,7 +216,7 @@ class Voter:
 
     def _beat(self, now: float) -> None:
         self._next_beat = now + BEAT_SECONDS
-        held = self.proposal.held_snapshot()
+        held = self.proposal.held_anchor()
         for peer in self._chain.voters:
             if peer != self._identity.id:
                 echo = self._beats[peer][0].life if peer in self._beats else None
@@ -211,7 +225,7 @@ class Voter:
                     life=self._life,
                     echo=echo,
                     able=self._able,
-                    snapshot=held.hash() if held else None,
+                    anchor=held.hash() if held else None,
                 )
                 self._send(peer, beat, now)
         if self._able and not self._chain.seal:
@@ -314,7 +328,7 @@ class Voter:
             ballot.promises[sender] = reply
             if len(ballot.promises) >= chain.majority:
                 commit = ballot.inherited() or self.proposal.commit(
-                    self._sealed(ballot), self._spread_snapshot(now), now
+                    self._sealed(ballot), self._spread_anchor(now), now
                 )
                 ballot.request = Accept(round=self._round, ballot=ballot.number, commit=commit)
                 self._broadcast(ballot.request, now)
@@ -340,13 +354,13 @@ class Voter:
         usable = version and (self._chain.seal or self._holds(version.patch))
         return ballot.sealed() or (version if usable else None)
 
-    def _spread_snapshot(self, now: float) -> Snapshot | None:
-        """A snapshot enters a commit only when a majority has it already, so that no round waits for one."""
-        held = self.proposal.held_snapshot()
+    def _spread_anchor(self, now: float) -> Anchor | None:
+        """An anchor enters a commit only when a majority has it already, so that no round waits for one."""
+        held = self.proposal.held_anchor()
         if held is None:
             return None
         name = held.hash()
         others = sum(
-            peer in self._beats and self._beats[peer][0].snapshot == name for peer in self.live_voters(now)
+            peer in self._beats and self._beats[peer][0].anchor == name for peer in self.live_voters(now)
         )
         return held if 1 + others >= self._chain.majority else None

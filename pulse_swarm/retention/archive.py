@@ -1,7 +1,7 @@
 """Keeping old versions of the weights, which is a duty of every server.
 
-All rounds since the newest snapshot can be rebuilt from the payloads that the pruner keeps anyway. When a
-new snapshot leaves a round behind, and the owner's rules or a score give a reason to keep it, the archive
+All rounds since the newest anchor can be rebuilt from the payloads that the pruner keeps anyway. When a
+new anchor leaves a round behind, and the owner's rules or a score give a reason to keep it, the archive
 turns it into a single patch from the base model. Until then it protects the patches that lead to that round.
 `pulse_swarm.protocol.retention` has the rules.
 """
@@ -32,7 +32,7 @@ from pulse_swarm.storage.home import KEPT
 log = logging.getLogger(__name__)
 
 TICK_SECONDS, SWAP_SECONDS, RETRY_SECONDS = 1.0, 10.0, 60.0
-ROOM_BYTES_PER_PARAMETER = 10  # left free for the next snapshot, which matters more than any optional version
+ROOM_BYTES_PER_PARAMETER = 6  # left free for the next anchor, which matters more than any optional version
 
 # Stores a round as one patch from the base model, from a plan's payloads. None if those are damaged.
 StoreVersion = Callable[[CatchUpPlan, int], Awaitable[Ref | None]]
@@ -93,10 +93,10 @@ class VersionArchive:
     def _oldest_protected(self) -> int:
         """The oldest round whose patches are protected while it waits for a score or for its own patch.
 
-        It lies two snapshots back, so that a slow scorer or a missing base model cannot fill the disk.
+        It lies two anchors back, so that a slow scorer or a missing base model cannot fill the disk.
         """
-        newest = self._chain.snapshot_round
-        older = [snapshot.round for snapshot in self._history.snapshots[-3:] if snapshot.round < newest]
+        newest = self._chain.anchor_round
+        older = [anchor.round for anchor in self._history.anchors[-3:] if anchor.round < newest]
         return older[-2] if len(older) > 1 else 1
 
     def _lacks_room(self, bytes_per_parameter: float) -> bool:
@@ -115,9 +115,7 @@ class VersionArchive:
                 self._claims[peer] = score  # the seal, or the sender's presence, has yet to reach us
         elif trusted and self._is_sealed(score) and self._last_scored.get(peer, -1) < score.round:
             self._last_scored[peer] = score.round
-            if score.round >= self._chain.snapshot_round or local_plan(
-                self._history, self._store, score.round
-            ):
+            if score.round >= self._chain.anchor_round or local_plan(self._history, self._store, score.round):
                 self._kept = self._kept.with_scores([BestScore(peer=peer, score=score)], self._chain)
                 self._tried.discard(score.round)
                 self._review()  # so that no one is shown the score without its version
@@ -135,13 +133,11 @@ class VersionArchive:
             self._review()
 
     def _due(self) -> list[int]:
-        """Rounds before the snapshot that should be kept, and have no patch of their own yet."""
-        kept, snapshot = self._kept, self._chain.snapshot_round
+        """Rounds before the anchor that should be kept, and have no patch of their own yet."""
+        kept, anchor = self._kept, self._chain.anchor_round
         named = {*kept.rules.pinned, *(best.score.round for best in kept.scores)}
-        rounds = (
-            named.union(range(self._oldest_protected, snapshot)) - self._tried - self._history.kept.keys()
-        )
-        return sorted(round for round in rounds if 0 < round < snapshot and kept.reason(round, snapshot))
+        rounds = named.union(range(self._oldest_protected, anchor)) - self._tried - self._history.kept.keys()
+        return sorted(round for round in rounds if 0 < round < anchor and kept.reason(round, anchor))
 
     def _review(self, free_room: bool = False) -> None:
         """Decide anew which versions are kept, and save that list. The pruner then deletes the others' patches.
@@ -150,15 +146,15 @@ class VersionArchive:
         important of the optional versions is dropped as well.
         """
         self._confirm_saved()
-        history, snapshot, kept = self._history, self._chain.snapshot_round, self._kept
-        patches = {round: v.anchor for round, v in history.kept.items() if self._store.holds(v.anchor)}
+        history, anchor, kept = self._history, self._chain.anchor_round, self._kept
+        patches = {round: v.payload for round, v in history.kept.items() if self._store.holds(v.payload)}
         patches |= {round: ref for round, ref in self._incoming.items() if self._store.holds(ref)}
-        rounds = {*patches, *self._due(), *range(max(1, snapshot), self._chain.sealed_round + 1)}
+        rounds = {*patches, *self._due(), *range(max(1, anchor), self._chain.sealed_round + 1)}
         known = {version.round: version.digest for version in kept.versions}
         versions = [
             KeptVersion(round=round, digest=digest, reason=reason, patch=patches.get(round))
             for round in rounds
-            if (reason := kept.reason(round, snapshot))
+            if (reason := kept.reason(round, anchor))
             and (digest := known.get(round) or history.digest(round))
         ]
         budget = kept.rules.budget_for(self._chain.run.spec)
@@ -185,16 +181,16 @@ class VersionArchive:
 
     def _confirm_saved(self) -> None:
         """Take up the saved scores and versions that the log has reached, if they match its seals."""
-        saved, snapshot = self._unconfirmed, self._chain.snapshot_round
-        reached = self._history.genuine(version for version in saved.versions if version.round < snapshot)
-        self._incoming |= {round: version.anchor for round, version in reached.items()}
+        saved, anchor = self._unconfirmed, self._chain.anchor_round
+        reached = self._history.genuine(version for version in saved.versions if version.round < anchor)
+        self._incoming |= {round: version.payload for round, version in reached.items()}
         self._kept = self._kept.with_scores(
             [s for s in saved.scores if self._is_sealed(s.score)], self._chain
         )
         self._unconfirmed = Kept(
             scores=tuple(best for best in saved.scores if best.score.round > self._chain.sealed_round),
             versions=tuple(
-                version for version in saved.versions if version.patch and version.round >= snapshot
+                version for version in saved.versions if version.patch and version.round >= anchor
             ),
         )
 
@@ -202,19 +198,19 @@ class VersionArchive:
 
     def _payloads(self) -> list[Ref]:
         """The kept patches, and the payloads that lead to each round that is due or may yet get a score."""
-        is_server, snapshot = self._swarm.is_server, self._chain.snapshot_round
+        is_server, anchor = self._swarm.is_server, self._chain.anchor_round
         record = self._unconfirmed if is_server else self._saved  # a former server may have the only copies
         patches = [version.patch for version in record.versions if version.patch]
         if not is_server:
             return patches
-        patches += [*(kept.anchor for kept in self._history.kept.values()), *self._incoming.values()]
+        patches += [*(kept.payload for kept in self._history.kept.values()), *self._incoming.values()]
         if self._lacks_room(0.25):
             return patches
         present = {signed.signer for signed in self._swarm.roster.present()}
         scored = (round for peer, round in self._last_scored.items() if peer in present)
         span = (
-            min([snapshot, *self._due(), *(max(round + 1, self._oldest_protected) for round in scored)]),
-            snapshot,
+            min([anchor, *self._due(), *(max(round + 1, self._oldest_protected) for round in scored)]),
+            anchor,
         )
         if span != self._protected[0]:
             self._protected = span, self._payloads_through(range(*span))
@@ -255,7 +251,7 @@ class VersionArchive:
             self._trouble.set(None)
 
     def _is_promised(self, round: int) -> bool:
-        reason = self._kept.reason(round, self._chain.snapshot_round)
+        reason = self._kept.reason(round, self._chain.anchor_round)
         return reason is not None and retention.is_promised(reason)
 
     def _has_room_for(self, round: int) -> bool:
@@ -278,12 +274,12 @@ class VersionArchive:
         self._review()
         unchecked = any(best.score.round > self._chain.sealed_round for best in theirs.scores)
         # An optional version whose patch the server has yet to make is not waited for, since it may never be made.
-        old = [v for v in theirs.versions if v.round < self._chain.snapshot_round and self._lacks(v.round)]
+        old = [v for v in theirs.versions if v.round < self._chain.anchor_round and self._lacks(v.round)]
         awaited = (self._has_room_for(v.round) if v.patch else self._is_promised(v.round) for v in old)
         return not unchecked and not any(awaited)
 
     def _lacks(self, round: int) -> bool:
-        wanted = self._kept.reason(round, self._chain.snapshot_round) and round not in self._dropped
+        wanted = self._kept.reason(round, self._chain.anchor_round) and round not in self._dropped
         return bool(wanted or self._is_promised(round)) and round not in self._history.kept
 
     def _adopt(self, theirs: Kept) -> None:
@@ -293,6 +289,6 @@ class VersionArchive:
         self._kept = self._kept.with_scores(scores, self._chain)
         self._take_rules(theirs.signed)
         lacking = self._history.genuine(version for version in theirs.versions if self._lacks(version.round))
-        self._incoming |= {round: version.anchor for round, version in lacking.items()}
+        self._incoming |= {round: version.payload for round, version in lacking.items()}
         holders = frozenset([*self._swarm.mesh.servers(), *self._chain.former_voters])
         self._swarm.transfer.want("kept", dict.fromkeys(self._incoming.values(), holders), background=True)

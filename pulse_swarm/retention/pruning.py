@@ -1,9 +1,9 @@
 """Pruning a peer's payload store.
 
-Every peer deletes the payloads that nothing needs any more. What is needed is the newest snapshot and all
-contributions and patches since, which together rebuild the run (`storage.catch_up.essential`), and whatever
-the peer's own parts are using. Servers also fetch any of the essential payloads that they lack. Versions
-from before the snapshot survive only as the patches that `archive` makes of them.
+Every peer deletes the payloads that nothing needs any more. What is needed is the newest anchor and the patches
+since (`storage.catch_up.essential`), and whatever the peer's own parts are using. Servers also fetch any of the
+essential payloads that they lack. Versions from before the anchor survive only as the patches that `archive`
+makes of them.
 """
 
 import asyncio
@@ -52,7 +52,7 @@ class Pruner:
             self._prune(list(needed), chain.run.spec.max_size(0.25))
             unread = [ref for ref in needed if holds_all and self._store.cached_hashes(ref) is None]
             whole = needed[unread[0]] - 1 if unread else chain.round
-            floor = chain.snapshot_round
+            floor = chain.anchor_round
             report(whole if holds_all and not is_disabled() and whole >= floor else None)
             if len(unread) > len(missing):
                 # What was on disk at start-up is read once, while other peers can still replace it.
@@ -78,15 +78,15 @@ class Pruner:
         return [*self._transfer.busy_with, *(ref for named in self._store.in_use for ref in named())]
 
     def _for_others(self) -> list[Ref]:
-        """Without these, a peer on a slow link would see each snapshot go before it had fetched it."""
+        """Without these, a peer on a slow link would see each anchor go before it had fetched it."""
         backlog = self._backlog.after(self._hindmost()) if self._holds_all else []
-        return backlog + self._backlog.snapshots(self._transfer.is_in_demand)
+        return backlog + self._backlog.anchors(self._transfer.is_in_demand)
 
     def _prune(self, needed: list[Ref], room: int) -> None:
         """Sweep with ever shorter lists of what to keep, until `room` more bytes fit.
 
-        The first sweep keeps all that is useful. Then goes the backlog for slow peers, then the spare payloads
-        behind the snapshot, and last, on a peer that is no server, all that it could fetch again.
+        The first sweep keeps all that is useful. Then goes the backlog for slow peers, then the spare payloads,
+        and last, on a peer that is no server, all that it could fetch again.
         """
         if self._holds_all and self._disabled:
             return

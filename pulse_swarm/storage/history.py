@@ -10,7 +10,7 @@ from pulse_swarm.disk import write_atomically
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.exchanges import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.rate_scale import RateScale
-from pulse_swarm.protocol.records import Certificate, Commit, Seal, Snapshot, Version
+from pulse_swarm.protocol.records import Anchor, Certificate, Commit, Seal, Version
 from pulse_swarm.protocol.retention import KeptVersion
 from pulse_swarm.protocol.spec import Run
 from pulse_swarm.protocol.wire import BadMessage, decode
@@ -45,10 +45,8 @@ class History:
 
     def __init__(self, path: Path, run: Run) -> None:
         self.chain = Chain(run)
-        self.snapshots: list[Snapshot] = []
-        # Old versions that a server keeps. They have no outer state, but a catch-up can start from one as from
-        # a snapshot, so each is a Snapshot whose anchor is the version's patch from the base model.
-        self.kept: dict[int, Snapshot] = {}
+        self.anchors: list[Anchor] = []  # that commits have named
+        self.kept: dict[int, Anchor] = {}  # old versions that a server keeps, each as an anchor of its own
         self._skipped = 0  # rounds of which a reader that began at a bookmark has no certificates
         self._skipped_versions: dict[int, Version] = {}
         self._doubt = path.with_suffix(".doubt")
@@ -108,17 +106,14 @@ class History:
         self._skipped = self.chain.round
         self._skipped_versions = {version.round: version for version in versions}
 
-    def genuine(self, versions: Iterable[KeptVersion]) -> dict[int, Snapshot]:
+    def genuine(self, versions: Iterable[KeptVersion]) -> dict[int, Anchor]:
         """The kept versions that have a patch and match this log's seals. A patch is checked when it is applied."""
         largest, found = self.chain.run.spec.max_size(PATCH_BYTES_PER_PARAMETER), {}
         for kept in versions:
             if kept.patch and kept.patch.size <= largest:
                 sealed = self.kept.get(kept.round) or self.version(kept.round)
                 if sealed and sealed.digest == kept.digest:
-                    patch = kept.patch
-                    found[kept.round] = Snapshot(
-                        round=kept.round, digest=kept.digest, state=patch, anchor=patch
-                    )
+                    found[kept.round] = Anchor(round=kept.round, digest=kept.digest, payload=kept.patch)
         return found
 
     def note_kept(self, versions: Iterable[KeptVersion]) -> None:
@@ -134,9 +129,10 @@ class History:
             raise OSError(f"cannot write the log: {_cause(self._path, error)}") from error
 
     def _extend(self, commit: Commit) -> None:
+        before = self.chain.anchor
         self.chain.extend(commit)
-        if commit.snapshot:
-            self.snapshots.append(commit.snapshot)
+        if self.chain.anchor and self.chain.anchor != before and self.chain.rolled_back != commit.round:
+            self.anchors.append(self.chain.anchor)
 
     def add(self, record: Certificate | Seal) -> bool:
         """Whether the record was the next one. Raises BadMessage if it claims to be and is forged."""

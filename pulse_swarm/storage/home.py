@@ -21,7 +21,7 @@ KEPT, FORK = "kept", "fork"  # records that several parts of a peer read
 OWN_NAMES = (
     *("lock", "spec", "votes", "peers", "port", "parked", "log.sqlite", "log.doubt", "log.damaged"),
     *("figures.sqlite", "payloads", "model", "converted", "scratch", "bootstraps", "flags"),
-    *(KEPT, FORK, "log.forked", "figures.forked", "seeded-starts"),
+    *(KEPT, FORK, "log.forked", "figures.forked", "seeded-starts", "verifying", "parts"),
 )
 
 
@@ -110,7 +110,7 @@ class Home:
 
     def set_log_aside(self) -> None:
         """For a history that has been given up. Its log and its telemetry stay, under other names."""
-        for name in ("parked", "log.sqlite-wal", "log.sqlite-shm"):
+        for name in ("parked", "verifying", "log.sqlite-wal", "log.sqlite-shm"):
             self.remove(name)
         for path in filter(Path.exists, (self.path / "figures.sqlite", self.log)):
             path.replace(path.with_suffix(".forked"))

@@ -26,8 +26,11 @@ MAX_STEPS = 1 << 20  # in one claim, so that no sum overflows
 
 
 def attesters(history: History, round: int) -> frozenset[bytes]:
-    """The peers whose attestations seal a recent round that has contributions."""
+    """The peers whose verdicts on a recent round's contributions are believed: those whose attestations seal it,
+    or in a sliced run the voters."""
     chain = history.chain
+    if chain.slices:
+        return frozenset(chain.voters)
     named = chain.verifiers or [entry.peer for entry in history.commit(round).entries]
     return frozenset(named) - chain.revoked
 
@@ -74,7 +77,7 @@ class CreditBook:
     def hear_verdicts(self, peer: bytes, report: VerdictReport) -> None:
         """They may come just before their commit, which says whether the peer is to be believed."""
         chain, round = self._history.chain, report.round
-        if chain.verifiers or 0 < round <= chain.round:
+        if chain.verifiers or chain.slices or 0 < round <= chain.round:
             may_attest = self._is_open(round) and peer in attesters(self._history, round)
         else:
             may_attest = round == chain.round + 1 and len(self._reports.get(round, ())) < MAX_ENTRIES
@@ -154,11 +157,14 @@ class CreditBook:
                 self._change(peer, {"steps": record.credit.steps + steps}, stepped=round)
 
     def _settle(self, round: int) -> None:
-        """Honest attesters all say the same, so the verdicts are those that more than half of them give."""
+        """Honest attesters all say the same, so the verdicts are those that more than half of them give.
+
+        In a sliced run only the voter that made the patch has any.
+        """
         believed = attesters(self._history, round)
         votes = Counter(report for peer, report in self._reports[round].items() if peer in believed)
         for report, count in votes.most_common(1):
-            if 2 * count > len(believed):
+            if 2 * count > len(believed) or self._history.chain.slices:
                 del self._reports[round]
                 listed = {entry.peer for entry in self._history.commit(round).entries}
                 self._verdicts[round] = [

@@ -12,6 +12,7 @@ from pulse_swarm.node.follower import Follower
 from pulse_swarm.node.memory import Place
 from pulse_swarm.node.process import compute
 from pulse_swarm.node.swarm import Swarm
+from pulse_swarm.slices.delivery import SlicingAverager
 from pulse_swarm.telemetry.metrics import Metrics
 from pulse_swarm.trainer.dithered import DitheredExchange
 from pulse_swarm.trainer.gated import GatedExchange
@@ -38,8 +39,8 @@ async def build_verifier(
 async def build_trainer(
     swarm: Swarm, base: BaseModel, steps: Steps, device: torch.device, place: Place, metrics: Metrics
 ) -> Trainer:
-    averager = SparseAverager(swarm)
     if swarm.run.spec.exchange.trainers_step:
+        averager = SparseAverager(swarm)
         averager.overhear_offers()
         verifier = await build_verifier(swarm, averager, base, device, place, metrics)
         return Trainer(averager, steps, await compute(GatedExchange, averager, verifier, steps), metrics)
@@ -47,5 +48,6 @@ async def build_trainer(
     held = await compute(lambda: DitheredWeights(base.weights(), steps.weights, folder))
     with suppress(OSError):
         await compute(warm_up, round_settings(swarm.chain, 1), device)
+    averager = SlicingAverager(swarm, held.base, held.at)
     follower = Follower(swarm, base, held, metrics)
     return Trainer(averager, steps, DitheredExchange(averager, held, follower, steps, metrics), metrics)

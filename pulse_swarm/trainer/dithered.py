@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pulse_swarm.loco import MAX_STEPS_FACTOR, DitheredWeights, RoundSettings
 from pulse_swarm.loco.error_buffer import ContributionReport
+from pulse_swarm.loco.slices import Slicing
 from pulse_swarm.net.interfaces import Averager
 from pulse_swarm.node.follower import Follower
 from pulse_swarm.protocol.presence import Offer
@@ -48,7 +49,7 @@ class DitheredExchange:
         return self._held.base
 
     def version_weights(self, round: int, digest: bytes) -> Mapping[str, Tensor] | None:
-        return self.weights if (round, digest) == (self.round, self.digest) else None
+        return self._held.at(round, digest)
 
     @property
     def is_stale(self) -> bool:
@@ -88,10 +89,19 @@ class DitheredExchange:
         while self._chain.sealed_round > self.round:
             if self._floor is None or self._chain.round > self.round + 1:  # or rounds would wait for it
                 self._averager.announce("catching up", self.round, self.digest)
+            self._refund_missed()
             with self._metrics.phase("applying"):
                 await self._follower.reach_newest()
             self._report(self.round)
         self._scale = self._history.rate_scale(self.round + 1)
+
+    def _refund_missed(self) -> None:
+        """Keep the work in flight where the first seal since has left a slice as it was."""
+        later = map(self._history.version, range(self.round + 1, self._chain.sealed_round + 1))
+        if (version := next(filter(None, later))).missed:
+            slicing = Slicing(self.weights, len(version.slices))
+            missed = {*version.missed} & {*range(slicing.count)}
+            self._held.refund(number for index in missed for number in slicing.blocks[index])
 
     def _report(self, round: int) -> None:
         version = self._history.version(round)

@@ -85,7 +85,6 @@ class GatedExchange:
             optimizer=optimizer,
             carried=carried,
             offer=offer,
-            snapshot=state.snapshot if self._chain.is_owed(state.snapshot) else None,
         )
 
     def resume(self, record: StopRecord) -> None:
@@ -93,5 +92,4 @@ class GatedExchange:
         path = self._store.path
         sealed = read_checkpoint(path(record.sealed))
         self.state.resume(record.round, path(record.state), record.sealed_round, sealed)
-        self.state.snapshot = record.snapshot
         self.errors.restore(path(record.error))

@@ -24,8 +24,6 @@ async def take_part(swarm: Swarm, trainer: Trainer, at_end: Callable[[], object]
     record = load_stop_record(swarm.home)
     swarm.store.in_use.append(lambda: [offer.payload] if (offer := trainer.outbox.offer) else [])
     await compute(resume, record, swarm.home, swarm.store, trainer)
-    if record and record.snapshot and trainer.exchange.round == record.round:
-        swarm.presence.update(snapshot=record.snapshot)
     rounds = asyncio.create_task(trainer.run())
     try:
         await asyncio.shield(rounds)

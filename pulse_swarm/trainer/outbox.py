@@ -131,7 +131,7 @@ class Outbox:
         counted = any(entry.payload == offer.payload for entry in commit.entries)
         if counted:
             self.carried, self._since = 0, self._exchange.round
-        elif not (commit.amendment and commit.amendment.body.rollback):
+        elif commit.entries or not (commit.amendment or self._chain.slices):
             log.info("round %d closed without our contribution, which goes into the next", offer.round)
         self._exchange.settle(offer.payload, counted)
 

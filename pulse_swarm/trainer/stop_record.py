@@ -22,7 +22,7 @@ class Parked(Message):
     optimizer: Ref
     carried: Count
     offer: Offer | None
-    snapshot: Snapshot | None = None  # one that the voters may still be fetching
+    snapshot: Snapshot | None = None  # only in a home of codec 1 or 2, and not read
 
     @property
     def fresh_steps(self) -> int:
@@ -41,10 +41,6 @@ class ParkedDithered(Message):
     fresh_steps: Count
     offer: Offer | None
 
-    @property
-    def snapshot(self) -> None:
-        return None
-
     def payloads(self) -> list[Ref]:
         return [self.state, self.optimizer, *([self.offer.payload] if self.offer else [])]
 
@@ -58,6 +54,4 @@ def load_stop_record(home: Home) -> StopRecord | None:
 
 def parked_payloads(home: Home) -> list[Ref]:
     record = load_stop_record(home)
-    if record is None:
-        return []
-    return record.payloads() + ([record.snapshot.state, record.snapshot.anchor] if record.snapshot else [])
+    return record.payloads() if record else []

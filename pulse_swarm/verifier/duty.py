@@ -9,10 +9,11 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.node.averager import SparseAverager
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.memory import Room
-from pulse_swarm.node.process import compute
+from pulse_swarm.node.process import outer_step
 from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.telemetry.metrics import Metrics
 from pulse_swarm.verifier.outer_state import OuterState
+from pulse_swarm.verifier.parking import Parking
 from pulse_swarm.verifier.verifier import RETRY_SECONDS, Verifier
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ async def verify_beside(swarm: Swarm, metrics: Metrics) -> None:
     peer's own role, and no failure here stops that role."""
     averager, trouble = SparseAverager(swarm), Notice("verifying again")
     verifier: Verifier | None = None
+    parking = Parking(swarm.home, swarm.store)
 
     async def attest() -> int:
         nonlocal verifier
@@ -35,7 +37,10 @@ async def verify_beside(swarm: Swarm, metrics: Metrics) -> None:
                     swarm.run.spec.model.parameters
                 )
             base, cpu = await fetch_base_model(swarm), torch.device("cpu")
-            state = await compute(OuterState, swarm.history, swarm.store, base.weights, cpu, swarm.home.path)
+            state = await outer_step(
+                OuterState, swarm.history, swarm.store, base.weights, cpu, swarm.home.path
+            )
+            await outer_step(parking.resume, state)
             verifier = Verifier(averager, state, metrics, beside=True)
             log.info("verifying, with the outer state on disk")
         await verifier.attest_newest()
@@ -46,12 +51,20 @@ async def verify_beside(swarm: Swarm, metrics: Metrics) -> None:
         if not isinstance(error, PulseError | OSError):  # such as no memory, in the middle of a step
             verifier = None
         trouble.set(f"this peer is a verifier, and cannot verify: {str(error) or repr(error)}")
+        averager.report_trouble(str(error) or repr(error))
 
     if swarm.role != "bootstrap":
         averager.overhear_offers()
-    while True:
-        round = await retry(
-            attest, Exception, seconds=RETRY_SECONDS, longest=LONGEST_RETRY_SECONDS, on_error=failed
-        )
-        trouble.set(None)
-        await averager.commit(round + 1)
+    try:
+        while True:
+            round = await retry(
+                attest, Exception, seconds=RETRY_SECONDS, longest=LONGEST_RETRY_SECONDS, on_error=failed
+            )
+            trouble.set(None)
+            averager.report_trouble(None)
+            if swarm.identity.id not in swarm.chain.verifiers:
+                verifier = None  # which frees its files
+            await averager.commit(round + 1)
+    finally:
+        if verifier:
+            await outer_step(parking.save, verifier.state)

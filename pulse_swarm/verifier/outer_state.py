@@ -1,6 +1,6 @@
-"""The FP32 weights and outer momentum after some round, with the patch and the snapshot that are made of them.
+"""The FP32 weights and outer momentum after some round, with the patch that is made of them.
 
-Nothing here touches the network. The methods block, and are meant for the compute thread.
+Nothing here touches the network. The methods block, and are meant for a `Worker`'s thread.
 """
 
 import logging
@@ -13,17 +13,15 @@ import torch
 from pulse_swarm import loco, sync
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco.warm_up import warm_up
-from pulse_swarm.node.anchors import store_anchor
-from pulse_swarm.protocol.chain import Chain
-from pulse_swarm.protocol.records import Commit, Snapshot, Version
+from pulse_swarm.protocol.chain import Chain, FreshStart
+from pulse_swarm.protocol.records import Commit, Version
 from pulse_swarm.protocol.spec import Ref
+from pulse_swarm.storage.catch_up import CatchUpPlan
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.payloads import Store
-from pulse_swarm.sync.checkpoint import map_patch
+from pulse_swarm.sync.checkpoint import map_patch, read_checkpoint
 
 log = logging.getLogger(__name__)
-
-SNAPSHOT_ROOM = 10  # bytes a parameter: 8 of outer state, and up to 2 for the anchor
 
 
 class Diverged(PulseError):
@@ -43,9 +41,24 @@ def round_settings(chain: Chain, round: int) -> loco.RoundSettings:
     return loco.RoundSettings(run.exchange, *rates, run.inner_steps, bound or None, run.lr, run.max_crowd)
 
 
+def step_rewards(chain: Chain, commit: Commit) -> dict[bytes, float]:
+    """What trainers have reported, for the guard. It gets none when the task changes, and so forgets the old one's."""
+    if any(change.start == commit.round for change in chain.task_changes):
+        return {}
+    return {entry.peer: entry.reward for entry in commit.entries if entry.reward is not None}
+
+
+def scatter_seed(round: int, digest: bytes) -> bytes:
+    """Of a fresh start from a sealed round."""
+    return round.to_bytes(8) + digest
+
+
 class OuterState:
     """`replica` is the state after `round`. `sealed` holds the BF16 weights of `sealed_round`, the last sealed
-    round before it, from which the round's patch starts. `version` names that patch once it is stored."""
+    round before it, from which the round's patch starts. `version` names that patch once it is stored.
+
+    `origin` is the round of the fresh start that the state comes from, or None if it has only the right weights.
+    """
 
     def __init__(
         self,
@@ -61,22 +74,24 @@ class OuterState:
         self.round = self.sealed_round = 0
         self._sealed_digest: bytes | None = self.replica.digest
         self.version: Version | None = None
-        self.snapshot: Snapshot | None = None  # the last one that we stored
+        self.origin: int | None = 0
         # Payloads that no presence or commit names yet, and that the pruner would therefore delete.
         self._unannounced: list[Ref] = []
-        store.in_use.append(
-            self._unannounced.copy
-        )  # which, unlike a method of ours, lets this object be freed
+        # Unlike a method of ours, this lets the object be freed.
+        store.in_use.append(self._unannounced.copy)
         with suppress(OSError):
             warm_up(round_settings(self._chain, 1), device)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether stepping the commits after `round` leads to the run's state."""
+        return self.origin == self._chain.fresh.round
 
     def step(self, commit: Commit, contributions: list[tuple[bytes, Path]]) -> loco.StepReport:
         """The outer step: screen the commit's contributions, sum those that pass, and move the weights."""
         if commit.sealed:
             self._mark_sealed()
-        rewards = {entry.peer: entry.reward for entry in commit.entries if entry.reward is not None}
-        if any(change.start == commit.round for change in self._chain.task_changes):
-            rewards = {}  # so that the guard forgets the old task's
+        rewards = step_rewards(self._chain, commit)
         try:
             report = self.replica.step(
                 contributions, commit.round, round_settings(self._chain, commit.round), rewards
@@ -121,6 +136,7 @@ class OuterState:
             base=self.sealed_round,
             patch=ref,
             scale=self.replica.rate_scale,
+            memory=self.replica.memory,
         )
 
     def require(self, sealed: Version) -> None:
@@ -138,46 +154,54 @@ class OuterState:
             return self.replica.visible if digest == self.replica.digest else None
         return self.sealed if round == self.sealed_round and digest == self._history.digest(round) else None
 
-    def store_snapshot(self) -> Snapshot:
-        self._store.require(self._chain.run.spec.max_size(SNAPSHOT_ROOM))
-        state, _ = self._store.add(self.replica.save)
-        self._unannounced.append(state)
-        self.snapshot = Snapshot(
-            round=self.round, digest=self.replica.digest, state=state, anchor=self._store_anchor()
-        )
-        return self.snapshot
-
-    def _store_anchor(self) -> Ref:
-        return store_anchor(self._store, self._chain.run.spec, self._base, self.replica.visible)
-
-    def restore(self, snapshot: Snapshot, version: Version | None) -> None:
-        """Become the state of a snapshot that is in the store. `version` is the seal of its round."""
-        self.replica.restore(self._store.path(snapshot.state))
-        found = (self.replica.digest, self.replica.state_digest())
-        if version is None or found != (version.digest, version.state):
-            raise PulseError(
-                f"the snapshot of round {snapshot.round} is not the sealed state; tell the organiser"
-            )
-        self.round = snapshot.round
+    def start_afresh(self, fresh: FreshStart, sealed: Version | None, plan: CatchUpPlan | None) -> None:
+        """Start from the sealed version `fresh.weights`, which `plan` leads to if we do not hold it."""
+        digest = sealed.digest if sealed else self._chain.run.spec.model.digest
+        self.origin, self.version = None, None
+        if plan:
+            self._sealed_digest = b""
+            source = read_checkpoint(self._store.path(plan.whole)) if plan.whole else self._base()
+            for name, tensor in self.sealed.items():
+                tensor.copy_(source[name])
+            for ref in plan.patches:
+                sync.apply(self.sealed, map_patch(self._store.path(ref)))
+        held = not plan and (self.round, self.replica.digest) == (fresh.weights, digest)
+        self.replica.reset(self.replica.visible if held else self.sealed)
+        self.round = fresh.weights
         self._mark_sealed()
-        if not self._store.holds(snapshot.anchor) and not self._store.shortage(snapshot.anchor.size):
-            self._store_anchor()  # to serve, and to export from this home
+        if self.replica.digest != digest:
+            self.start_over()
+            raise PulseError(f"the patches of round {fresh.weights} give other weights than its seal names")
+        if fresh.scattered:
+            self.replica.scatter(scatter_seed(fresh.weights, digest))
+        if sealed:
+            self.replica.remember(sealed.scale, sealed.memory)
+        self.round, self.origin = fresh.after, fresh.round
 
-    def roll_back(self, snapshot: Snapshot) -> None:
-        """Start from a rollback's weights, with no momentum. Its snapshot is a patch from the base model."""
-        weights = self._base()
-        if sync.apply(weights, map_patch(self._store.path(snapshot.anchor))) != snapshot.digest:
-            raise PulseError(f"the rollback of round {snapshot.round} has other weights than it names")
-        self.start_over(weights, snapshot.round)
+    def holds(self, round: int, digest: bytes) -> bool:
+        return (round, digest) in (
+            (self.round, self.replica.digest),
+            (self.sealed_round, self._sealed_digest),
+        )
 
-    def start_over(self, weights: sync.Weights | None = None, round: int = 0) -> None:
-        self.replica.reset(weights or self._base())
-        self.round = round
+    def restore(self, path: Path, version: Version, origin: int) -> None:
+        """Become a saved state of a sealed round. Raises Diverged, and starts over, if it is not the sealed one."""
+        self.replica.restore(path)
+        self.round, self.origin = version.round, origin
+        self._mark_sealed()
+        if (self.replica.digest, self.replica.state_digest()) != (version.digest, version.state):
+            self.start_over()
+            raise Diverged(f"the saved state of round {version.round} is not the sealed one")
+
+    def start_over(self) -> None:
+        self.replica.reset(self._base())
+        self.round = self.origin = 0
         self._mark_sealed()
 
     def resume(self, round: int, state: Path, sealed_round: int, sealed: sync.Weights) -> None:
-        """Go on from what a trainer saved at a clean stop."""
+        """Go on from what was saved at a clean stop."""
         self.replica.restore(state)
         for name, tensor in self.sealed.items():
             tensor.copy_(sealed[name])
         self.round, self.sealed_round, self._sealed_digest = round, sealed_round, None
+        self.origin = self._chain.fresh.round if self._chain.fresh.round <= round else None

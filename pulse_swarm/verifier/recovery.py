@@ -1,25 +1,29 @@
-"""Getting a verifier's state to the newest commit when replaying the next round is not enough.
+"""Getting a verifier's state to the newest commit when stepping the next round is not enough.
 
-A peer that is far behind starts from the snapshot, if that takes fewer bytes than the contributions. A peer
-whose state differs from a seal starts again from the snapshot or the base model, and replays the log.
+The outer state is disposable. A peer that lacks it, or whose state differs from a seal, replays the rounds since
+the last fresh start. If those are too many, or their contributions are gone, it asks for a new fresh start.
 """
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 from pulse_swarm.concurrency import Notice, retry
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.interfaces import Averager
 from pulse_swarm.net.transfer.download import Unavailable
-from pulse_swarm.node.lag import TOO_SLOW, Lag
-from pulse_swarm.node.process import compute
-from pulse_swarm.protocol.records import Snapshot
-from pulse_swarm.storage.catch_up import ROUNDS_BEHIND, cost
+from pulse_swarm.node.lag import Lag
+from pulse_swarm.node.process import Worker
+from pulse_swarm.protocol.chain import FreshStart
+from pulse_swarm.storage.catch_up import cost, digest_at, replayable
 from pulse_swarm.verifier.outer_state import Diverged, Interrupted, OuterState
 
 log = logging.getLogger(__name__)
+
+LONGEST_REPLAY = 16  # rounds, by a peer that the run waits for
+POLL_SECONDS = 0.05
 
 Replay = Callable[[], Awaitable[None]]
 
@@ -35,87 +39,129 @@ class Recovery:
         self,
         averager: Averager,
         state: OuterState,
+        worker: Worker,
         announce_lag: Callable[[], None],
         report: Callable[[int, int, int], None],
     ) -> None:
         self._averager, self._state, self._announce_lag, self._report = averager, state, announce_lag, report
         self._history, self._chain, self._store = averager.history, averager.history.chain, averager.store
+        self._worker = worker
         self._diverged_at: int | None = None
-        self._blocked = False  # by a seal that the contributions do not lead to
+        self._given_up: FreshStart | None = None  # from which a replay does not lead to the seals
         self._disputes = (
             0,
             0,
         )  # the sealed round at which a lack of seals last made us start over, and how often
-        self._may_replay = True  # after a failed download, replay and the snapshot are tried in turn
-        self._under_way = False  # servers keep older rounds for a peer that has begun to catch up
-        self._snapshot: Snapshot | None = None  # the newest one when the present attempt began
         self._stuck = Notice("catching up again")
 
     async def catch_up(self, replay: Replay, rebuild: bool) -> None:
-        self._may_replay, self._under_way, lag = True, False, Lag()
+        lag = Lag()
         if self._is_in_dispute():
             log.warning("no round has been sealed since %d; rebuilding our state", self._chain.sealed_round)
-            await compute(self._state.start_over)
-        while self._state.round < self._chain.round:
+            await self._worker(self._state.start_over)
+        while self._is_behind():
             try:
                 await retry(partial(self._attempt, replay), Unavailable, OSError, on_error=self._stalled)
                 lag.note(self._chain.round - self._state.round)
             except Diverged as error:
                 if not rebuild:
                     raise
-                again = self._diverged_at == self._state.round and not self._chain.ended
-                await (self._await_way_past() if again else self._start_over(error))
+                await self._start_over(error)
             except Interrupted as error:
                 await self._start_over(error)
+        self._averager.ask_for_restart(False)
+
+    def _is_behind(self) -> bool:
+        return self._state.round < self._chain.round and not self._chain.slices
 
     async def _attempt(self, replay: Replay) -> None:
-        if self._chain.round > self._state.round + 1:
+        chain, state = self._chain, self._state
+        if not self._is_behind():
+            return
+        if chain.round > state.round + 1:
             self._announce_lag()
-        snapshot = self._snapshot = self._chain.snapshot
-        if snapshot and snapshot.round > self._state.round and not self._should_replay(snapshot):
-            self._under_way = True
-            await self._restore(snapshot)
-            self._announce_lag()
+        await self._take_over()
+        if not self._can_replay():
+            await self._await_fresh_start()
+            return
+        if not state.is_current:
+            await self._start(chain.fresh)
         await replay()
-        self._stuck.set(None)
-        self._under_way = True
+        self._note_trouble(None)
+
+    def _note_trouble(self, text: str | None) -> None:
+        self._stuck.set(text)
+        self._averager.report_trouble(text)
 
     def _stalled(self, error: Exception) -> None:
-        outrun = isinstance(error, Unavailable) and self._chain.snapshot != self._snapshot and self._under_way
-        cause = f"a newer snapshot has replaced what it was fetching; {TOO_SLOW}" if outrun else error
-        self._stuck.set(f"cannot get past round {self._state.round} yet: {cause}")
-        self._may_replay, self._under_way = not self._may_replay, False
+        self._note_trouble(f"cannot get past round {self._state.round} yet: {error}")
+        if isinstance(error, Unavailable) and self._state.is_current:
+            self._averager.ask_for_restart(True)
 
-    def _should_replay(self, snapshot: Snapshot) -> bool:
-        """Whether the contributions up to the snapshot are still to be had, and take fewer bytes than it does."""
-        impossible = self._blocked or self._chain.rolled_back > self._state.round
-        if impossible or not self._may_replay or self._store.holds(snapshot.state):
+    def _holds_contributions(self, after: int, last: int) -> bool:
+        commits = map(self._history.commit, range(after + 1, last + 1))
+        return not any(cost([entry.payload for entry in commit.entries], self._store) for commit in commits)
+
+    async def _take_over(self) -> None:
+        """A log of an earlier codec may name a snapshot, from which the run goes on with its momentum."""
+        chain, state, snapshot = self._chain, self._state, self._chain.snapshot
+        if not (snapshot and snapshot.round > state.round and chain.fresh != self._given_up):
+            return
+        if not (chain.taking_over or self._store.holds(snapshot.state)):
+            return
+        if state.is_current and self._holds_contributions(state.round, snapshot.round):
+            return
+        log.info("starting from the snapshot of round %d", snapshot.round)
+        version = self._history.version(snapshot.round)
+        assert version
+        try:
+            await self._averager.fetch(snapshot.state, f"the snapshot of round {snapshot.round}")
+            await self._worker(state.restore, self._store.path(snapshot.state), version, chain.fresh.round)
+        except PulseError as error:
+            log.warning("the snapshot is of no use: %s", error)
+            self._given_up = chain.fresh
+
+    def _can_replay(self) -> bool:
+        chain, state, kept = self._chain, self._state, replayable(self._history)
+        after = state.round if state.is_current else chain.fresh.after
+        if chain.fresh == self._given_up:
             return False
-        total = 0
-        for round in range(self._state.round + 1, snapshot.round + 1):
-            missing = cost([entry.payload for entry in self._history.commit(round).entries], self._store)
-            if missing and not self._under_way and round <= snapshot.round - ROUNDS_BEHIND:
-                return False
-            total += missing
-        return total <= snapshot.state.size
+        waited_for = chain.run.spec.exchange.needs_verifiers and self._averager.is_attester()
+        if waited_for and chain.sealed_round - after > LONGEST_REPLAY and not chain.taking_over:
+            return False
+        return not kept or self._holds_contributions(after, kept[0][0] - 1)
 
-    async def _restore(self, snapshot: Snapshot) -> None:
-        is_rollback = snapshot.round == self._chain.rolled_back
+    async def _start(self, fresh: FreshStart) -> None:
+        state, version = self._state, self._history.version(fresh.weights) if fresh.weights else None
+        plan = None
+        if not state.holds(fresh.weights, digest_at(self._history, fresh.weights)):
+            plan = await self._averager.fetch_version(fresh.weights)
+        is_rollback = version and fresh.round == self._chain.rolled_back
         log.info(
-            "starting from the %s of round %d", "rollback" if is_rollback else "snapshot", snapshot.round
+            "starting %s round %d", "from the rollback of" if is_rollback else "afresh from", fresh.weights
         )
-        await self._averager.fetch(snapshot.state, f"the snapshot of round {snapshot.round}")
-        self._blocked = False
-        if is_rollback:
-            await compute(self._state.roll_back, snapshot)
-            self._report(0, 0, snapshot.anchor.size)
-        else:
-            await compute(self._state.restore, snapshot, self._history.version(snapshot.round))
+        await self._worker(state.start_afresh, fresh, version, plan)
+        self._averager.ask_for_restart(False)
+        if version and is_rollback:
+            self._report(0, 0, version.patch.size)
+
+    async def _await_fresh_start(self) -> None:
+        chain, fresh = self._chain, self._chain.fresh
+        log.info("the outer state cannot be rebuilt from the log; waiting for a round that starts it afresh")
+        self._announce_lag()
+        while chain.fresh == fresh:
+            if chain.ended and chain.seal:  # only the last weights are of any use
+                last = chain.round
+                await self._start(replace(fresh, round=-1, weights=last, after=last, scattered=False))
+                self._state.origin = None
+                return
+            self._averager.ask_for_restart(True)
+            await asyncio.sleep(POLL_SECONDS)
 
     def _is_in_dispute(self) -> bool:
         """Whether rounds have gone unsealed for so long that the attesters must have different states.
 
-        With no seal to tell them who is wrong, each replays the log afresh. They may only be slow, so each
+        With no seal to tell them who is wrong, each rebuilds its state. They may only be slow, so each
         further try waits twice as long.
         """
         chain, sealed = self._chain, self._chain.sealed_round
@@ -130,27 +176,20 @@ class Recovery:
         return True
 
     async def _start_over(self, error: Diverged | Interrupted) -> None:
-        """Reset the state, so that the log is replayed. Failing twice at the same round is an error."""
+        """Reset the state, so that the log is replayed. A round that fails twice is not tried again."""
         round, before, self._diverged_at = self._state.round, self._diverged_at, self._state.round
-        await compute(self._state.start_over)  # first, since a caller may try again
+        sealed = self._state.sealed_round
+        await self._worker(self._state.start_over)  # first, since a caller may try again
         if before != round:
             log.warning("our state at round %d differs from the sealed one; resynchronising", round)
-        elif isinstance(error, Interrupted):
+            return
+        self._given_up = self._chain.fresh
+        if isinstance(error, Interrupted):
             raise PulseError(f"round {round + 1} was cut short twice over: {error.__cause__}")
-        else:
-            raise PulseError(
-                f"round {round} comes out unlike its sealed version twice over; "
-                "try another --device, and tell the organiser if that does not help"
-            )
-
-    async def _await_way_past(self) -> None:
-        """Wait at a seal that we cannot reproduce, for a rollback or a snapshot by those who agree with it."""
-        self._blocked, round = True, self._state.round
-        self._stuck.set(
-            f"round {round} comes out unlike its sealed version twice over, so this peer waits. If others "
-            f"say so too, the seal is wrong, and the organiser has to run `pulse-swarm amend --rollback "
-            f"{self._state.sealed_round}`; if not, try another --device"
+        text = (
+            f"round {round} comes out unlike its sealed version twice over. If others say so too, the seal is "
+            f"wrong, and the organiser has to run `pulse-swarm amend --rollback {sealed}`; if not, try another --device"
         )
-        self._announce_lag()
-        while not (self._chain.ended or self._chain.snapshot_round > round):
-            await asyncio.sleep(0.2)
+        if self._chain.ended:
+            raise PulseError(text)
+        self._note_trouble(text)

@@ -10,11 +10,11 @@ import time
 from pulse_swarm.concurrency import retry
 from pulse_swarm.loco import StepReport
 from pulse_swarm.net.interfaces import Averager
-from pulse_swarm.node.process import compute
+from pulse_swarm.node.process import compute, outer_step
 from pulse_swarm.protocol.identity import short_name
 from pulse_swarm.protocol.records import Commit, Version
 from pulse_swarm.telemetry.metrics import Metrics
-from pulse_swarm.verifier.outer_state import SNAPSHOT_ROOM, OuterState
+from pulse_swarm.verifier.outer_state import OuterState
 from pulse_swarm.verifier.recovery import Recovery
 
 log = logging.getLogger(__name__)
@@ -29,14 +29,15 @@ class Verifier:
     def __init__(self, averager: Averager, state: OuterState, metrics: Metrics, beside: bool = False) -> None:
         self._averager, self.state, self._metrics, self._beside = averager, state, metrics, beside
         self._history, self._chain = averager.history, averager.history.chain
-        self._recovery = Recovery(averager, state, self._announce_lag, self._report)
+        self._worker = outer_step if beside else compute
+        self._recovery = Recovery(averager, state, self._worker, self._announce_lag, self._report)
         self._progress = (0, 0.0)  # the round, and the time, at which progress was last logged
 
     async def verify_commits(self) -> None:
         """Take the outer step of every round that has been committed by now, in order."""
         state, averager, last = self.state, self._averager, self._chain.round
         self._progress = (state.round, time.monotonic())
-        while self._chain.rolled_back <= state.round < last:
+        while state.is_current and state.round < last and not self._chain.slices:
             commit = self._history.commit(state.round + 1)
             averager.prefetch(self._history.commit(commit.round + 1) if commit.round < last else None)
             with self._metrics.phase("fetching"):
@@ -44,9 +45,8 @@ class Verifier:
             with self._metrics.phase("applying"):
                 if commit.sealed:  # the seal of the round that we are about to leave
                     state.require(commit.sealed)
-                    await self._snapshot_if_due()
-                report = await compute(state.step, commit, contributions)
-                await compute(state.make_patch)
+                report = await self._worker(state.step, commit, contributions)
+                await self._worker(state.make_patch)
             self._report_step(commit, report, last)
 
     async def advance(self, rebuild: bool = True) -> Version | None:
@@ -56,8 +56,8 @@ class Verifier:
         """
         await self._recovery.catch_up(self.verify_commits, rebuild)
         if self.state.lacks_patch:
-            await compute(self.state.make_patch)
-        await compute(lambda: self.state.replica.digest)  # so that no one hashes on the network's thread
+            await self._worker(self.state.make_patch)
+        await self._worker(lambda: self.state.replica.digest)  # so that no one hashes on the network's thread
         return self.state.version
 
     async def attest_newest(self, rebuild: bool = True) -> None:
@@ -66,17 +66,6 @@ class Verifier:
             lambda: self.advance(rebuild), until=lambda _: not self.state.lacks_patch, seconds=RETRY_SECONDS
         )
         self._averager.attest(version)
-
-    async def _snapshot_if_due(self) -> None:
-        """Store a snapshot if the log asks for one of this round, or names one of it that we do not have."""
-        state, freeze, known = self.state, self._chain.freeze, self._chain.snapshot
-        asked = freeze and freeze.version.round == state.round
-        if asked or (known and known.round == state.round and not self._averager.store.holds(known.state)):
-            self._averager.make_room(self._chain.run.spec.max_size(SNAPSHOT_ROOM))
-            try:
-                self._averager.attest_snapshot(await compute(state.store_snapshot))
-            except OSError as error:
-                log.warning("cannot store the snapshot of round %d: %s", state.round, error)
 
     def _announce_lag(self) -> None:
         if not self._beside:

@@ -82,7 +82,7 @@ def run(folder: Path, layers: int) -> None:
         assert len(replica.step(contributions, 1, SETTINGS).counted) == TRAINERS
     with measured("patch and digests"):
         patch, before = sync.diff(sealed, replica.visible), replica.state_digest()
-    with measured("save a snapshot"), (folder / "snapshot").open("wb") as file:
+    with measured("save the state"), (folder / "snapshot").open("wb") as file:
         replica.save(file)
     with measured("restore it"):
         replica.restore(folder / "snapshot")

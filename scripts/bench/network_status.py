@@ -19,11 +19,11 @@ from pulse_swarm.net.options import Options
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.joincode import JoinCode
-from pulse_swarm.protocol.records import Certificate, Commit, Entry, Snapshot, Version
+from pulse_swarm.protocol.records import Anchor, Certificate, Commit, Entry, Version
 from pulse_swarm.protocol.spec import Ref
 
 SHORT, LONG, TARGET = 300, 100_000, 2.0
-TRAINERS, SNAPSHOT_ROUNDS, NEW_ROUNDS, REPEATS = 2, 100, 5, 3
+TRAINERS, ANCHOR_ROUNDS, NEW_ROUNDS, REPEATS = 2, 100, 5, 3
 
 
 async def _extend(swarm: Swarm, rounds: int) -> int:
@@ -36,11 +36,9 @@ async def _extend(swarm: Swarm, rounds: int) -> int:
         sealed = (
             Version(round=before, digest=ref.id, state=ref.id, base=before - 1, patch=ref) if before else None
         )
-        due = before and before % SNAPSHOT_ROUNDS == 0
-        snapshot = Snapshot(round=before, digest=ref.id, state=ref, anchor=ref) if due else None
-        commit = Commit(
-            round=before + 1, parent=chain.head, entries=entries, sealed=sealed, snapshot=snapshot
-        )
+        due = before and before % ANCHOR_ROUNDS == 0
+        anchor = Anchor(round=before, digest=ref.id, payload=ref) if due else None
+        commit = Commit(round=before + 1, parent=chain.head, entries=entries, sealed=sealed, anchor=anchor)
         signatures = ((voter.id, voter.sign(swarm.run.id, chain.vote(0, commit))),)
         swarm.history.add(Certificate(commit=commit, ballot=0, signatures=signatures))
     return chain.round

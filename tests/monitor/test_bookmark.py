@@ -11,7 +11,7 @@ from pulse_swarm.net.log import replication
 from pulse_swarm.net.nat import linking
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.protocol.identity import peer_name
-from pulse_swarm.protocol.records import Certificate, Snapshot
+from pulse_swarm.protocol.records import Anchor, Certificate
 from pulse_swarm.storage.history import History
 from tests.net.swarms import Network, connect, eventually, fetch, put
 from tests.protocol.parts import digest, next_commit, ref, version
@@ -43,13 +43,13 @@ def extend(bootstrap, rounds):
     chain = bootstrap.chain
     bootstrap.history.hurry()
     for before in range(chain.round, chain.round + rounds):
-        frozen = Snapshot(round=before, digest=digest("weights"), state=ref("state"), anchor=ref("anchor"))
+        frozen = Anchor(round=before, digest=digest("weights"), payload=ref("anchor"))
         commit = next_commit(
             chain,
             "ab"[: 1 + before % 2],
             size=10**6 + before,
             sealed=version(before, before - 1) if before else None,
-            snapshot=frozen if before % 100 == 50 else None,
+            anchor=frozen if before % 100 == 50 else None,
         )
         signatures = (
             (bootstrap.identity.id, bootstrap.identity.sign(bootstrap.run.id, chain.vote(0, commit))),

@@ -1,6 +1,7 @@
 """`plan` against sums done by hand. scripts/bench_plan compares it with a real run."""
 
 import json
+import math
 
 import pytest
 from typer.testing import CliRunner
@@ -33,12 +34,12 @@ def test_a_plan_by_hand():
     assert ours["round_bytes"]["bootstrap"] == pytest.approx(
         {"sent": 130e6 + 22e6, "received": 32.5e6 + 11e6}
     )
-    # A snapshot of 10 GB follows each 8 GB of log, and there are 12,268 rounds in 30 days.
-    assert ours["month_bytes"]["bootstrap"]["received"] == pytest.approx(12_268 * 43.5e6 * 2.25, 1e-4)
+    # There are 12,268 rounds in 30 days.
+    assert ours["month_bytes"]["bootstrap"]["received"] == pytest.approx(12_268 * 43.5e6, 1e-4)
     assert ours["month_bytes"]["trainer"] == pytest.approx(
-        {"sent": 12_268 * 19.575e6, "received": 12_268 * 26e6}, 1e-4
+        {"sent": 12_268 * 8.7e6, "received": 12_268 * 26e6}, 1e-4
     )
-    assert ours["disk_bytes"]["bootstrap"] == 38e9
+    assert ours["disk_bytes"]["bootstrap"] == 22e9
     assert diloco["round_seconds"] == pytest.approx(200 + 4000 / 0.93 + 0.3)
     assert ddp["round_bytes"]["trainer"]["sent"] == 10 * diloco["round_bytes"]["trainer"]["sent"] == 40e9
     # Half the round is steps while 6.5 MB * n * (n - 1) passes the bootstrap in 195.7 s: up to n = 53.
@@ -48,14 +49,14 @@ def test_a_plan_by_hand():
 def test_a_dithered_plan_by_hand():
     ours, crowd = (plan(f"{GIVEN} --trainers {n}")["methods"]["dither"] for n in (5, 1000))
     # 8.5 MB up takes 8.5 s, 11 CPU seconds on four cores 2.75 s, and 11 MB down 1.1 s: all within the steps.
-    assert ours["exchange_seconds"] == pytest.approx((8.5 + 1.1) / 0.93 + 2.75 + 0.6)
+    assert ours["exchange_seconds"] == pytest.approx((8.5 + 1.1) / 0.93 + 2.75 + 1)
     assert (ours["round_seconds"], ours["steps_per_round"], ours["bottleneck"]) == (204, 10, "upload")
     assert ours["round_bytes"]["trainer"] == pytest.approx({"sent": 8.5e6, "received": 11e6})
     assert ours["round_bytes"]["bootstrap"] == pytest.approx({"sent": 77e6, "received": 42.5e6})
-    assert ours["disk_bytes"]["bootstrap"] == 52e9
+    assert ours["disk_bytes"]["bootstrap"] == 36e9
     # A crowd costs a trainer no bytes. It lengthens the round, and more steps fill it.
     assert crowd["round_bytes"]["trainer"] == ours["round_bytes"]["trainer"]
-    assert crowd["steps_per_round"] == pytest.approx(((85 + 110.22) / 0.93 + 52.5 + 0.6) / 20)
+    assert crowd["steps_per_round"] == math.ceil(((85 + 110.22) / 0.93 + 52.5 + 1) / 20)
     quick = plan(f"{GIVEN} --step-seconds 0.01")["methods"]["dither"]
     assert quick["utilisation"] == pytest.approx(1.6 / (ours["exchange_seconds"] + 4))
 
@@ -87,8 +88,26 @@ def test_an_impossible_figure_is_refused(flags):
     assert invoke(flags).exit_code == 2
 
 
-def test_snapshots_take_only_the_idle_time():
-    assert plan(GIVEN)["methods"]["pulse"]["snapshots_keep_up"]
-    ours = plan(f"{GIVEN} --step-seconds 0.1")["methods"]["pulse"]
-    assert ours["round_seconds"] == pytest.approx(1 + 4 + 6.5 / 0.93 + 0.3) and not ours["snapshots_keep_up"]
-    assert ours["month_bytes"]["trainer"]["sent"] == pytest.approx(0.93e6 * 30 * 86400)
+def test_a_sliced_plan_by_hand():
+    ours, crowd = (plan(f"{GIVEN} --trainers {n}")["methods"]["sliced"] for n in (5, 1000))
+    # Each of five trainers holds 40 of the 100 slices. It sends 1.6 contributions, and receives 0.4 of four.
+    passed_on = 11e6 * 6 / 7 + 11e6 / 5
+    assert ours["round_bytes"]["trainer"] == pytest.approx(
+        {"sent": 13.6e6 + passed_on, "received": 13.6e6 + 11e6}
+    )
+    assert crowd["round_bytes"]["trainer"]["received"] == pytest.approx(9.99 * 8.5e6 + 11e6)
+    assert (
+        ours["round_bytes"]["bootstrap"]
+        == crowd["round_bytes"]["bootstrap"]
+        == {"sent": 11e6, "received": 11e6}
+    )
+    assert ours["round_seconds"] == crowd["round_seconds"] == 204
+
+
+def test_it_leads_with_the_round_what_limits_it_and_what_the_crowd_gains():
+    few, many = (invoke(f"{GIVEN} --bootstrap-link 1MB --trainers {n}").output for n in (4, 64))
+    assert "a round takes 3.4 min, limited by its 10 steps. 4 trainers learn about 2.6 times" in " ".join(
+        few.split()
+    )
+    assert "limited by the bootstrap's link" in " ".join(many.split()[:20])
+    assert 'Set verifiers = "trainers"' in many and "Set verifiers" not in few

@@ -81,7 +81,7 @@ class Desk:
 
         mesh = SimpleNamespace(is_server=self.chain.voters.__contains__)
         server = SimpleNamespace(route=lambda *_, **__: None)
-        self._introducer = Introducer(server, SimpleNamespace(call=call), mesh, roster, [])
+        self._introducer = Introducer(Chain(make_run()), server, SimpleNamespace(call=call), mesh, roster, [])
         self._names = {key(name).id: name for name in presences}
         for number, (name, fields) in enumerate(presences.items(), 1):
             presence = Presence(**{"sequence": 1, "role": "trainer"} | fields)

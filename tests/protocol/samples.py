@@ -4,15 +4,17 @@ import json
 from pathlib import Path
 
 from pulse_swarm.net.discovery.mesh import Bootstraps
-from pulse_swarm.protocol import forks, nat, reports, retention
+from pulse_swarm.protocol import forks, nat, reports, retention, slices
 from pulse_swarm.protocol import requests as r
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.joincode import JoinCode
+from pulse_swarm.protocol.memory import Memory, Rewards
 from pulse_swarm.protocol.paxos import Accept, Accepted, Outbid, Prepare, Promise, Votes
 from pulse_swarm.protocol.presence import Offer, Presence, SignedOffer, SignedPresence
-from pulse_swarm.protocol.records import Admission, Rollback, Snapshot, TaskChange
+from pulse_swarm.protocol.rate_scale import RateScale
+from pulse_swarm.protocol.records import Admission, Anchor, Entry, Rollback, Slice, Snapshot, TaskChange
 from pulse_swarm.protocol.reports import Score
 from pulse_swarm.protocol.rollouts import GetRollouts, Rollouts, Sample, SignedRollouts
 from pulse_swarm.protocol.sealing import SealVote, Witness
@@ -32,6 +34,7 @@ _chain = Chain(RUN)
 _version = parts.version(1)
 _shown = INVITE.pass_for(RUN.id, key("t").id)
 _snapshot = Snapshot(round=1, digest=digest("weights"), state=ref("state", 2**33), anchor=ref("anchor"))
+_anchor = Anchor(round=1, digest=digest("weights"), payload=ref("anchor"))
 _amendment = parts.amendment(
     RUN, voters=ids("ABD"), lr=2e-6, rounds=0, revoke=key("x").id, verifiers=ids("V")
 )
@@ -56,7 +59,9 @@ _presence = Presence(
     holds_up_to=0,
     offer=_offer,
     version=_version,
-    snapshot=_snapshot,
+    restart=2,
+    room=3,
+    trouble="trouble",
     inherited=1,
     name="name",
     reachable=False,
@@ -105,6 +110,16 @@ _keeping = retention.SignedKeeping.by(
 )
 _best = retention.BestScore(peer=key("u").id, score=Score(round=3, digest=digest("weights"), accuracy=0.5))
 _kept = retention.KeptVersion(round=3, digest=digest("weights"), reason="pinned", patch=ref("kept"))
+_memory = Memory(lr=0.5, spread=3, rewards=Rewards(level=0.5, best=0.75, deviation=0.25), strikes=bytes(18))
+_sliced = _version.model_copy(
+    update={
+        "memory": _memory,
+        "holders": ids("tu"),
+        "slices": (Slice(holders=(0, 1), since=1),),
+        "missed": (0,),
+    }
+)
+_get_parts = slices.GetParts(key=bytes(16), slices=(0, 2), offset=5)
 
 MESSAGES = {
     type(message).__name__: message
@@ -121,7 +136,7 @@ MESSAGES = {
         _accept,
         Accepted(round=1, ballot=8, signature=CERTIFICATE.signatures[0][1]),
         Outbid(round=1, ballot=17),
-        Beat(round=1, life=2**60, echo=7, able=True, snapshot=_snapshot.hash()),
+        Beat(round=1, life=2**60, echo=7, able=True, anchor=_anchor.hash()),
         Witness(version=_version),
         SealVote(version=_version, signature=SEAL.signatures[0][1]),
         r.Done(),
@@ -180,6 +195,25 @@ MESSAGES = {
         ),
         retention.SwapKept(rules=_keeping),
         retention.Kept(signed=_keeping, scores=(_best,), versions=(_kept,)),
+        _sliced,
+        _anchor,
+        Entry(peer=key("t").id, payload=ref("work"), reward=0.5, parts=digest("parts")),
+        slices.Deliver(offer=SignedOffer.by(key("t"), RUN.id, _offer)),
+        _get_parts,
+        slices.Relay(to=key("u").id, request=_get_parts),
+        slices.Receipts(round=2, start=1, keys=(bytes(16),)),
+        slices.Noted(receipts=2),
+        slices.Pieces(round=1, pieces=((0, ref("piece")), (1, None))),
+        slices.Piece(
+            blocks=(b"", b"x"),
+            scale=RateScale(crowd=200),
+            memory=_memory,
+            work=(4, 0),
+            agreement=(7, None),
+            left_out=((1, "why"),),
+            clipped=((0, 0.5),),
+            silent=(0,),
+        ),
         forks.TellFork(certificate=CERTIFICATE),
         forks.Ruling(on="given up"),
         forks.ForkRecord(other=9, excused=4, recovering=True, given_up=True),

@@ -2,10 +2,10 @@
 
 import pytest
 
-from pulse_swarm.protocol.chain import Chain
+from pulse_swarm.protocol.chain import Chain, FreshStart
 from pulse_swarm.protocol.identity import Signed
 from pulse_swarm.protocol.invites import Invite
-from pulse_swarm.protocol.records import Admission, Seal, Snapshot, Version
+from pulse_swarm.protocol.records import Admission, Anchor, Seal, Version
 from pulse_swarm.protocol.spec import CODEC, Run, SignedSpec
 from pulse_swarm.protocol.wire import BadMessage, NewerFormat, pack
 from tests.protocol.parts import (
@@ -147,15 +147,19 @@ def test_revoking_the_verifiers_does_not_let_strangers_seal():
     assert not chain.attesters
 
 
-def test_a_snapshot_falls_due_when_the_log_outgrows_it(chain):
-    for round in (2, 3):
-        chain.extend(next_commit(chain, "tu", size=2 * PARAMETERS, sealed=version(round - 1, round - 2)))
-        assert chain.freeze is None
-    chain.extend(next_commit(chain, "x", sealed=version(3, 2)))
-    assert (chain.freeze.version.round, chain.freeze.attesters) == (3, {*ids("tu")})
-    snapshot = Snapshot(round=3, digest=digest("weights"), state=ref("state"), anchor=ref("anchor"))
-    chain.extend(next_commit(chain, "x", snapshot=snapshot))
-    assert (chain.freeze, chain.snapshot) == (None, snapshot)
+def test_an_anchor_falls_due_when_the_patches_outgrow_the_weights(chain):
+    def sealed(round):
+        return changed(version(round, round - 1), patch=ref(round, PARAMETERS))
+
+    chain.extend(next_commit(chain, "t", size=9 * PARAMETERS, sealed=sealed(1)))
+    assert chain.anchor_due is None
+    for round in 2, 3, 4:  # it stays due, however long it takes
+        chain.extend(next_commit(chain, "t", sealed=sealed(round)))
+        assert chain.anchor_due == sealed(2)
+    chain.extend(
+        next_commit(chain, anchor=(anchor := Anchor(round=2, digest=digest("weights"), payload=ref(2))))
+    )
+    assert (chain.anchor_due, chain.anchor) == (None, anchor)
 
 
 def test_a_forged_pass_is_refused(chain):
@@ -210,9 +214,25 @@ def test_verifiers_can_be_replaced_but_not_all_revoked():
     assert chain.attesters == {*ids("W")} and chain.is_member(key("W").id, "inference")
 
 
-def test_each_freeze_that_fails_gives_the_next_twice_as_long(chain):
-    frozen = set()
-    for round in range(2, 40):
-        chain.extend(next_commit(chain, "t", size=8 * PARAMETERS, sealed=version(round - 1, round - 2)))
-        frozen |= {chain.freeze.version.round} if chain.freeze else set()
-    assert sorted(frozen) == [2, 4, 8, 16, 32]
+def test_a_fresh_start_keeps_the_unsealed_rounds_unless_the_last_led_nowhere():
+    chain = Chain(make_run(verifiers="V", exchange="dither"))
+    chain.extend(next_commit(chain, "t"))
+    chain.extend(next_commit(chain, "t", size=9 * PARAMETERS, sealed=version(1)))
+    assert not chain.is_replayable
+    chain.extend(next_commit(chain, restart=True))
+    assert chain.fresh == FreshStart(round=3, weights=1, after=1, scattered=True) and chain.is_replayable
+    chain.extend(next_commit(chain, restart=True))
+    assert chain.fresh == FreshStart(round=4, weights=1, after=3, scattered=True)
+
+
+def test_only_a_dithered_run_by_invitation_can_be_sliced():
+    for settings in {"exchange": "pulse"}, {"exchange": "dither", "open": True}:
+        chain = Chain(make_run(verifiers="V", **settings))
+        assert not chain.is_next(amendment(chain.run, slices=2))
+    chain = Chain(make_run(verifiers="V", exchange="dither"))
+    with pytest.raises(BadMessage, match="no contributions"):
+        chain.check(certify(chain, next_commit(chain, "t", amendment=amendment(chain.run, slices=2))))
+    chain.extend(next_commit(chain, amendment=amendment(chain.run, slices=2)))
+    assert (chain.slices, chain.verifiers, chain.attesters) == (2, (), set())
+    chain.extend(next_commit(chain, amendment=amendment(chain.run, 2, verifiers=ids("W"))))
+    assert (chain.slices, chain.attesters, chain.fresh.round) == (0, {*ids("W")}, 2)

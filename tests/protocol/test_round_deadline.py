@@ -10,7 +10,7 @@ from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.invites import Ticket
 from pulse_swarm.protocol.paxos import Accept, Promise
 from pulse_swarm.protocol.proposal import Proposal
-from pulse_swarm.protocol.records import MAX_ADMISSIONS, MAX_ENTRIES, Admission, Commit, Entry, Snapshot
+from pulse_swarm.protocol.records import MAX_ADMISSIONS, MAX_ENTRIES, Admission, Anchor, Commit, Entry
 from pulse_swarm.protocol.round_deadline import LIVE_SECONDS, RETRY_ROUNDS
 from pulse_swarm.protocol.wire import decode
 from tests.protocol.parts import (
@@ -310,7 +310,7 @@ def test_the_largest_commit_fits_a_request():
         parent=chain.head,
         entries=(Entry(peer=digest(0), payload=payload),) * MAX_ENTRIES,
         sealed=sealed,
-        snapshot=Snapshot(round=big, digest=digest(0), state=payload, anchor=payload),
+        anchor=Anchor(round=big, digest=digest(0), payload=payload),
         admissions=(Admission(peer=digest(0), ticket=Ticket(key=digest(0), grant="inference", uses=big)),)
         * MAX_ADMISSIONS,
         amendment=amendment(chain.run, big, voters=ids("ABCDE"), lr=0.1, rounds=big, revoke=digest(0)),

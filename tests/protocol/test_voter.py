@@ -217,7 +217,7 @@ def test_a_voter_without_its_votes_sits_out_two_rounds_past_fresh_word_from_the_
     council.restart("C")
     voter, chain = council.voters["C"], council.chains["C"]
     for name in "AB":  # sent before the loss, so they do not echo this life
-        voter.receive(key(name).id, Beat(round=0, life=1, echo=1, able=True, snapshot=None), 0)
+        voter.receive(key(name).id, Beat(round=0, life=1, echo=1, able=True, anchor=None), 0)
     for name in "ABC":
         for _ in range(2):
             council.chains[name].extend(next_commit(council.chains[name], "t"))

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from pulse_swarm.protocol.records import Snapshot
+from pulse_swarm.protocol.records import Anchor
 from pulse_swarm.protocol.reports import Score
 from pulse_swarm.protocol.retention import BestScore, Kept, KeptVersion
 from pulse_swarm.retention.archive import VersionArchive
@@ -42,8 +42,8 @@ def test_the_best_version_waits_for_a_log_that_has_lost_its_end(tmp_path, sealed
     for round in range(1, 5):
         start_keeper(home, store, history)
         assert store.holds(patch)
-        snapshot = Snapshot(round=3, digest=digest(sealed), state=ref("state"), anchor=ref("anchor"))
-        fields = {"sealed": chain.seal and chain.sealed, "snapshot": snapshot if round == 4 else None}
+        anchor = Anchor(round=3, digest=digest(sealed), payload=ref("anchor"))
+        fields = {"sealed": chain.seal and chain.sealed, "anchor": anchor if round == 4 else None}
         history.add(certify(chain, next_commit(chain, "t", **fields)))
         history.add(seal(chain, version(round, round - 1, sealed)))
     for role in ("bootstrap", "trainer"):  # which is a server no longer

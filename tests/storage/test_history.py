@@ -7,25 +7,25 @@ import pytest
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.paxos import Votes
-from pulse_swarm.protocol.records import Snapshot
+from pulse_swarm.protocol.records import Anchor, Snapshot
 from pulse_swarm.protocol.spec import CODEC
 from pulse_swarm.protocol.wire import BadMessage
 from pulse_swarm.retention.backlog import Backlog
-from pulse_swarm.storage.catch_up import essential, plans, require_plans, spare
+from pulse_swarm.storage.catch_up import essential, plans, replayable, require_plans, spare
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home
 from pulse_swarm.storage.payloads import Store
-from tests.protocol.parts import certify, digest, make_run, next_commit, ref, seal, version
+from tests.protocol.parts import PARAMETERS, certify, digest, make_run, next_commit, ref, seal, version
 
-SNAPSHOT = Snapshot(round=8, digest=digest("weights"), state=ref("state", 40_000), anchor=ref("anchor", 3500))
+ANCHOR = Anchor(round=8, digest=digest("weights"), payload=ref("anchor", 3500))
 
 
 def fill(history):
-    """Ten rounds with patches of 1000 bytes. Round 9 is never sealed, and round 8 has a snapshot."""
+    """Ten rounds with patches of 1000 bytes. Round 9 is never sealed, and round 8 has an anchor."""
     chain = history.chain
     for round in range(1, 11):
         sealed = version(round - 1, base=round - 2) if 1 < round < 10 else None
-        commit = next_commit(chain, "x", sealed=sealed, snapshot=SNAPSHOT if round == 10 else None)
+        commit = next_commit(chain, "x", sealed=sealed, anchor=ANCHOR if round == 10 else None)
         assert history.add(certify(chain, commit))
     assert history.add(seal(chain, version(10, base=8)))
 
@@ -68,41 +68,52 @@ def test_a_damaged_log_keeps_what_checks_and_stays_in_doubt(history, tmp_path, d
 
 
 def test_what_is_retained(history):
-    assert essential(history) == {
-        SNAPSHOT.anchor: 8,
-        SNAPSHOT.state: 8,
-        ref(("x", 9)): 9,
-        ref(("x", 10)): 10,
-        version(10).patch: 10,
+    assert essential(history) == {ANCHOR.payload: 8, version(10).patch: 10}
+    assert set(spare(history)) == {ref(("x", r)) for r in range(1, 11)} | {
+        version(r).patch for r in (5, 6, 7, 8)
     }
-    assert set(spare(history)) == {ref(("x", r)) for r in (5, 6, 7, 8)} | {
-        version(r).patch for r in (6, 7, 8)
-    }
+
+
+def test_contributions_are_kept_while_they_fit_the_window_or_wait_for_a_seal(history):
+    chain = history.chain
+    for round in range(11, 19):
+        sealed = chain.seal.version if chain.seal else version(round - 1, round - 2) if round < 18 else None
+        assert history.add(certify(chain, next_commit(chain, "x", size=3 * PARAMETERS // 2, sealed=sealed)))
+    assert [round for round, _ in replayable(history)] == [14, 15, 16, 17, 18]
+    assert [round for ref, round in essential(history).items() if ref.size > PARAMETERS] == [17, 18]
+    assert history.add(certify(chain, next_commit(chain, restart=True)))
+    assert [round for round, _ in replayable(history)] == [17, 18, 19]
+
+
+def test_a_stored_log_keeps_its_snapshot_and_all_contributions_since_until_it_is_taken_over(tmp_path):
+    snapshot = Snapshot(round=1, digest=digest("weights"), state=ref("state"), anchor=ref("anchor"))
+    with closing(History(tmp_path / "log.sqlite", make_run(codec=2))) as history:
+        chain = history.chain
+        for round in range(1, 13):
+            fields = {"sealed": version(round - 1, round - 2) if round > 1 else None}
+            fields |= {"snapshot": snapshot} if round == 3 else {}
+            assert history.add(certify(chain, next_commit(chain, "x", size=2 * PARAMETERS, **fields)))
+        assert snapshot.state in spare(history) and len(replayable(history)) == 12
+        assert chain.anchor == Anchor(round=1, digest=snapshot.digest, payload=snapshot.anchor, whole=True)
+        assert history.add(certify(chain, next_commit(chain, sealed=version(12, 11), anchor=ANCHOR)))
+        assert snapshot.state not in spare(history) and len(replayable(history)) == 5
 
 
 def test_what_is_kept_for_a_peer_that_is_behind(history):
     backlog, chain = Backlog(history), history.chain
     assert backlog.after(8) == []
-    assert set(backlog.after(1)) == {
-        payload for r in range(2, 9) for payload in (ref(("x", r)), version(r).patch)
-    }
+    assert set(backlog.after(1)) == {version(r).patch for r in range(2, 9)}
 
-    # Snapshots of 1,600 bytes leave room for three payloads of each kind.
-    later = [
-        Snapshot(round=r, digest=digest(r), state=ref(("state", r), 1600), anchor=ref(("anchor", r)))
-        for r in (10, 11, 12)
-    ]
-    for snapshot in later:
-        sealed = version(snapshot.round, base=8 if snapshot.round == 10 else snapshot.round - 1)
-        assert history.add(certify(chain, next_commit(chain, "x", sealed=sealed, snapshot=snapshot)))
-    assert set(backlog.after(0)) == {
-        payload for r in (10, 11, 12) for payload in (ref(("x", r)), version(r).patch)
-    }
-    assert backlog.snapshots({SNAPSHOT.state}.__contains__) == [SNAPSHOT.state, SNAPSHOT.anchor]
-    assert backlog.snapshots(lambda _: True) == [
-        part for one in later[:2] for part in (one.state, one.anchor)
-    ]
-    assert essential(history) == {later[2].anchor: 12, later[2].state: 12, ref(("x", 13)): 13}
+    later = [Anchor(round=r, digest=digest(r), payload=ref(("anchor", r))) for r in (10, 11, 12, 13)]
+    patches = {10: version(10).patch} | {r: ref(r, 3 * PARAMETERS) for r in (11, 12, 13)}
+    for anchor in later:
+        sealed = version(anchor.round, base=8 if anchor.round == 10 else anchor.round - 1)
+        sealed = sealed.model_copy(update={"patch": patches[anchor.round]})
+        assert history.add(certify(chain, next_commit(chain, "x", sealed=sealed, anchor=anchor)))
+    assert set(backlog.after(0)) == {patches[12], patches[13]}
+    assert backlog.anchors({ANCHOR.payload}.__contains__) == [ANCHOR.payload]
+    assert backlog.anchors(lambda _: True) == [later[1].payload, later[2].payload]
+    assert essential(history) == {later[3].payload: 13, ref(("x", 14)): 14}
 
 
 def test_the_cheaper_route_comes_first(history, tmp_path):
@@ -114,7 +125,7 @@ def test_the_cheaper_route_comes_first(history, tmp_path):
         ]
 
     assert ways(6) == [(False, [7, 8, 10]), (True, [10])]
-    assert ways(4) == ways(0) == [(True, [10])]
+    assert ways(3) == ways(0) == [(True, [10])]
     with pytest.raises(PulseError, match="pruned"):
         require_plans(history, store, 3)
     with pytest.raises(PulseError, match="no sealed version"):

@@ -13,6 +13,9 @@ from pulse_swarm import sync
 from pulse_swarm.loco.error_buffer import ErrorBuffer
 from pulse_swarm.loco.header import FRAME, Header, raw_size
 from pulse_swarm.loco.replica import Replica
+from pulse_swarm.loco.slices import SliceState
+from pulse_swarm.net.discovery.mesh import Mesh
+from pulse_swarm.protocol import slice_book
 from pulse_swarm.protocol.records import Certificate, Commit, Seal, Version
 from pulse_swarm.protocol.requests import Done
 from pulse_swarm.protocol.spec import topic
@@ -137,3 +140,21 @@ def forge_records():
         swarm.presence.update(version=version)
         print("forged", patch.result.hex(), flush=True)
         return await exchange(self, offer)
+
+
+def bend_pieces_while(flag):
+    """A holder whose outer step goes a little further than it should."""
+
+    @wrap(SliceState, "step")
+    def _(step, self, parts, round, base, settings, *arguments):
+        bent = replace(settings, outer_lr=1.5 * settings.outer_lr) if flag.exists() else settings
+        return step(self, parts, round, base, bent, *arguments)
+
+
+def hide():
+    """As behind a NAT with random ports: no one can dial this peer, and it says so."""
+    Mesh.own_addresses = lambda _: []
+
+
+def audit_at_once():
+    slice_book.RESTART_ROUNDS = 2

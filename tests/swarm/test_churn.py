@@ -30,7 +30,7 @@ def test_a_gated_run_outlives_every_trainer_on_a_pruned_log(cluster, tmp_path):
 
     second = cluster.add("train", "second")
     cluster.advance(5, second, server)
-    assert "from the snapshot" in second.log and second.events("commit")[0]["round"] > 5
+    assert "starting afresh from round" in second.log and second.events("commit")[0]["round"] > 5
     with http(pinned) as client:
         assert client.get("/health").json()["digest"] == digests[status["snapshot_round"]]
 

@@ -66,9 +66,9 @@ def test_any_one_of_three_verifiers_may_die_and_newcomers_start_from_an_anchor(c
     status = cluster.status()
     assert "1 of 3 verifiers" in status["paused"] and status["sealed_round"] == status["round"] - 1
     assert late.round == status["sealed_round"] and late.events("commit")[0]["round"] > 5
-    snapshot = [commit["snapshot"] for commit in commits(bootstrap) if "snapshot" in commit][-1]
-    anchor = sync.inspect((bootstrap.home / "payloads" / snapshot["anchor"]["id"].hex()).read_bytes())
-    assert (anchor.base.hex(), anchor.result) == (folder_digest(cluster.model), snapshot["digest"])
+    named = [commit["anchor"] for commit in commits(bootstrap) if "anchor" in commit][-1]
+    anchor = sync.inspect((bootstrap.home / "payloads" / named["payload"]["id"].hex()).read_bytes())
+    assert (anchor.base.hex(), anchor.result) == (folder_digest(cluster.model), named["digest"])
 
     third.start()
     cluster.advance(3, late, third)
@@ -94,12 +94,11 @@ def test_a_trainer_that_pushes_against_the_rest_is_left_out_told_and_marked_unti
     assert {row["id"] for row in status["contributors"] if "left out" in row["marks"]} == {rebel.id}
     assert {(row["id"], row["reason"]) for row in status["left_out"]} == {(rebel.id, strikes.REASON)}
 
-    # The strikes are part of the sealed state, so a verifier that had forgotten them could not go on.
+    # Each version records the strikes, so they outlast the loss of the outer state.
     bootstrap.kill()
     known = len(bootstrap.events("verified"))
     bootstrap.start()
     cluster.advance(3, rebel)
-    assert "starting from the snapshot" in bootstrap.log
     assert [event["left_out"] for event in bootstrap.events("verified")[known:]][-2:] == [1, 1]
 
     flag.unlink()

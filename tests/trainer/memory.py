@@ -16,6 +16,7 @@ from pulse_swarm.node.process import compute
 from pulse_swarm.protocol.forks import decide_alone
 from pulse_swarm.protocol.records import Commit, Entry, Rollback
 from pulse_swarm.protocol.spec import CODEC, Model, Run, RunSpec, Settings, SignedSpec
+from pulse_swarm.storage.catch_up import require_plans
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import Home
 from pulse_swarm.storage.payloads import Store
@@ -102,7 +103,7 @@ class MemoryAverager:
     history: History
     offer: object = None
     version: object = None
-    snapshot: object = None
+    restart: bool = False
     round: int = -1
     due: float = math.inf
     attests: bool = False
@@ -134,13 +135,20 @@ class MemoryAverager:
         self.version = version
         self.swarm.changed.fire()
 
-    def attest_snapshot(self, snapshot):
-        self.snapshot = snapshot
+    def ask_for_restart(self, needed):
+        self.restart = needed
+        self.swarm.changed.fire()
 
-    def prefetch(self, commit):
+    def report_trouble(self, text):
         pass
 
-    def make_room(self, size):
+    async def fetch_version(self, round):
+        plan = require_plans(self.history, self.store, round)[0]
+        for ref in plan.payloads:
+            self.store.add(lambda file, ref=ref: file.write((self.swarm.archive / ref.id.hex()).read_bytes()))
+        return plan
+
+    def prefetch(self, commit):
         pass
 
 
@@ -244,7 +252,7 @@ class MemorySwarm:
     async def offers(self, *peers):
         await self.until(lambda: all(peer.has_offered() for peer in peers))
 
-    async def commit(self, *peers):
+    async def commit(self, *peers, **fields):
         """Close the round with these trainers' offers."""
         await self.offers(*peers)
         entries = []
@@ -253,7 +261,9 @@ class MemorySwarm:
             entries.append(Entry(peer=peer.id, payload=peer.averager.offer.payload))
         chain = self.chain
         sealed = chain.seal and chain.seal.version
-        commit = Commit(round=chain.round + 1, parent=chain.head, entries=tuple(entries), sealed=sealed)
+        commit = Commit(
+            round=chain.round + 1, parent=chain.head, entries=tuple(entries), sealed=sealed, **fields
+        )
         assert self.history.add(certify(chain, commit, "V"))
         self.changed.fire()
 

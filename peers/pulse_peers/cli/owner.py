@@ -20,7 +20,10 @@ Voters = Annotated[
 ]
 Verifiers = Annotated[
     str | None,
-    typer.Option(metavar="ID,...", help="Peers that alone seal; `bootstrap` is the run folder's own."),
+    typer.Option(
+        metavar="ID,...",
+        help="Peers that alone seal; `bootstrap` is the run folder's own. Or `trainers`.",
+    ),
 ]
 Bootstraps = Annotated[
     str | None, typer.Option(metavar="ID,...", help="All further bootstraps that do not vote; '' for none.")
@@ -122,7 +125,7 @@ def amend(
     ] = None,
 ) -> None:
     """Change a run's voters, verifiers, bootstraps, learning rate, task, mix or end, or roll it back."""
-    from pulse_peers.organiser.config import load_config, parse_verifiers, parse_voters
+    from pulse_peers.organiser.config import TRAINERS, load_config, parse_verifiers, parse_voters
     from pulse_peers.organiser.owner import Owner
     from pulse_peers.organiser.task_change import NewSettings, NewWeights
     from pulse_swarm.protocol.identity import parse_peer
@@ -164,6 +167,7 @@ def amend(
         folder,
         voters=seats,
         verifiers=sealers,
+        sliced=split_ids(verifiers) == [TRAINERS] or None,
         bootstraps=further,
         lr=lr,
         max_crowd=max_crowd,

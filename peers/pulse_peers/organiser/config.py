@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import tomlkit
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from pydantic_core import ErrorDetails
 from tomlkit.items import AoT, Table
 
@@ -17,7 +17,17 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.models.files import bare_file
 from pulse_swarm.protocol.identity import parse_peer
-from pulse_swarm.protocol.spec import EXTERNAL, MAX_SOURCES, Reward, Settings, SourceName, Weight
+from pulse_swarm.protocol.slices import most_slices, usual_slices
+from pulse_swarm.protocol.spec import (
+    EXTERNAL,
+    MAX_SLICES,
+    MAX_SOURCES,
+    Model,
+    Reward,
+    Settings,
+    SourceName,
+    Weight,
+)
 from pulse_swarm.protocol.wire import Message, Text
 from pulse_swarm.tasks.data.settings import DataSettings
 from pulse_swarm.tasks.data.sources import kind_of
@@ -26,7 +36,7 @@ from pulse_swarm.tasks.task import SmallerNumber
 from pulse_swarm.text import decode_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OWN_BOOTSTRAP = "bootstrap"
+OWN_BOOTSTRAP, TRAINERS = "bootstrap", "trainers"
 # What other trainers call a key.
 _SYNONYMS = {
     "learning_rate": "lr",
@@ -72,10 +82,19 @@ class Config(Settings):
     voters: list[str] = Field(
         [OWN_BOOTSTRAP], description='1, 3 or 5 peer ids; "bootstrap" is the run folder\'s own.'
     )
-    verifiers: list[str] = Field(
+    verifiers: Annotated[
+        list[str], BeforeValidator(lambda given: [given] if given == TRAINERS else given)
+    ] = Field(
         [],
         max_length=16,
-        description="Peer ids whose word seals a version. In a dithered run, by default the voters.",
+        description='Peer ids whose word seals a version, or "trainers" to share the outer step among those. '
+        "In a dithered run, by default the voters.",
+    )
+    slices: int = Field(
+        0,
+        ge=0,
+        le=MAX_SLICES,
+        description='With verifiers = "trainers": of the outer step. 0 goes by the model.',
     )
     keep_every: int = Field(
         0, ge=0, lt=2**31, description="Keep the weights of every Nth round; 0 means no such rule."
@@ -302,4 +321,23 @@ def parse_voters(names: list[str], own: bytes) -> tuple[bytes, ...]:
 
 
 def parse_verifiers(names: list[str], own: bytes) -> tuple[bytes, ...]:
-    return tuple(dict.fromkeys(_parse_peers(names, own)))
+    if TRAINERS in names and len(names) > 1:
+        raise PulseError('verifiers are either "trainers" or peers that you name; give one or the other')
+    return () if TRAINERS in names else tuple(dict.fromkeys(_parse_peers(names, own)))
+
+
+def require_sliceable(settings: Settings) -> None:
+    if settings.open:
+        raise PulseError(
+            "an open run cannot have its trainers as verifiers, since one stranger could be most of them; name some"
+        )
+    if not settings.exchange_rules.needs_verifiers:
+        raise PulseError(
+            f'verifiers = "trainers" is for the dithered exchange, and this run has {settings.exchange}; leave it out'
+        )
+
+
+def count_slices(asked: int, model: Model) -> int:
+    if asked > most_slices(model):
+        raise PulseError(f"this model has room for {most_slices(model)} slices, not {asked}; lower slices")
+    return asked or usual_slices(model.parameters)

@@ -4,7 +4,15 @@ import secrets
 import shutil
 from pathlib import Path
 
-from pulse_peers.organiser.config import Config, parse_verifiers, parse_voters, render
+from pulse_peers.organiser.config import (
+    TRAINERS,
+    Config,
+    count_slices,
+    parse_verifiers,
+    parse_voters,
+    render,
+    require_sliceable,
+)
 from pulse_peers.organiser.model import pin_adapter, pin_model
 from pulse_peers.organiser.sources import pin_task
 from pulse_swarm.disk import write_atomically
@@ -30,6 +38,10 @@ def found_run(folder: Path, config: Config) -> Run:
         raise PulseError("no peer can verify a publisher's weights; remove verifiers and open")
     if config.open and not config.verifiers:
         raise PulseError("an open run needs verifiers, or strangers could outvote its trainers; name some")
+    if TRAINERS in config.verifiers:
+        require_sliceable(config)
+    elif config.slices:
+        raise PulseError('slices has no effect without verifiers = "trainers"; add that, or remove it')
     before = set(folder.iterdir()) if existed else set()
     try:
         home = Home(folder)
@@ -75,6 +87,7 @@ def _found(home: Home, config: Config) -> Run:
         max_contribution=largest,
         task=task,
         adapts=adapted,
+        slices=count_slices(config.slices, model) if TRAINERS in config.verifiers else 0,
     )
     run = Run.open(SignedSpec.by(owner, spec))
     History(home.log, run).close()

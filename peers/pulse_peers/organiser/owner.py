@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pulse_peers.monitor.watching.kept import kept_status
 from pulse_peers.organiser import crowd_rule
+from pulse_peers.organiser.config import count_slices, require_sliceable
 from pulse_swarm.concurrency import Notice, retry
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.errors import PulseError
@@ -98,6 +99,9 @@ class Owner:
             chain = swarm.chain
             if max_crowd := changes.pop("max_crowd", None):
                 changes |= crowd_rule.amendment(chain, max_crowd, changes.get("lr"))
+            if changes.pop("sliced", None):
+                require_sliceable(chain.run.spec.settings)
+                changes["slices"] = chain.slices or count_slices(chain.run.spec.slices, chain.run.spec.model)
             voters = {*(changes.get("voters") or ())}
             if voters == {*chain.voters}:  # the same command again, after it was stopped
                 changes["voters"] = None
@@ -106,7 +110,7 @@ class Owner:
                     return chain.voters_since
             elif (
                 voters
-                and not changes.get("verifiers")
+                and not (changes.get("verifiers") or changes.get("slices"))
                 and (moved := _moved_verifiers(chain, changes["voters"]))
             ):
                 changes["verifiers"] = moved

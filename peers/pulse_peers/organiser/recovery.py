@@ -162,8 +162,8 @@ def _unheard(absent: list[bytes], chain: Chain) -> str:
 
 
 def _rolled_back(chain: Chain, round: int) -> list[str]:
-    """What is given up by going on from a round's weights, because no peer has the outer state."""
-    losses = ["the outer momentum, which no peer that came has"]
+    """What is given up by going on from a round's weights."""
+    losses = []
     if round < chain.sealed_round:
         losses.append(
             f"the sealed rounds {round + 1} to {chain.sealed_round}, whose weights none of them can rebuild"
@@ -191,7 +191,7 @@ async def _gather(swarm: Swarm, source: Store | None, refs: list[Ref]) -> bool:
 
 
 async def _restore_payloads(swarm: Swarm, source: Store | None) -> tuple[str, tuple[int, CatchUpPlan] | None]:
-    """Says how the run can go on, and gives the version to go back to if its outer state cannot be had."""
+    """Says how the run can go on, and gives the version to go back to if some payloads cannot be had."""
     chain, history = swarm.chain, swarm.history
     if not await _gather(swarm, source, chain.files):
         raise PulseError(
@@ -202,11 +202,9 @@ async def _restore_payloads(swarm: Swarm, source: Store | None) -> tuple[str, tu
     if len(chain.voters) > 1 or not swarm.run.spec.exchange.has_outer_step:
         return "Some payloads are missing, so newcomers cannot join until a peer that has them is up.", None
     if not swarm.home.owner_key.exists():
-        raise PulseError(f"the outer state is lost, and going on without it needs {swarm.home.owner_key}")
+        raise PulseError(f"some payloads are lost, and going on without them needs {swarm.home.owner_key}")
     round, plan = await _newest_version(swarm, source)
-    outcome = (
-        f"No peer had the outer state, so it goes on from the weights of round {round}, with no momentum."
-    )
+    outcome = f"Some payloads are lost, so it goes on from the weights of round {round}, with no momentum."
     return outcome, (round, plan)
 
 

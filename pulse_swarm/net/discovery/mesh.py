@@ -188,6 +188,13 @@ class Mesh:
             self._retry.pop(peer, None)
             self.note(peer)
 
+    async def reach(self, peer: bytes) -> bool:
+        """Whether there is a connection, after dialling if that may help."""
+        presence = self._roster.get(peer)
+        if self._is_due(peer) and not (presence and presence.reachable is False):
+            await self._dial(peer, 30)
+        return peer in self.connected
+
     def _remember(self, servers: list[bytes]) -> None:
         known = [address for peer in servers for address in self.addresses(peer)]
         remembered = Remembered(addresses=tuple(sorted(map(str, known))))
@@ -223,6 +230,10 @@ class Mesh:
 
     def is_spared(self, peer: bytes) -> bool:
         return self._sparing and self.is_bootstrap(peer)
+
+    def is_thrifty(self) -> bool:
+        """Whether a bootstrap is taken to have no more uplink than a volunteer."""
+        return bool(self._chain.slices)
 
     def link(self, peer: bytes) -> Link:
         return self._links.setdefault(peer, Link())

@@ -4,7 +4,7 @@ from typing import TypedDict, Unpack
 
 from pulse_swarm.concurrency import Signal
 from pulse_swarm.protocol.presence import Offer, Presence, Role, State
-from pulse_swarm.protocol.records import Snapshot, Version
+from pulse_swarm.protocol.records import Version
 
 
 class PresenceChanges(TypedDict, total=False):
@@ -17,7 +17,9 @@ class PresenceChanges(TypedDict, total=False):
     inherited: int
     offer: Offer
     version: Version
-    snapshot: Snapshot
+    restart: int
+    room: int
+    trouble: str
     name: str
     reachable: bool
     rollouts: bool

@@ -5,7 +5,7 @@ import random
 import time
 from typing import get_args
 
-from pulse_swarm.concurrency import BackgroundTasks, Notice
+from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal
 from pulse_swarm.net.log.replication import Replication
 from pulse_swarm.net.transfer.transfer import Transfer
 from pulse_swarm.net.transport.router import Router
@@ -13,7 +13,10 @@ from pulse_swarm.net.transport.rpc import Client
 from pulse_swarm.protocol.identity import Identity
 from pulse_swarm.protocol.paxos import UncertainVotes, Votes
 from pulse_swarm.protocol.presence import Presence
+from pulse_swarm.protocol.records import Anchor, Version
 from pulse_swarm.protocol.requests import Amend, Done, Head
+from pulse_swarm.protocol.slice_book import SliceBook
+from pulse_swarm.protocol.slices import Noted, Pieces, Receipts
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.protocol.voter import SILENT_SECONDS, Beat, Output, Voter, VoterMessage
 from pulse_swarm.protocol.wire import Message
@@ -49,6 +52,9 @@ class Voting:
             # A lone voter's vote binds nothing until it is a certificate, and those are in the log.
             self._votes = Votes()
         self._halted: str | None = None
+        self._anchor: Anchor | None = None
+        self.ticked = Signal()
+        self.assembly = Notice("pieces can be put together again")
         self._voter = self._new_voter()
         self._uncertain = UncertainVotes()
 
@@ -56,7 +62,7 @@ class Voting:
         now = time.monotonic()
         voter = Voter(self._identity, self._chain, self._votes, self._store.holds, random.SystemRandom(), now)
         voter.proposal.deadline.arrived = self._transfer.received
-        voter.halted = self._halted
+        voter.halted, voter.proposal.anchor = self._halted, self._anchor
         return voter
 
     def halt(self, reason: str | None) -> None:
@@ -74,6 +80,8 @@ class Voting:
         for kind in get_args(VoterMessage):
             router.route(kind, self._answer)
         router.route(Amend, self._answer_amend)
+        router.route(Receipts, self._answer_receipts, need="trainer")
+        router.route(Pieces, self._answer_pieces, need="trainer")
 
     def wake(self) -> None:
         self._due.set()
@@ -89,11 +97,38 @@ class Voting:
         )
         return doubted | self._voter.wanted() if self.is_voter else {}
 
-    def wanted_later(self) -> dict[Ref, frozenset[bytes]]:
-        snapshot, freeze = self._voter.proposal.snapshot, self._chain.freeze
-        if self.is_voter and snapshot and freeze:
-            return dict.fromkeys((snapshot.anchor, snapshot.state), freeze.attesters)
-        return {}
+    def offer_anchor(self, anchor: Anchor) -> None:
+        self._anchor = self._voter.proposal.anchor = anchor
+
+    @property
+    def slices(self) -> SliceBook:
+        return self._voter.proposal.slices
+
+    def should_assemble(self) -> bool:
+        return self.is_voter and self._voter.should_assemble(time.monotonic())
+
+    def offer_version(self, version: Version) -> None:
+        self._voter.proposal.assembled = version
+        self.wake()
+
+    async def _answer_receipts(self, peer: bytes, message: Receipts) -> Noted:
+        self.wake()
+        return self.slices.hear_receipts(peer, message, time.monotonic())
+
+    async def _answer_pieces(self, peer: bytes, message: Pieces) -> Done:
+        self.slices.hear_pieces(peer, message, time.monotonic())
+        self.wake()
+        return Done()
+
+    async def tell(self, voter: bytes, message: Receipts | Pieces) -> Noted | Done | None:
+        """Send a holder's message to a voter, which may be this peer."""
+        if isinstance(message, Receipts):
+            if voter == self._identity.id:
+                return await self._answer_receipts(voter, message)
+            return await self._client.attempt(voter, message, Noted)
+        if voter == self._identity.id:
+            return await self._answer_pieces(voter, message)
+        return await self._client.attempt(voter, message, Done)
 
     async def run(self) -> None:
         loop, doubted = asyncio.get_running_loop(), not self._history.intact
@@ -105,7 +140,7 @@ class Voting:
                 self._due.clear()
                 self._carry_out(self._voter.tick(time.monotonic()))
                 self._transfer.want("vote", self.wanted())
-                self._transfer.want("snapshot", self.wanted_later(), background=True)
+                self.ticked.fire()
                 reason = self._voter.disability
                 self._sitting_out.set(
                     f"this voter does not vote: {reason}" if reason and self.is_voter else None
@@ -158,7 +193,7 @@ class Voting:
         if not self.is_voter:
             return Head(round=chain.round, sealed=chain.sealed_round)
         live = len(self._voter.live_voters(now))
-        paused = self._voter.proposal.lack_of_verifiers(now)
+        paused = self._voter.proposal.why_unsealed(now) or (self.assembly.text and self.assembly.text[:400])
         if live < chain.majority and now - self._started > SILENT_SECONDS:
             paused = f"{live} of {len(chain.voters)} voters can vote, and a round needs {chain.majority}"
         notices = (self._disk, self._replication.disk, self._transfer.disk, self._store.patch_trouble)

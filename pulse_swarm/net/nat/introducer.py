@@ -12,6 +12,7 @@ from pulse_swarm.net.transport.router import Router
 from pulse_swarm.net.transport.rpc import Client, PeerFailure
 from pulse_swarm.protocol import nat
 from pulse_swarm.protocol.addresses import Address
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.presence import Presence, SignedPresence
 from pulse_swarm.protocol.requests import MAX_ROSTER, Done
 
@@ -54,9 +55,15 @@ class Introducer:
     """With no `udp` addresses it only keeps the reports, for `status`."""
 
     def __init__(
-        self, router: Router, client: Client, mesh: Mesh, roster: Members, udp: Sequence[Address]
+        self,
+        chain: Chain,
+        router: Router,
+        client: Client,
+        mesh: Mesh,
+        roster: Members,
+        udp: Sequence[Address],
     ) -> None:
-        self._client, self._roster, self._is_server = client, roster, mesh.is_server
+        self._chain, self._client, self._roster, self._is_server = chain, client, roster, mesh.is_server
         self.reflectors = {
             family: Reflector([address for address in udp if address.family == family])
             for family in ("ip4", "ip6")
@@ -97,7 +104,7 @@ class Introducer:
         return nat.Advice(meet=await self._introduce(peer, seeker)) if seeker.seen else nat.Advice(lost=True)
 
     async def _introduce(self, peer: bytes, seeker: Seeker) -> nat.Meet | None:
-        if len(seeker.report.state.links) >= nat.MAX_LINKS:
+        if len(seeker.report.state.links) >= nat.most_links(self._chain):
             return None
         present = {signed.signer: signed for signed in self._roster.present()}
         own = present.get(peer)
@@ -123,18 +130,26 @@ class Introducer:
         links, now = seeker.report.state.links, time.monotonic()
         useful = sum(bool(_worth(own.body, present[peer].body)) for peer in links if peer in present)
         least = 0 if len(links) < nat.WANTED_LINKS else 1 if useful < nat.WANTED_LINKS else 2
+        holders = {*self._chain.sealed.holders} if self._chain.sealed else set()
+
+        def worth(other: SignedPresence) -> int:
+            holds = own.signer in holders or other.signer in holders
+            return (
+                2 if holds and own.body.role == other.body.role == "trainer" else _worth(own.body, other.body)
+            )
+
         others = [
             signed
             for peer, signed in present.items()
-            if peer != own.signer and peer not in links and _worth(own.body, signed.body) >= least
+            if peer != own.signer and peer not in links and worth(signed) >= least
         ]
         random.shuffle(others)
-        for signed in sorted(others, key=lambda signed: -_worth(own.body, signed.body)):
+        for signed in sorted(others, key=lambda signed: -worth(signed)):
             other = self._seekers.get(signed.signer)
             if (
                 other
                 and other.report.seeking
-                and len(other.report.state.links) < nat.MAX_LINKS
+                and len(other.report.state.links) < nat.most_links(self._chain)
                 and seeker.tried.get(signed.signer, (0, 0))[0] < now
                 and not self._is_server(signed.signer)
                 and ways_to(other, seeker)

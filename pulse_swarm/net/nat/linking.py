@@ -15,6 +15,7 @@ from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.router import Router
 from pulse_swarm.net.transport.rpc import Client, PeerFailure, Refused
 from pulse_swarm.protocol import nat
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.requests import Done, Refusal
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Linker:
 
     def __init__(
         self,
+        chain: Chain,
         daemon: Daemon,
         client: Client,
         mesh: Mesh,
@@ -45,7 +47,7 @@ class Linker:
         is_hidden: Callable[[], bool],
     ) -> None:
         self._daemon, self._client, self._mesh, self._roster = daemon, client, mesh, roster
-        self._is_hidden = is_hidden
+        self._chain, self._is_hidden = chain, is_hidden
         self.location: Location | None = None
         self._server: bytes | None = None
         self._passed_over: dict[bytes, float] = {}  # until when; these bootstraps could not locate us
@@ -161,7 +163,7 @@ class Linker:
         if peer != self._server or not self._is_seeking() or not self._accepts(meet):
             return Refusal(code="denied", text="that peer takes no such introduction")
         partner = meet.presence.signer
-        if len(self._mesh.neighbours() - {partner}) + len(self._dials) >= nat.MAX_LINKS:
+        if len(self._mesh.neighbours() - {partner}) + len(self._dials) >= nat.most_links(self._chain):
             return Refusal(code="busy", text="that peer has enough links")
         # The partner has no link to us. One that is still listed here is dead, and would stop the dial.
         with suppress(PeerFailure):

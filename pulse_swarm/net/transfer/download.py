@@ -40,6 +40,7 @@ HEAD_START_SECONDS = 0.05  # for other donors to say what they hold before a boo
 SPARE_SECONDS = 0.5  # for them to show their pace before a bootstrap makes up for it
 # A chunk that is assigned to another peer takes some hops to come, so larger payloads wait longer for it.
 GRACE_SECONDS_PER_CHUNK, MAX_GRACE_SECONDS = 0.1, 2.5
+THRIFTY_GRACE_SECONDS = 8.0  # where the bootstrap has to send each chunk only once
 MIN_ASSIGNED_CHUNKS = 4  # a smaller payload is not worth the hops
 IDLE_SECONDS = 2.0  # after which a donor with nothing to offer gives way to another
 REST_SECONDS = 0.5
@@ -87,6 +88,8 @@ class Download:
         self._file = -1
         self._started = self._fed_at = 0.0  # fed by a donor that is no bootstrap
         self._grace = SPARE_SECONDS + min(MAX_GRACE_SECONDS, GRACE_SECONDS_PER_CHUNK * self._count)
+        self._thrifty = peers.is_thrifty()
+        self._grace += THRIFTY_GRACE_SECONDS * self._thrifty
         self._progressed: float | None = None
 
     def read(self, index: int) -> bytes:
@@ -167,7 +170,7 @@ class Download:
         return [donor for donor in self._donors.values() if not donor.spared]
 
     def _super_seeds(self, donor: Donor) -> bool:
-        return donor.spared and self._count >= MIN_ASSIGNED_CHUNKS and bool(self._others())
+        return donor.spared and (self._thrifty or self._count >= MIN_ASSIGNED_CHUNKS) and bool(self._others())
 
     def _is_starved(self) -> bool:
         """Whether other donors have gone quiet: their links have died, or they do not fetch this payload."""
@@ -286,6 +289,8 @@ class Download:
                 return unique or chunks
             free = unique & donor.assigned
             donor.assigned &= unique | ~chunks  # one that a link offers is on its way round already
+            if self._thrifty:
+                return free
         if free or age < (self._grace if super_seeds else SPARE_SECONDS) or self._shortfall.backlog():
             return free
         if take:

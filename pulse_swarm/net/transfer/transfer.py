@@ -14,7 +14,7 @@ from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal, cancel_all,
 from pulse_swarm.net.limits import MAX_UPLOAD_BACKLOG_SECONDS, Bucket
 from pulse_swarm.net.transfer.donor import Donors
 from pulse_swarm.net.transfer.download import Download, Unavailable, bitmap
-from pulse_swarm.net.transport.rpc import Client
+from pulse_swarm.net.transport.rpc import Client, Traffic
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding, Refusal
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.payloads import PASSING_ERRORS, Store, chunk_count, chunk_size, is_chunk
@@ -56,6 +56,7 @@ class Transfer:
         self._assigned: dict[Ref, tuple[int, float]] = {}  # the chunks, and when the last was asked for
         self._background = BackgroundTasks()
         self.uploaded: Counter[Ref] = Counter()
+        self.parts = Traffic()  # bytes of contributions that travel in slices, and not as payloads
         self.stored = Signal()
         self.disk = Notice("there is room on the disk again")
 
@@ -191,13 +192,18 @@ class Transfer:
         await retry(partial(asyncio.to_thread, self._store.verify, ref), OSError, seconds=WAIT_SECONDS)
         self.stored.fire()
 
-    def _is_capped(self) -> bool:
+    def is_capped(self) -> bool:
         return self._uplink is not None and self._uplink.backlog() > MAX_UPLOAD_BACKLOG_SECONDS
 
     async def _pace(self, size: int) -> None:
         if self._uplink:
             self._uplink.spend(size)
             await asyncio.sleep(self._uplink.backlog())
+
+    async def send_parts(self, size: int) -> None:
+        """Wait until the uplink has room for so many bytes."""
+        self.parts.sent += size
+        await self._pace(size)
 
     async def answer_have(self, _: bytes, request: Have) -> Holding | Refusal:
         ref, wanted = request.payload, int.from_bytes(request.wanted, "little")
@@ -206,7 +212,7 @@ class Transfer:
             return Holding()
         hashes = await self._hashes(ref) if request.hashes else None
         if hashes:
-            if self._is_capped():
+            if self.is_capped():
                 return _CAPPED
             await self._pace(len(hashes))
         offered = self._offered(ref, request.insist) & wanted
@@ -231,7 +237,7 @@ class Transfer:
         hashes = await self._hashes(ref)
         if not hashes or not self._offered(ref, request.insist) >> index & 1:
             return _MISSING
-        if self._is_capped():
+        if self.is_capped():
             return _CAPPED
         data = self._read(ref, index)
         if data is None:

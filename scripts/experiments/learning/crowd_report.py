@@ -89,13 +89,14 @@ def tables(results: Results) -> None:
         ["fault", "accuracy", "steps credited a round: honest", "faulty", "faulty marked at the end"],
         (
             [
-                fault,
+                arm.name,
                 f"{arm.at():.3f}",
                 *(f"{arm.credit(faulty):.2f}" for faulty in (False, True)),
                 sum(len(arm.numbers(True) & {*rows[-1]["marked"]}) for rows in arm.runs),
             ]
+            for group in ("faults", "sliced")
             for fault in ("absent", *FAULTS)
-            if (arm := arms.get(f"faults.{fault}"))
+            if (arm := arms.get(f"{group}.{fault}"))
         ),
     )
     print_table(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from scripts.experiments.learning import topics, trial
-from scripts.experiments.learning.faults import FAULTS
+from scripts.experiments.learning.faults import FAULTS, Fault
 from scripts.experiments.learning.last_layer import LastLayer
 from scripts.experiments.learning.parts import Rows
 from scripts.experiments.learning.trial import FIXED_RATE, Member, Trial
@@ -35,6 +35,12 @@ CHURN = tuple(
 )
 CLAIMS = (1, 4, 16, 64)  # the steps that four faulty trainers claim each round, where honest ones take 4
 OVERSHOOT = 8
+SLICES = 10
+
+
+def with_faulty(fault: Fault) -> tuple[Member, ...]:
+    return (HONEST,) * 8 + tuple(Member(fault=fault, claims=claims) for claims in CLAIMS)
+
 
 TRIALS = {
     **{f"size.{size}": crowd(size, rounds=max(ROUND, 96 // size, 40 * (size == 4))) for size in SIZES},
@@ -47,12 +53,7 @@ TRIALS = {
     "even.4": crowd(4, choose_prompts=False, rounds=64),
     "even.16": crowd(16, choose_prompts=False, rounds=32),
     "faults.absent": crowd(8),
-    **{
-        f"faults.{fault}": replace(
-            USUAL, members=(HONEST,) * 8 + tuple(Member(fault=fault, claims=claims) for claims in CLAIMS)
-        )
-        for fault in FAULTS
-    },
+    **{f"faults.{fault}": replace(USUAL, members=with_faulty(fault)) for fault in FAULTS},
     "solved": replace(
         USUAL, members=(*CHURN[:4], Member(misses=3), Member(joins=30)), rounds=80, score_every=80
     ),
@@ -62,9 +63,15 @@ TRIALS = {
     "strain.diloco": crowd(4, exchange="diloco", lr=2 * USUAL.lr),
     "strain.round-late": crowd(4, overlap=1.0),
     "strain.crashes": replace(USUAL, members=(Member(crashes=4),) * 4),
-    "strain.forgets": crowd(16, forgets=5),
-    "coarse.keeps": crowd(16),
-    "coarse.forgets": crowd(16, forgets=5),
+    "sliced.kept": crowd(16, slices=SLICES),
+    "sliced.replaced": crowd(16, slices=SLICES, replaced=0.05),
+    "coarse.kept": crowd(16, slices=SLICES),
+    "coarse.replaced": crowd(16, slices=SLICES, replaced=0.05),
+    "sliced.absent": crowd(8, slices=SLICES, replaced=0.05),
+    **{
+        f"sliced.{fault}": replace(USUAL, members=with_faulty(fault), slices=SLICES, replaced=0.05)
+        for fault in FAULTS
+    },
 }
 RUNS = {
     f"crowd.{name}.{seed}": (name, replace(settings, seed=seed))

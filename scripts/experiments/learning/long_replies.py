@@ -12,9 +12,11 @@ from scripts.experiments.learning.parts import SMOL, Rows, computing_in_bf16, mo
 from scripts.experiments.learning.trial import Member, Pretrained, Trial
 
 RUNS = {
-    f"long-replies.{size}": Trial(
-        members=(Member(steps=2),) * size, inner_steps=2, rounds=6, lr=1e-5, prompts=2, samples=10
+    f"long-replies.{name}{size}": Trial(
+        members=(Member(steps=2),) * size, inner_steps=2, rounds=rounds, lr=lr, prompts=2, samples=10
     )
+    # At the demo's rate one trainer solves the task in three rounds, which leaves a crowd nothing to gain.
+    for name, lr, rounds in (("", 1e-5, 6), ("slow.", 3e-6, 8))
     for size in (1, 4)
 }
 

@@ -1,6 +1,5 @@
 """A whole run in one process: real GRPO, and the dithered exchange with its real bytes and verifier, or DiLoCo."""
 
-import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,8 +22,8 @@ from pulse_swarm.telemetry.marks import excused, judged, marks_for
 from pulse_swarm.telemetry.reports import verdict_report
 from scripts.experiments.learning import faults
 from scripts.experiments.learning.parts import Examiner, Rows
+from scripts.experiments.learning.sliced import Sliced, in_rows
 
-SLICES = 100
 # The settings of a run whose rate is fixed, which are the PULSE paper's.
 FIXED_RATE: dict[str, Any] = {
     "max_crowd": 0,
@@ -67,7 +66,8 @@ class Trial:
     samples: int = 16
     choose_prompts: bool = True
     reports_rewards: bool = True  # without which the guard against overshoot is blind
-    forgets: int = 0  # slices of the outer state, out of SLICES, that are lost before each outer step
+    slices: int = 0  # of the outer step
+    replaced: float = 0.0  # the share of their holders that is lost in each round
     score_every: int = 2
     goal: float | None = None  # the accuracy at which to stop
     seed: int = 1
@@ -192,19 +192,30 @@ class Diloco:
 
 class Dithered:
     def __init__(self, trial: Trial, model: Model, scratch: Path) -> None:
-        self._trial, self._scratch, self._random = trial, scratch, random.Random(trial.seed)
-        self._replica = loco.Replica(model.base)
-        self.weights = self._replica.visible
+        self._trial, self._scratch = trial, scratch
+        self._replica: loco.Replica | Sliced
+        if trial.slices:
+            self.weights = {name: base.clone() for name, base in model.base.items()}
+            self._replica = Sliced(
+                self._rows(self.weights), trial.slices, trial.replaced, trial.seed, scratch
+            )
+        else:
+            self._replica = loco.Replica(model.base)
+            self.weights = self._replica.visible
         self._held: dict[int, loco.DitheredWeights] = {}
         self._last_patch: dict[str, Tensor] = {}
         self._verdicts: dict[bytes, list[Judged]] = defaultdict(list)
+
+    def _rows(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return in_rows(weights, self._trial.slices)
 
     @property
     def _in_force(self) -> loco.RoundSettings:
         return self._trial.settings.at(self._replica.rate_scale)
 
     def admit(self, volunteer: Volunteer, round: int) -> None:
-        held = self._held[volunteer.number] = loco.DitheredWeights(self.weights, volunteer.learner.weights)
+        held = loco.DitheredWeights(self._rows(self.weights), self._rows(volunteer.learner.weights))
+        self._held[volunteer.number] = held
         held.round = round - 1
         held.scatter(self._in_force, volunteer.seed)
         volunteer.learner.set_lr(self._in_force.lr)
@@ -217,7 +228,6 @@ class Dithered:
         listed: dict[bytes, Path] = {}
         reports = [self._contribute(volunteer, round, listed) for volunteer in volunteers]
         meanwhile()
-        self._forget()
         rewards = {
             each.peer: each.last_round.reward
             for each in volunteers
@@ -227,12 +237,13 @@ class Dithered:
         first = self._held[volunteers[0].number]
         patch.write_bytes(sync.diff(first.base, replica.visible).data)
         if any(each.member.fault == "resends" for each in volunteers):
-            self._last_patch = {name: new.float() - first.base[name] for name, new in self.weights.items()}
+            self._last_patch = {name: new.float() - first.base[name] for name, new in replica.visible.items()}
         first.prepare([patch], replica.digest)
         prepared, settings = first.prepared, self._in_force
         for volunteer in volunteers:
             held = self._held[volunteer.number]
             held.prepared = prepared  # every trainer would decode the patch alike
+            held.refund(replica.missed if isinstance(replica, Sliced) else ())
             held.apply([patch], round, replica.digest)
             held.rescale(settings)
             volunteer.learner.set_lr(settings.lr)
@@ -265,7 +276,7 @@ class Dithered:
         if member.fault == "noise":
             faults.add_noise(weights, settings.lr, settings.inner_steps, claims)
         elif member.fault == "resends":
-            faults.add_patch(weights, self._last_patch, settings.inner_steps, claims)
+            faults.add_patch(self._rows(weights), self._last_patch, settings.inner_steps, claims)
         if member.fault == "copies":
             faults.copy(list(listed.values()), volunteer.number + round, path, claims)
         else:
@@ -276,15 +287,6 @@ class Dithered:
         if counted:
             listed[volunteer.peer], volunteer.unsent = path, 0
         return sent
-
-    def _forget(self) -> None:
-        """Start some slices again from the sealed weights, with no momentum, as a verifier with no state would."""
-        replica = self._replica
-        for lost in self._random.sample(range(SLICES), self._trial.forgets):
-            for name, visible in replica.visible.items():
-                part = slice(visible.numel() * lost // SLICES, visible.numel() * (lost + 1) // SLICES)
-                replica.theta[name].view(-1)[part] = _anywhere_in_cell(visible.view(-1)[part])
-                replica.momentum[name].view(-1)[part] = 0
 
 
 def run(trial: Trial, model: Model, progress: Callable[[object], None] | None = None) -> Rows:

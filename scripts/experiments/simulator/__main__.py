@@ -14,22 +14,25 @@ REAL_KEYS_EVERY = 100
 ENOUGH_FOR_EVERY_FAULT = 200
 
 
-def schedules(seeds: range) -> bool:
+def schedules(seeds: range, sliced: bool | None) -> bool:
     events: Counter[str] = Counter()
     failures = 0
     for seed in seeds:
         try:
-            events += play(seed, real_keys=seed % REAL_KEYS_EVERY == 0)
+            events += play(seed, real_keys=seed % REAL_KEYS_EVERY == 0, sliced=sliced)
         except Violation as violation:
             failures += 1
             print(f"seed {seed}: {violation}", flush=True)
         except Exception as error:
             error.add_note(f"in the schedule of seed {seed}")
             raise
-    for event in ("commit", "seal", *EXPECTED):
+    for event in ("commit", "seal", "sealed piece", *EXPECTED):
         print(f"{events[event]:>10}  {event}")
     print(f"{len(seeds)} schedules, {failures} violations")
-    unfired = [event for event in EXPECTED if not events[event] and len(seeds) >= ENOUGH_FOR_EVERY_FAULT]
+    expected = {*EXPECTED} - ({"verifier change"} if sliced else set())
+    unfired = [
+        event for event in sorted(expected) if not events[event] and len(seeds) >= ENOUGH_FOR_EVERY_FAULT
+    ]
     if unfired:
         print("never happened:", ", ".join(unfired))
     return not failures and not unfired
@@ -59,6 +62,7 @@ def main() -> None:
     parser.add_argument("what", nargs="?", choices=("schedules", "planted", "traffic"), default="schedules")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=10_000, help="how many seeds")
+    parser.add_argument("--sliced", action="store_true", help="only runs whose trainers hold slices")
     parser.add_argument("--peers", type=int, default=1000, help="for traffic: all peers, 3 voters included")
     parser.add_argument("--trainers", type=int, default=100, help="for traffic: how many of them train")
     options = parser.parse_args()
@@ -68,7 +72,7 @@ def main() -> None:
     if options.what == "traffic":
         passed = traffic(options.peers, options.trainers)
     else:
-        passed = schedules(seeds) if options.what == "schedules" else planted(seeds)
+        passed = schedules(seeds, options.sliced or None) if options.what == "schedules" else planted(seeds)
     print(f"{time.process_time():.0f} s of CPU")
     sys.exit(0 if passed else 1)
 

@@ -50,6 +50,7 @@ def found_run(
     voters: tuple[bytes, ...],
     parameters: int,
     verifiers: tuple[bytes, ...] = (),
+    slices: int = 0,
     **settings: Any,
 ) -> Run:
     model = Model(
@@ -63,6 +64,7 @@ def found_run(
         voters=voters,
         verifiers=verifiers,
         max_contribution=4 * parameters,
+        slices=slices,
     )
     return Run.open(SignedSpec.by(owner, spec))
 

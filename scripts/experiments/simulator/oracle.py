@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from pulse_swarm.protocol.paxos import Accept, Accepted, Promise, Votes
 from pulse_swarm.protocol.records import Certificate, Commit, Version
-from pulse_swarm.protocol.spec import Run, RunSpec
+from pulse_swarm.protocol.spec import Ref, Run, RunSpec
 
-FOR_EVER = 2**62  # the round of a payload that no snapshot replaces
+FOR_EVER = 2**62  # the round of a payload that no anchor replaces
 
 
 class Violation(Exception):
@@ -40,6 +40,38 @@ class Oracle:
         self._voted: dict[tuple[bytes, int], int] = {}
         # What rebuilds the run: by payload id, its round and the voters of whom most must hold it.
         self._needed: dict[bytes, tuple[int, tuple[bytes, ...]]] = {}
+        self._unsealed: set[bytes] = set()  # those of them that are contributions
+        self.claims: defaultdict[tuple[int, int], defaultdict[bytes, set[Ref | None]]] = defaultdict(
+            lambda: defaultdict(set)
+        )  # all that each holder has told any voter, by round and slice
+        self._pieces: dict[Version, dict[int, Ref]] = {}
+
+    def assembled(self, version: Version, pieces: dict[int, Ref]) -> None:
+        self._pieces[version] = pieces
+
+    def _check_pieces(self, version: Version) -> None:
+        """A sealed piece needs the word of every holder, of whom there are two at most."""
+        pieces, round = self._pieces.get(version, {}), version.round
+        _require(
+            {*range(len(version.slices))} - {*pieces} == {*version.missed},
+            "piece",
+            f"round {round} miscounts",
+        )
+        for index, piece in pieces.items():
+            table = self.sealed.get(round - 1)
+            _require(table and table.slices, "piece", f"round {round} has a piece and no holders")
+            assert table
+            holders = [table.holders[place] for place in table.slices[index].holders]
+            said = [piece in self.claims[round, index][holder] for holder in holders]
+            _require(
+                said and all(said), "piece", f"slice {index} of round {round} is sealed on one holder's word"
+            )
+        for index in version.missed if self.log[round - 1].commit.entries else ():
+            _require(
+                version.slices[index].since == round,
+                "piece",
+                f"slice {index} keeps a state that was not sealed",
+            )
 
     def stored(self, voter: bytes, votes: Votes) -> None:
         """A value is decided once a majority has stored it, whether or not anyone ever learns that."""
@@ -103,7 +135,13 @@ class Oracle:
         _require(round == len(self.log), "seal fork", f"commit {round + 1} passes over a seal")
         _require(version.base == max(self.sealed, default=0), "seal fork", f"round {round} has a wrong base")
         self.sealed[round] = version
+        self._check_pieces(version)
         self._need(version.patch.id, round, self.voters[round])
+        self._release_contributions()
+
+    def _release_contributions(self) -> None:
+        self._needed = {id: need for id, need in self._needed.items() if id not in self._unsealed}
+        self._unsealed = set()
 
     def _follow_seals(self, commit: Commit) -> None:
         round = commit.round - 1
@@ -113,6 +151,7 @@ class Oracle:
             line = (commit.sealed.round, commit.sealed.base) == (round, max(self.sealed, default=0))
             _require(line, "seal fork", f"round {round} has a wrong base")
             self.sealed[round] = commit.sealed
+            self._check_pieces(commit.sealed)
         blind = self._spec.exchange.needs_verifiers and commit.entries and round and round not in self.sealed
         _require(not blind, "blind contribution", f"round {commit.round} follows one that is not sealed")
 
@@ -151,18 +190,20 @@ class Oracle:
             self._last_round = change.rounds
 
     def _follow_payloads(self, commit: Commit, voters: tuple[bytes, ...]) -> None:
-        if snapshot := commit.snapshot:
-            sealed = self.sealed.get(snapshot.round)
-            _require(sealed and sealed.digest == snapshot.digest, "lost commit", "an unsealed snapshot")
-            self._needed = {id: need for id, need in self._needed.items() if need[0] > snapshot.round}
-            for ref in (snapshot.state, snapshot.anchor):
-                self._need(ref.id, snapshot.round, voters)
+        if anchor := commit.anchor:
+            sealed = self.sealed.get(anchor.round)
+            _require(sealed and sealed.digest == anchor.digest, "lost commit", "an unsealed anchor")
+            self._needed = {id: need for id, need in self._needed.items() if need[0] > anchor.round}
+            self._need(anchor.payload.id, anchor.round, voters)
+        if commit.sealed or commit.restart or (commit.amendment and commit.amendment.body.slices):
+            self._release_contributions()
         if commit.amendment and commit.amendment.body.rollback:
             self._needed = {id: need for id, need in self._needed.items() if need[0] == FOR_EVER}
         for id, (round, keepers) in list(self._needed.items()):
             if keepers != voters:  # new voters answer for the whole history from their first commit on
                 self._need(id, round, voters)
-        for entry in commit.entries:
+        for entry in (entry for entry in commit.entries if not entry.parts):
+            self._unsealed.add(entry.payload.id)
             self._need(entry.payload.id, commit.round, voters)
         if commit.sealed and not (commit.amendment and commit.amendment.body.rollback):
             self._need(commit.sealed.patch.id, commit.sealed.round, voters)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+from pulse_swarm.protocol import slice_book
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.paxos import Accept, Ballot, Votes
 from pulse_swarm.protocol.proposal import Proposal
 from pulse_swarm.protocol.records import Amendment, Seal
 from pulse_swarm.protocol.sealing import SealVote, SealVotes, Witness
+from pulse_swarm.protocol.slice_book import SliceBook
 from pulse_swarm.protocol.vote_recovery import VoteRecovery
 from pulse_swarm.protocol.voter import Voter
 from scripts.experiments.simulator.oracle import Violation
@@ -38,7 +40,7 @@ def _sign_unwitnessed(tally: SealVotes, voter: bytes, message: Witness | SealVot
 
 @dataclass(frozen=True)
 class Bug:
-    owner: type
+    owner: object
     attribute: str
     replacement: Callable[..., Any]
     symptoms: tuple[str, ...]  # the kinds of Violation that it can lead to
@@ -71,6 +73,13 @@ BUGS = {
     "rolls back to weights that it lacks": Bug(Amendment, "payloads", lambda _: [], ("lost commit",)),
     "waits for ever on verifiers that disagree": Bug(
         Proposal, "is_deadlocked", lambda *_: False, ("no progress",)
+    ),
+    "takes one holder's word": Bug(
+        slice_book, "agreed", lambda claims, _: next(iter(claims.values())), ("piece",)
+    ),
+    "never replaces a holder": Bug(SliceBook, "_is_up", lambda *_: True, ("no progress",)),
+    "never starts the outer state afresh": Bug(
+        Proposal, "_is_restart_due", lambda *_: False, ("no progress",)
     ),
     "never recovers from lost votes": Bug(VoteRecovery, "is_over", lambda _: False, ("no progress",)),
 }

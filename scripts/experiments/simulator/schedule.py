@@ -5,6 +5,7 @@ from random import Random
 from typing import Any
 
 from pulse_swarm.protocol.identity import Identity
+from scripts.experiments.simulator.holder import Holder
 from scripts.experiments.simulator.keys import found_run, issue_pass, name, signing
 from scripts.experiments.simulator.oracle import Violation
 from scripts.experiments.simulator.organiser import Organiser, rollback, task_change
@@ -14,9 +15,10 @@ from scripts.experiments.simulator.world import Weather, World
 
 STORM_SECONDS = 20
 RECOVERY_SECONDS = 120
-PARAMETERS = 1000  # with payloads this large, a snapshot falls due every few rounds
+PARAMETERS = 1000  # with payloads this large, an anchor falls due every few rounds
 PAYLOAD_BYTES = 3000
 LIES: tuple[Lie, ...] = ("withholds", "hurries", "equivocates")
+HOLDERS_LIES: tuple[Lie, ...] = ("withholds", "equivocates", "bends its pieces", "takes no parts", "lags")
 CHANGES = {
     "voters": "voter change",
     "verifiers": "verifier change",
@@ -24,6 +26,7 @@ CHANGES = {
     "rounds": "end of run",
     "rollback": "rollback",
     "task_change": "task change",
+    "slices": "switch to slices",
 }
 
 # A batch of schedules proves nothing about a fault that never fired or a path that was never taken.
@@ -39,15 +42,16 @@ EXPECTED = (
     *("voter crash", "crash between storing and sending", "crash after voting", "crash before announcing"),
     *("cut off after voting", "failed write", "failed write that landed", "full disk", "voter gone for good"),
     *("lost votes", "lost log tail", "trainer crash", "clean leave", "withheld contribution"),
-    *("false attestation", "voter change", "revocation", "end of run", "snapshot", "pruned payload"),
+    *("false attestation", "voter change", "revocation", "end of run", "anchor", "pruned payload"),
     *("contested round", "1 voter", "3 voters", "5 voters"),
     *("dithered run", "verifier crash", "verifier gone for good", "verifier change"),
-    *("rollback", "task change", "recovery"),
+    *("rollback", "task change", "recovery", "lost outer state", "fresh start"),
+    *("sliced run", "switch to slices", "false piece", "lost slice", "missed slice", "holder gone for good"),
 )
 
 
 class Schedule:
-    def __init__(self, seed: int, key: type[Identity]) -> None:
+    def __init__(self, seed: int, key: type[Identity], sliced: bool) -> None:
         self._random = random = Random(seed)
         # Verifiers and accidents have a stream of their own, so that a seed without them keeps its schedule.
         self._chance = chance = Random(-seed - 1 << 20)
@@ -62,19 +66,27 @@ class Schedule:
             self._voter_sets.append(tuple(random.sample(ids, random.choice((1, 3, min(5, seats + 2))))))
             self._changes["voters"] = self._voter_sets[1]
         named = tuple(name("verifier", seed, index) for index in range(chance.choice((0, 0, 0, 0, 1, 3, 3))))
-        settings: dict[str, Any] = {"exchange": "dither" if named else "pulse", "slack_seconds": 1.0}
-        run = found_run(self._owner, self._voter_sets[0], PARAMETERS, named, inner_steps=2, **settings)
+        self._sliced, slices = sliced, chance.choice((1, 2, 5)) if sliced else 0
+        if named and sliced:
+            self._changes["slices"], slices = slices, 0
+        settings: dict[str, Any] = {
+            "exchange": "dither" if named or sliced else "pulse",
+            "slack_seconds": 1.0,
+        }
+        settings |= {"inner_steps": 2, "max_round_seconds": 40.0 if sliced else 3600.0}
+        run = found_run(self._owner, self._voter_sets[0], PARAMETERS, named, slices, **settings)
         self.world = world = World(run, random)
         world.events["1 voter" if seats == 1 else f"{seats} voters"] += 1
         self._servers = [Server(world, identity) for identity in keys]
         self._trainers: list[Trainer] = []
-        count = random.choice((1, 2, 2, 3))
+        count = random.choice((1, 2, 3, 3, 4, 6) if sliced else (1, 2, 2, 3))
         uses = random.choice((0, 0, max(1, count - 1)))
         invite = key(name("invite", seed))
         for index in range(count):
             id = name("trainer", seed, index)
             work = Work(random.uniform(0.3, 1.0) * random.choice((1, 1, 1, 4)), PAYLOAD_BYTES)
-            self._trainers.append(Trainer(world, id, issue_pass(run, self._owner, invite, uses, id), work))
+            shown = issue_pass(run, self._owner, invite, uses, id)
+            self._trainers.append((Holder if sliced else Trainer)(world, id, shown, work))
         if count > 1 and not uses and random.random() < 0.1:
             self._changes["revoke"] = self._trainers[0].id
         if random.random() < 0.1:
@@ -83,7 +95,7 @@ class Schedule:
             Verifier(world, id, issue_pass(run, self._owner, invite, 0, id), Work(seconds, PAYLOAD_BYTES))
             for id, seconds in zip(named, (chance.uniform(0.1, 3) for _ in named), strict=True)
         ]
-        if len(named) > 1 and chance.random() < 0.2:
+        if len(named) > 1 and chance.random() < 0.2 and not sliced:
             self._changes["verifiers"] = named[:1]
         if chance.random() < 0.2:
             self._changes["rollback"] = rollback("kept")
@@ -97,6 +109,8 @@ class Schedule:
         self._liar: Follower = (
             self._verifiers[0] if named and self._lie == "equivocates" else self._trainers[-1]
         )
+        if sliced and chance.random() < 0.6:
+            self._lie, self._liar = chance.choice(HOLDERS_LIES), self._trainers[-1]
 
     def play(self) -> Counter[str]:
         self._storm()
@@ -104,7 +118,12 @@ class Schedule:
         self._await_progress()
         oracle, events = self.world.oracle, self.world.events
         events["commit"], events["seal"] = len(oracle.log), len(oracle.sealed)
-        events["snapshot"] = sum(bool(certificate.commit.snapshot) for certificate in oracle.log)
+        events["anchor"] = sum(bool(certificate.commit.anchor) for certificate in oracle.log)
+        events["fresh start"] = sum(certificate.commit.restart for certificate in oracle.log)
+        stepped = [v for v in oracle.sealed.values() if oracle.log[v.round - 1].commit.entries]
+        events["missed slice"] = sum(len(version.missed) for version in stepped)
+        events["sealed piece"] = sum(len(version.slices) - len(version.missed) for version in stepped)
+        events["sliced run"] = int(self._sliced)
         events["contested round"] = sum(certificate.ballot >= 16 for certificate in oracle.log)
         events["dithered run"] = int(bool(self._verifiers))
         for change, event in CHANGES.items():
@@ -132,7 +151,9 @@ class Schedule:
             world.after(self._chance.uniform(0, STORM_SECONDS), self._organiser.recover, self._servers[0])
         if self._changes:
             world.after(random.uniform(0, STORM_SECONDS * 0.7), self._organiser.amend, self._changes)
-        world.run_for(STORM_SECONDS)
+        world.run_for(
+            STORM_SECONDS * (2 if self._sliced else 1)
+        )  # since holders are given up only after a wait
 
     def _crash(self) -> None:
         everyone = self._random.random() < 0.15
@@ -166,6 +187,8 @@ class Schedule:
         verifier = self._random.choice(self._verifiers)
         self.world.events["verifier crash"] += verifier.up
         verifier.crash()
+        if self.world.happens("lost outer state", 0.5):
+            verifier.lost = self.world.views[verifier.round].fresh
         self.world.after(self._random.uniform(1, 15), verifier.restart)
 
     def _can_spare(self, server: Server) -> bool:
@@ -216,6 +239,15 @@ class Schedule:
             self._verifiers[-1].crash()
             self._verifiers[-1].restart = lambda: None  # type: ignore[method-assign]
             world.events["verifier gone for good"] += 1
+        if (
+            self._sliced
+            and len(self._trainers) > 2
+            and world.chain.uses.total() > 2
+            and random.random() < 0.5
+        ):
+            self._trainers[1].crash()
+            self._trainers[1].restart = lambda: None  # type: ignore[method-assign]
+            world.events["holder gone for good"] += 1
         if self._lie == "withholds":
             self._trainers[-1].crash()  # its offer of the open round stands until it makes another
             self._trainers[-1].restart()
@@ -228,8 +260,9 @@ class Schedule:
             sealed = max(world.oracle.sealed, default=0)
             # Voters that were told different things about the last round may never seal it.
             told_apart = self._lie == "equivocates" and not self._verifiers
-            excused = chain.ended and (not chain.attesters or told_apart)
-            moved = sealed == chain.round if chain.ended else sealed > calm_round and chain.contributors
+            excused = chain.ended and not chain.slices and (not chain.attesters or told_apart)
+            whole = sealed > calm_round and not world.oracle.sealed[sealed].missed
+            moved = sealed == chain.round if chain.ended else whole and chain.contributors
             handed_over = chain.ended or not chain.handing_over
             healed = chain.ended or not any(
                 server.up and server.id in chain.voters and server.voter.disability
@@ -240,7 +273,7 @@ class Schedule:
         raise Violation("no progress", f"at round {chain.round}, {RECOVERY_SECONDS} s after the last fault")
 
 
-def play(seed: int, real_keys: bool = False) -> Counter[str]:
-    """Raises Violation, or returns how often each fault fired."""
+def play(seed: int, real_keys: bool = False, sliced: bool | None = None) -> Counter[str]:
+    """Raises Violation, or returns how often each fault fired. By default one seed in three is a sliced run."""
     with signing(real_keys) as key:
-        return Schedule(seed, key).play()
+        return Schedule(seed, key, seed % 3 == 2 if sliced is None else sliced).play()

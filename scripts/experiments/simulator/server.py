@@ -5,12 +5,16 @@ from random import Random
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.forks import proves_fork
 from pulse_swarm.protocol.identity import Identity
+from pulse_swarm.protocol.memory import Memory
 from pulse_swarm.protocol.paxos import UncertainVotes, Votes
 from pulse_swarm.protocol.presence import Presence
-from pulse_swarm.protocol.records import Certificate, Seal, SignedAmendment
+from pulse_swarm.protocol.rate_scale import RateScale
+from pulse_swarm.protocol.records import Anchor, Certificate, Seal, SignedAmendment
 from pulse_swarm.protocol.round_deadline import HEARTBEAT_SECONDS
+from pulse_swarm.protocol.slices import Pieces, Receipts
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.protocol.voter import Beat, Output, Voter, VoterMessage
+from scripts.experiments.simulator.keys import name
 from scripts.experiments.simulator.oracle import Violation
 from scripts.experiments.simulator.world import Peer, World
 
@@ -32,6 +36,7 @@ class Server(Peer):
     def start(self) -> None:
         self.chain = Chain(self.world.run)
         self._needed: dict[bytes, int] = {}  # payload ids that rebuild the run, with their rounds
+        self._unsealed: dict[bytes, int] = {}  # and the contributions of rounds that have no seal
         self.round = 0
         for certificate in self.log:
             self._extend(certificate)
@@ -45,7 +50,7 @@ class Server(Peer):
         self._unpinned: set[bytes] = set()
         self._presence = Presence(sequence=0, role="bootstrap", state="ready")
         self._next_check_in = self._next_sweep = self.world.now
-        self._woken = False
+        self._woken = self._assembling = False
         self.later(TICK_SECONDS * self.world.random.random(), self._pulse)
 
     def _renew_voter(self) -> None:
@@ -70,6 +75,29 @@ class Server(Peer):
     def _tick(self) -> None:
         self._woken = False
         self._carry_out(self.voter.tick(self.world.now))
+        if self.up and not self._assembling and self.voter.should_assemble(self.world.now):
+            self._assembling = True
+            self.later(
+                self.world.random.random() * self.world.weather.backlog,
+                self._assemble,
+                self.voter,
+                self.round,
+            )
+
+    def _assemble(self, voter: Voter, round: int) -> None:
+        """The digest follows from the pieces alone, as a real one does."""
+        self._assembling = False
+        if voter is not self.voter or round != self.round or self.chain.seal or self._write_fails():
+            return
+        book, base = voter.proposal.slices, self.chain.base
+        pieces = book.pieces()
+        digest = name("weights", base and base.digest, sorted((i, ref.id) for i, ref in pieces.items()))
+        patch = Ref(id=name("patch", round, digest), size=1000 * len(pieces))
+        self.store.add(patch.id)
+        version = book.version(digest, patch, dict.fromkeys(pieces, (RateScale(), Memory())))
+        self.world.oracle.assembled(version, pieces)
+        voter.proposal.assembled = version
+        self._wake()
 
     # Voting
 
@@ -130,6 +158,13 @@ class Server(Peer):
         if presence.round > self.round:
             self._pull(sender)
 
+    def hear_holder(self, sender: Peer, message: Receipts | Pieces) -> None:
+        book = self.voter.proposal.slices
+        if isinstance(message, Receipts):
+            book.hear_receipts(sender.id, message, self.world.now)
+        else:
+            book.hear_pieces(sender.id, message, self.world.now)
+
     def amend(self, amendment: SignedAmendment) -> None:
         self.voter.proposal.propose(amendment)
 
@@ -163,14 +198,15 @@ class Server(Peer):
         commit = certificate.commit
         self.chain.extend(commit)
         self.round = commit.round
-        if snapshot := commit.snapshot:
-            self._needed = {id: round for id, round in self._needed.items() if round > snapshot.round}
-            self._needed |= {snapshot.state.id: snapshot.round, snapshot.anchor.id: snapshot.round}
         if commit.sealed:
             self._needed[commit.sealed.patch.id] = commit.sealed.round
-        self._needed |= {entry.payload.id: commit.round for entry in commit.entries}
-        if self.chain.rolled_back == commit.round and self.chain.snapshot:
-            self._needed = {self.chain.snapshot.state.id: commit.round}
+            self._unsealed = {}
+        if (anchor := self.chain.anchor) and anchor.payload.id not in self._needed:
+            self._needed = {id: round for id, round in self._needed.items() if round > anchor.round}
+            self._needed[anchor.payload.id] = anchor.round
+        if self.chain.fresh.round == commit.round:
+            self._unsealed = {id: r for id, r in self._unsealed.items() if r > self.chain.fresh.after}
+        self._unsealed |= {entry.payload.id: commit.round for entry in commit.entries if not entry.parts}
 
     def _pull(self, peer: Peer) -> None:
         world = self.world
@@ -199,12 +235,17 @@ class Server(Peer):
     def _tend_store(self) -> None:
         world, chain, voter = self.world, self.chain, self.voter
         needed = self._needed.keys() | ({chain.seal.version.patch.id} if chain.seal else set())
+        needed |= set() if chain.seal else self._unsealed.keys()
         needed |= (files := {ref.id for ref in chain.files})
         wanted: set[bytes] = set()
         if self.id in chain.voters:
             wanted = {ref.id for ref in voter.wanted()}
-            if snapshot := voter.proposal.snapshot:
-                wanted |= {snapshot.state.id, snapshot.anchor.id}
+            if (due := chain.anchor_due) and self._needed.keys() <= self.store:
+                payload = Ref(id=name("anchor", due.round, due.digest), size=due.patch.size)
+                if not voter.proposal.held_anchor() and not self._write_fails():
+                    self.store.add(payload.id)
+                    voter.proposal.anchor = Anchor(round=due.round, digest=due.digest, payload=payload)
+                wanted.add(payload.id)
         archivist = self.id in chain.voters or self.id in world.candidates
         for id in sorted((wanted | needed if archivist else wanted) - self.store - self._fetching):
             self._fetching.add(id)
@@ -213,7 +254,10 @@ class Server(Peer):
             )
         holds_up_to = None
         if archivist and not voter.disability:
-            missing = (self._needed.get(id, 1 if id in files else self.round) for id in needed - self.store)
+            missing = (
+                (self._needed | self._unsealed).get(id, 1 if id in files else self.round)
+                for id in needed - self.store
+            )
             holds_up_to = min(missing, default=self.round + 1) - 1
         if (holds_up_to, self.round) != (self._presence.holds_up_to, self._presence.round):
             self._presence = self._presence.model_copy(

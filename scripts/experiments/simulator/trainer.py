@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 from pulse_swarm.protocol.invites import Pass
 from pulse_swarm.protocol.presence import Offer, Presence, Role
-from pulse_swarm.protocol.records import Certificate, Seal, Snapshot, Version
+from pulse_swarm.protocol.records import Certificate, Seal, Version
 from pulse_swarm.protocol.round_deadline import HEARTBEAT_SECONDS
 from pulse_swarm.protocol.spec import Ref
 from scripts.experiments.simulator.keys import name
 from scripts.experiments.simulator.server import Server
 from scripts.experiments.simulator.world import Peer, World
 
-Lie = Literal["withholds", "hurries", "equivocates"]
+Lie = Literal["withholds", "hurries", "equivocates", "bends its pieces", "takes no parts", "lags"]
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,6 @@ def _version(round: int, base: int, size: int, variant: int = 0) -> Version:
     digest = name("weights", round, variant)
     patch = Ref(id=name("patch", round, base, variant), size=size)
     return Version(round=round, digest=digest, state=digest, base=base, patch=patch)
-
-
-@lru_cache(maxsize=256)
-def _snapshot(round: int, digest: bytes, size: int) -> Snapshot:
-    state, anchor = (Ref(id=name(part, digest), size=size) for part in ("state", "anchor"))
-    return Snapshot(round=round, digest=digest, state=state, anchor=anchor)
 
 
 class Follower(Peer):
@@ -79,12 +73,9 @@ class Follower(Peer):
     def _attest(self, size: int) -> None:
         view = self.world.views[self.round]
         version = _version(self.round, view.base, size) if self.round and not view.rolled_back else None
-        frozen = view.freeze.version if view.freeze else None
-        snapshot = _snapshot(frozen.round, frozen.digest, size) if frozen else None
         self.store.clear()
         self.store.update([version.patch.id] if version else [])
-        self.store.update([snapshot.state.id, snapshot.anchor.id] if snapshot else [])
-        self._update(**self._standing(), version=version, snapshot=snapshot)
+        self._update(**self._standing(), version=version)
 
     def _check_in(self) -> None:
         world = self.world
@@ -124,20 +115,26 @@ class Follower(Peer):
 
 
 class Verifier(Follower):
-    """Takes its time over each commit, and attests only the newest."""
+    """Takes its time over each commit, and attests only the newest. One that has lost its state waits for a
+    fresh start."""
 
     role = "verifier"
 
     def __init__(self, world: World, id: bytes, shown: Pass, work: Work) -> None:
         self._work = work
+        self.lost: int | None = None  # the fresh start from which it cannot replay
         super().__init__(world, id, shown)
 
     def _follow(self) -> None:
         self.later(self._work.step_seconds, self._verified, self.round)
 
     def _verified(self, round: int) -> None:
-        if round == self.round:
-            self._attest(self._work.payload_bytes)
+        if round != self.round:
+            return
+        if self.lost is not None and self.world.views[round].fresh <= self.lost:
+            return self._update(**self._standing(), restart=self.lost + 1)
+        self.lost, self.presence = None, self.presence.model_copy(update={"restart": 0})
+        self._attest(self._work.payload_bytes)
 
 
 class Trainer(Follower):
@@ -218,5 +215,6 @@ class Trainer(Follower):
         payload = Ref(id=self.world.random.randbytes(32), size=self.work.payload_bytes)
         if not self.world.happens("withheld contribution", self.lie == "withholds"):
             self.store.add(payload.id)
-        self._offer = Offer(round=round, payload=payload, full=full)
+        parts = name("parts", payload.id) if self.world.views[self.round].slices else None
+        self._offer = Offer(round=round, payload=payload, full=full, parts=parts)
         self._update(offer=self._offer)

@@ -8,7 +8,7 @@ from itertools import count
 from random import Random
 from typing import Any
 
-from pulse_swarm.protocol.chain import Chain, Freeze
+from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.records import Certificate
 from pulse_swarm.protocol.spec import Run
 from pulse_swarm.protocol.wire import Message
@@ -32,10 +32,11 @@ class View:
     """What a peer whose log ends at some round knows. Modelled peers share these instead of each a Chain."""
 
     base: int
-    freeze: Freeze | None
     ended: bool
     members: frozenset[bytes]
     rolled_back: bool = False
+    slices: int = 0
+    fresh: int = 0  # the round of the fresh start
 
 
 class Peer:
@@ -84,7 +85,7 @@ class World:
         self.events: Counter[str] = Counter()
         self.meter: Callable[[Peer, Peer, Message], None] | None = None
         self.chain = Chain(run)
-        self.views = [View(0, None, False, frozenset())]
+        self.views = [View(0, False, frozenset(), slices=run.spec.slices)]
         self._queue: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = count()
 
@@ -134,5 +135,5 @@ class World:
             chain.extend(certificate.commit)
             base = chain.base.round if chain.base else 0
             members, rolled_back = frozenset(chain.members), chain.rolled_back == chain.round
-            self.views.append(View(base, chain.freeze, chain.ended, members, rolled_back))
+            self.views.append(View(base, chain.ended, members, rolled_back, chain.slices, chain.fresh.round))
             self.oracle.check_task(chain.round + 1, chain.spec_at(chain.round + 1))

@@ -26,7 +26,7 @@ MAX_OPEN_FILES = 400
 
 
 class Scene:
-    def __init__(self, cluster, seed, exchange):
+    def __init__(self, cluster, seed, exchange, sliced):
         self.cluster, self.random = cluster, random.Random(seed)
         names = [*VOTERS, *TRAINERS, "server", "follower"]
         self.hosts = {
@@ -36,6 +36,7 @@ class Scene:
         cluster.init(
             voters=["bootstrap", *map(cluster.identify, VOTERS[1:])],
             exchange=exchange,
+            **({"verifiers": "trainers", "slices": 6} if sliced else {}),
             inner_steps=1,
             min_round_seconds=0.8,
         )
@@ -114,6 +115,7 @@ def main():
     parser.add_argument("--longest", type=float, default=6, help="seconds that an ordinary fault may hold")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--exchange", choices=["dither", "pulse"], default="dither")
+    parser.add_argument("--sliced", action="store_true", help="the trainers take the outer step, in slices")
     parser.add_argument("--untimed", action="store_true", help="leave out the timing of a trainer's death")
     parser.add_argument("--logs", type=Path, help="a new folder in which to keep the peers' logs")
     options = parser.parse_args()
@@ -121,7 +123,7 @@ def main():
     folder = options.logs or Path(tempfile.mkdtemp(dir="/run"))
     folder.mkdir(exist_ok=True)
     with Cluster(folder, make_tiny_model(folder / "model")) as cluster:
-        scene = Scene(cluster, options.seed, options.exchange)
+        scene = Scene(cluster, options.seed, options.exchange, options.sliced)
         cluster.advance(2, *scene.peers)
         struck = scene.strike(options.faults, options.longest)
         if not options.untimed:
@@ -146,6 +148,14 @@ def main():
             process for process in psutil.process_iter() if is_running(process) and process.name() == "p2pd"
         ]
         assert not orphans
+        seals = [commit["sealed"] for commit in longest if "sealed" in commit]
+        assert not seals[-1].get("missed")
+    stepped = [seal for seal in seals if longest[seal["round"] - 1].get("entries")]
+    missed, restarts = (
+        sum(len(seal.get("missed", ())) for seal in stepped),
+        sum("restart" in c for c in longest),
+    )
+    print(f"{missed} slices missed a round, and the outer state started afresh {restarts} times")
     print(f"{len(longest)} rounds, {struck.total()} faults: {dict(struck)}")
     print("one history, one digest a round, nothing honest left out, no orphans")
 

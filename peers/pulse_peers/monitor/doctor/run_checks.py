@@ -1,6 +1,8 @@
 """Checks of the run itself: that it is going on, that its verifiers are up, and that we have its model and rewards."""
 
 from pulse_peers.monitor.doctor.findings import Finding
+from pulse_peers.monitor.planning.costs import should_slice
+from pulse_peers.monitor.planning.report import make_setup
 from pulse_swarm.errors import PulseError
 from pulse_swarm.net.discovery.roster import Members
 from pulse_swarm.net.transport.rpc import Client, PeerFailure, printable
@@ -59,7 +61,7 @@ async def check_rewards(task: TaskSpec, server: bytes, client: Client) -> Findin
 
 
 async def check_verifiers(run: Run, server: bytes, client: Client, own: bytes) -> tuple[Finding, bool]:
-    """Whether enough are up to seal a round, and whether the peer `own` is one of them."""
+    """Whether enough are up to seal a round and keep up with the crowd, and whether the peer `own` is one of them."""
     try:
         chain = await _read_log(run, server, client)
         roster = await client.call(server, GetRoster(), Roster)
@@ -67,6 +69,8 @@ async def check_verifiers(run: Run, server: bytes, client: Client, own: bytes) -
     except (PeerFailure, BadMessage) as error:
         text = f"the bootstrap did not say which are up: {printable(str(error))}"
         return Finding("skip", "verifiers", text), own in run.spec.verifiers
+    if chain.slices:
+        return _check_holders(chain), False
     members, named = Members(chain), set(chain.verifiers) - chain.revoked
     for signed in roster.peers:
         members.add(signed)
@@ -77,10 +81,37 @@ async def check_verifiers(run: Run, server: bytes, client: Client, own: bytes) -
     text = f"{len(up)} of {len(named)} verifiers are up, and a seal needs {needed}"
     text = printable(paused) if overdue else text
     text += "; this peer is one" if own in named else ""
+    if not chain.ended and len(up) >= needed and not overdue and _should_slice(chain):
+        text += f", but {len(chain.contributors)} trainers' contributions would slow rounds even on a link of 1 Gbit/s"
+        remedy = "the organiser can check with `pulse-swarm plan`, and run `pulse-swarm amend --verifiers trainers`"
+        return Finding("warn", "verifiers", text, remedy), own in named
     if chain.ended or (len(up) >= needed and not overdue):
         return Finding("ok", "verifiers", text), own in named
     remedy = "start this peer" if own in named - up else "tell the organiser; no round is sealed meanwhile"
     return Finding("warn", "verifiers", text, remedy), own in named
+
+
+def _should_slice(chain: Chain) -> bool:
+    """By what `plan` assumes of links and steps."""
+    spec = chain.run.spec
+    known = {"parameters": spec.model.parameters, "inner_steps": spec.settings.inner_steps}
+    return spec.can_be_sliced and should_slice(
+        make_setup(known | {"trainers": max(1, len(chain.contributors))})
+    )
+
+
+def _check_holders(chain: Chain) -> Finding:
+    version = chain.base
+    text = f"{len(version.holders) if version else 0} trainers hold the outer step, in {chain.slices} slices"
+    if (
+        version
+        and chain.contributors
+        and chain.slices == len(version.missed) > 0
+        and version.round > chain.fresh.round + 1
+    ):
+        remedy = "if that lasts, the holders cannot reach each other or differ; their logs say which"
+        return Finding("warn", "verifiers", f"{text}, and all missed round {version.round}", remedy)
+    return Finding("ok", "verifiers", text)
 
 
 async def _read_log(run: Run, server: bytes, client: Client) -> Chain:

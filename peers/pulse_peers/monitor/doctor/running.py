@@ -147,7 +147,7 @@ class Doctor:
             if role == "trainer" and run.spec.task:
                 self._show(await run_checks.check_rewards(run.spec.task, server, client))
             own = (Home(self._peer.home) if self._running and self._peer.home else home).identity().id
-            if run.spec.verifiers:
+            if run.spec.verifiers or run.spec.slices:
                 finding, named = await run_checks.check_verifiers(run, server, client, own)
                 self._verifying = named and run.spec.exchange.verifies_beside(role)
                 self._show(finding)

@@ -1,20 +1,33 @@
-"""A run's bytes and seconds, with every volunteer behind NAT and one bootstrap. See docs/design/scaling.md."""
+"""A run's bytes and seconds, with one bootstrap. See docs/design/scaling.md."""
 
+import math
 from dataclasses import dataclass, replace
 
-from pulse_swarm.loco import MAX_STEPS_FACTOR
-from pulse_swarm.node.disk_needs import NEEDS, VERIFIER_BYTES_PER_PARAMETER, disk_needs
-from pulse_swarm.protocol.chain import SNAPSHOT_BYTES_PER_PARAMETER
-from pulse_swarm.protocol.exchanges import DITHERED
-from pulse_swarm.protocol.records import MAX_ENTRIES
+import numpy as np
+
+from pulse_swarm.node.disk_needs import (
+    HOLDER_BYTES_PER_PARAMETER,
+    NEEDS,
+    VERIFIER_BYTES_PER_PARAMETER,
+    disk_needs,
+)
+from pulse_swarm.protocol.exchanges import DITHERED, MAX_STEPS_FACTOR
+from pulse_swarm.protocol.records import COPIES, MAX_ENTRIES
+from pulse_swarm.protocol.slices import usual_slices
 
 GOODPUT = 0.93  # of a link's rate, after the headers of Ethernet, TCP and libp2p
 LATENCY_SECONDS = 0.3  # of an exchange: announcements, first chunks and the vote
+HOP_SECONDS = (
+    0.5  # of a dithered round's each transfer: its announcement, the first chunks and the news of its end
+)
+SPREAD_FACTOR = 1.7  # a patch reaches everyone in this many times one transfer over a home's uplink
 MONTH_SECONDS = 30 * 86400
-ANCHOR_BYTES_PER_PARAMETER = 2
-# A dithered round's CPU time on the bootstrap, as scripts/bench_verifier measures it.
+# A dithered round's CPU time, as scripts/bench_verifier measures it.
 VERIFYING_SECONDS_PER_PARAMETER, VERIFYING_SECONDS_PER_ENTRY = 1e-8, 2e-8
+ASSEMBLY_SECONDS_PER_PARAMETER = 5e-9
 VERIFIER_CORES = 4
+# How many times fewer rounds than one trainer so many need, in the crowd benchmark of docs/benchmarks.md.
+CROWD_GAINS = {1: 1.0, 4: 2.6, 16: 4.8, 64: 5.6}
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class Method:
     sparse: bool
     every_step: bool = False
     dithered: bool = False
+    sliced: bool = False
 
 
 METHODS = {
@@ -49,6 +63,7 @@ METHODS = {
     # As scripts/learning measures them at a few percent of entries. Sparser payloads take up to 0.8.
     "pulse": Method("pulse", 0.65, 0.55, sparse=True),
     "dither": Method("dither", 0.85, 0.55, sparse=True, dithered=True),
+    "sliced": Method("sliced", 0.85, 0.55, sparse=True, dithered=True, sliced=True),
 }
 
 
@@ -73,8 +88,7 @@ class Cost:
     steps_per_round: float
     utilisation: float
     bottleneck: str
-    snapshots_keep_up: bool | None  # if not, the log outgrows `disk_bytes`
-    round_bytes: dict[str, Volume]  # by role, without snapshots
+    round_bytes: dict[str, Volume]  # by role
     month_bytes: dict[str, Volume]
     disk_bytes: dict[str, float] | None
 
@@ -102,17 +116,15 @@ def predict(setup: Setup, method: Method) -> Cost:
     contribution = setup.parameters * method.entry_bytes * (setup.sent if method.sparse else 1)
     patch = setup.parameters * method.weight_bytes * (setup.changed if method.sparse else 1)
     if method.dithered:
-        return _predict_dithered(setup, contribution, patch)
+        return (_predict_sliced if method.sliced else _predict_dithered)(setup, contribution, patch)
     exchanges = setup.inner_steps if method.every_step else 1
     up = exchanges * contribution
     if method.sparse:
-        # Every trainer needs every contribution, and the log is pruned behind snapshots.
+        # Every trainer needs every contribution.
         down, published = (setup.trainers - 1) * up, patch
-        snapshot = SNAPSHOT_BYTES_PER_PARAMETER + ANCHOR_BYTES_PER_PARAMETER
-        snapshots = (setup.trainers * up + patch) * snapshot / SNAPSHOT_BYTES_PER_PARAMETER
     else:
         # The server sums as the bytes arrive, and so has the new weights without being sent them.
-        down, published, snapshots = up, 0.0, 0.0
+        down, published = up, 0.0
     exchanging = _link_seconds(setup, _traffic(setup, up, down, 0, 0))
     exchange = max(exchanging.values()) + exchanges * LATENCY_SECONDS
     steps = setup.inner_steps * setup.step_seconds
@@ -123,11 +135,7 @@ def predict(setup: Setup, method: Method) -> Cost:
     seconds = max(steps + coding + exchange, *busy.values())
     links = busy if seconds > steps + coding + exchange else exchanging
 
-    # Snapshots yield to all else, and come less often if the idle time does not carry them.
-    idle_up = GOODPUT * setup.upload * seconds * setup.trainers - (setup.trainers * up + published)
-    idle_down = GOODPUT * setup.bootstrap_link * seconds - (setup.trainers * up + published)
-    carried = max(0.0, min(snapshots, idle_up, idle_down))
-    everything = _traffic(setup, up, down, published + carried, patch)
+    traffic = _traffic(setup, up, down, published, patch)
     return Cost(
         contribution_bytes=contribution,
         patch_bytes=patch,
@@ -136,9 +144,8 @@ def predict(setup: Setup, method: Method) -> Cost:
         steps_per_round=setup.inner_steps,
         utilisation=steps / seconds,
         bottleneck=max(links, key=links.__getitem__),
-        snapshots_keep_up=carried == snapshots if method.sparse else None,
-        round_bytes=_traffic(setup, up, down, published, patch),
-        month_bytes={role: traffic.times(MONTH_SECONDS / seconds) for role, traffic in everything.items()},
+        round_bytes=traffic,
+        month_bytes=_monthly(traffic, seconds),
         disk_bytes={role: needs.disk * setup.parameters for role, needs in NEEDS.items()}
         if method.sparse
         else None,
@@ -146,36 +153,105 @@ def predict(setup: Setup, method: Method) -> Cost:
 
 
 def _predict_dithered(setup: Setup, contribution: float, patch: float) -> Cost:
-    """The bootstrap is the verifier, so it makes the patches and the snapshots itself."""
+    """The bootstrap is the verifier, so it takes in every contribution and makes the patch."""
     traffic = _traffic(setup, contribution, patch, 0, patch)
     up, down = traffic["trainer"].seconds(setup.upload, setup.download)
     spreading, gathering = traffic["bootstrap"].seconds(setup.bootstrap_link, setup.bootstrap_link)
-    per_parameter = (
-        VERIFYING_SECONDS_PER_PARAMETER + setup.trainers * setup.sent * VERIFYING_SECONDS_PER_ENTRY
-    )
-    verifying = setup.parameters * per_parameter / VERIFIER_CORES
-    exchange = max(up, gathering) + verifying + max(down, spreading) + 2 * LATENCY_SECONDS
+    verifying = _verifying_seconds(setup)
+    exchange = max(up, gathering) + verifying + max(down, spreading) + 2 * HOP_SECONDS
     waits = {"upload": up, "download": down, "bootstrap": max(gathering, spreading), "verifier": verifying}
-
-    # Trainers step through the exchange, past H if it takes longer, and stop only to code.
-    least = setup.inner_steps * setup.step_seconds
-    stepping = min(max(least, exchange), MAX_STEPS_FACTOR * least)
-    seconds = max(least, exchange) + setup.coding_seconds
-    disk = {role: float(disk_needs(role, DITHERED).disk * setup.parameters) for role in NEEDS}
+    disk = _dithered_disk(setup)
     disk["bootstrap"] += VERIFIER_BYTES_PER_PARAMETER * setup.parameters
+    return _overlapped(setup, contribution, patch, exchange, waits, traffic, disk)
+
+
+def _predict_sliced(setup: Setup, contribution: float, patch: float) -> Cost:
+    """Parts go straight to their holders, and the bootstrap sends each patch once. A trainer is the busiest holder."""
+    count, trainers = usual_slices(setup.parameters), setup.trainers
+    copies = min(COPIES, trainers)
+    share = math.ceil(copies * count / trainers) / count  # of the model, that it holds
+    parts = Volume(
+        (copies - share * (trainers <= copies * count)) * contribution, (trainers - 1) * share * contribution
+    )
+    up, down = parts.seconds(setup.upload, setup.download)
+    verifying = share * _verifying_seconds(setup)
+    pieces = max(share * patch / setup.upload, patch / setup.bootstrap_link) / GOODPUT
+    assembling = ASSEMBLY_SECONDS_PER_PARAMETER * setup.parameters / VERIFIER_CORES
+    slowest = min(
+        setup.bootstrap_link, setup.download, setup.upload / SPREAD_FACTOR if trainers > 1 else math.inf
+    )
+    spreading = patch / slowest / GOODPUT
+    hops = 2 + math.log2(trainers + 1)  # the parts, the pieces, and the patch from peer to peer
+    exchange = max(up, down) + verifying + pieces + assembling + spreading + hops * HOP_SECONDS
+    waits = {
+        "upload": up + spreading,
+        "download": down,
+        "bootstrap": pieces + assembling,
+        "holder": verifying,
+    }
+    followers = trainers + setup.inference_peers
+    passed_on = patch * (followers - 1) / followers
+    traffic = {
+        "trainer": Volume(parts.sent + passed_on + patch / trainers, parts.received + patch),
+        "inference": Volume(passed_on, patch).times(bool(setup.inference_peers)),
+        "bootstrap": Volume(patch, patch),
+    }
+    disk = _dithered_disk(setup)
+    disk["trainer"] += HOLDER_BYTES_PER_PARAMETER * share * setup.parameters
+    return _overlapped(setup, contribution, patch, exchange, waits, traffic, disk)
+
+
+def _verifying_seconds(setup: Setup) -> float:
+    each = VERIFYING_SECONDS_PER_PARAMETER + setup.trainers * setup.sent * VERIFYING_SECONDS_PER_ENTRY
+    return setup.parameters * each / VERIFIER_CORES
+
+
+def _dithered_disk(setup: Setup) -> dict[str, float]:
+    return {role: float(disk_needs(role, DITHERED).disk * setup.parameters) for role in NEEDS}
+
+
+def _overlapped(
+    setup: Setup,
+    contribution: float,
+    patch: float,
+    exchange: float,
+    waits: dict[str, float],
+    traffic: dict[str, Volume],
+    disk: dict[str, float],
+) -> Cost:
+    """Trainers step through the exchange, past H if it takes longer. They finish a step before they take a patch."""
+    steps = min(
+        max(setup.inner_steps, math.ceil(exchange / setup.step_seconds)), MAX_STEPS_FACTOR * setup.inner_steps
+    )
+    seconds = max(steps * setup.step_seconds, exchange) + setup.coding_seconds
     return Cost(
         contribution_bytes=contribution,
         patch_bytes=patch,
         exchange_seconds=exchange,
         round_seconds=seconds,
-        steps_per_round=stepping / setup.step_seconds,
-        utilisation=stepping / seconds,
+        steps_per_round=steps,
+        utilisation=steps * setup.step_seconds / seconds,
         bottleneck=max(waits, key=waits.__getitem__),
-        snapshots_keep_up=True,
         round_bytes=traffic,
-        month_bytes={role: volume.times(MONTH_SECONDS / seconds) for role, volume in traffic.items()},
+        month_bytes=_monthly(traffic, seconds),
         disk_bytes=disk,
     )
+
+
+def _monthly(traffic: dict[str, Volume], round_seconds: float) -> dict[str, Volume]:
+    return {role: volume.times(MONTH_SECONDS / round_seconds) for role, volume in traffic.items()}
+
+
+def progress(setup: Setup, method: Method) -> float:
+    """How many times as fast as one trainer the crowd learns, by the clock. Steps past H count for nothing."""
+    gain = float(np.interp(math.log(setup.trainers), np.log([*CROWD_GAINS]), [*CROWD_GAINS.values()]))
+    alone = predict(replace(setup, trainers=1), METHODS["dither"])
+    return gain * alone.round_seconds / predict(setup, method).round_seconds
+
+
+def should_slice(setup: Setup) -> bool:
+    whole, sliced = (predict(setup, METHODS[name]).round_seconds for name in ("dither", "sliced"))
+    return whole > 1.2 * sliced
 
 
 def most_trainers(setup: Setup, method: Method, utilisation: float = 0.5) -> int:

@@ -7,7 +7,15 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from pulse_peers.monitor.planning.costs import METHODS, VERIFIER_CORES, Setup, most_trainers, predict
+from pulse_peers.monitor.planning.costs import (
+    METHODS,
+    VERIFIER_CORES,
+    Setup,
+    most_trainers,
+    predict,
+    progress,
+    should_slice,
+)
 from pulse_peers.monitor.planning.memory import memory_table, plan_memory
 from pulse_peers.terminal import plain_console, table
 from pulse_swarm.protocol.records import MAX_ENTRIES
@@ -29,18 +37,29 @@ DEFAULTS = {
 CODING_SECONDS_PER_PARAMETER = 1e-8  # on one CPU core
 
 
-def make_plan(given: dict[str, Any]) -> Plan:
+def make_setup(given: dict[str, Any]) -> Setup:
     """`given` has None for each input that the user left out."""
     values: dict[str, Any] = DEFAULTS | {key: value for key, value in given.items() if value is not None}
     values.setdefault("coding_seconds", CODING_SECONDS_PER_PARAMETER * values["parameters"])
-    setup = Setup(**values)
+    return Setup(**values)
+
+
+def make_plan(given: dict[str, Any]) -> Plan:
+    setup = make_setup(given)
     return {
         "version": 1,
         "inputs": asdict(setup),
         "assumed": [key for key in asdict(setup) if given.get(key) is None],
         "memory": plan_memory(setup.parameters),
+        "should_slice": should_slice(setup),
         "methods": {
-            name: asdict(predict(setup, method)) | {"most_trainers": most_trainers(setup, method)}
+            name: asdict(predict(setup, method))
+            | {
+                "most_trainers": most_trainers(setup, method),
+                "progress": progress(setup, method) if method.dithered else None,
+                "snapshots_keep_up": method.sparse
+                or None,  # a documented key; nothing waits for housekeeping
+            }
             for name, method in METHODS.items()
         },
     }
@@ -101,10 +120,8 @@ def _rows(costs: list[dict[str, Any]]) -> Iterator[list[str]]:
     )
     yield ["in a round"]
     yield from traffic("round_bytes")
-    yield ["in 30 days, with snapshots"]
+    yield ["in 30 days"]
     yield from traffic("month_bytes")
-    answers = {True: "yes", False: "no: more disk", None: "-"}
-    yield row("snapshots keep up", lambda cost: answers[cost["snapshots_keep_up"]])
     yield ["disk"]
     for role, title in (("trainer", "trainer"), ("inference", "inference peer"), ("bootstrap", "bootstrap")):
         yield [
@@ -113,8 +130,32 @@ def _rows(costs: list[dict[str, Any]]) -> Iterator[list[str]]:
         ]
 
 
+_LIMITS = {
+    "upload": "the trainers' uplinks",
+    "download": "the trainers' downlinks",
+    "bootstrap": "the bootstrap's link",
+    "verifier": "the verifier's cores",
+    "holder": "the holders' cores",
+}
+
+
+def _verdict(cost: dict[str, Any], inputs: dict[str, Any]) -> str:
+    steps = inputs["inner_steps"]
+    limit = _LIMITS[cost["bottleneck"]] if cost["steps_per_round"] > steps else f"its {steps} steps"
+    crowd = f" {inputs['trainers']} trainers learn about {cost['progress']:.2g} times as fast as one."
+    return f"a round takes {_duration(cost['round_seconds'])}, limited by {limit}." + (
+        crowd if inputs["trainers"] > 1 else ""
+    )
+
+
 def show(plan: Plan) -> None:
     console = plain_console()
+    console.print(f"With the bootstrap as verifier, {_verdict(plan['methods']['dither'], plan['inputs'])}")
+    if plan["should_slice"]:
+        console.print(
+            f'Set verifiers = "trainers". Then {_verdict(plan["methods"]["sliced"], plan["inputs"])}'
+        )
+    console.print()
     inputs = [
         [
             f"--{key.replace('_', '-')}",
@@ -129,7 +170,9 @@ def show(plan: Plan) -> None:
     console.print(memory_table(plan["memory"]), end="\n\n")
     paper, pulse, dither = METHODS["paper"], METHODS["pulse"], METHODS["dither"]
     console.print(
-        "Also assumed: every volunteer is behind NAT, and all are equally fast.\n"
+        "Also assumed: all trainers are equally fast, and a crowd gains what it does on the crowd benchmark.\n"
+        "In a sliced run trainers can reach the holders, and a trainer's bytes are those of the busiest.\n"
+        "In any other, every byte passes through the bootstrap.\n"
         "Memory is for a dithered run, and a model shaped like Qwen's. The other exchanges keep 14.5 more\n"
         "bytes a parameter, in host memory or in mapped files.\n"
         "DDP and DiLoCo send FP32 to a server that sums it, and need no log.\n"

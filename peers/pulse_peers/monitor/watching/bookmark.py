@@ -16,9 +16,9 @@ from pulse_peers.monitor.watching.series import Series
 from pulse_peers.monitor.watching.summary import RunSummary
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.node.swarm import Swarm
-from pulse_swarm.protocol.chain import Freeze
+from pulse_swarm.protocol.chain import FreshStart
 from pulse_swarm.protocol.invites import Grant
-from pulse_swarm.protocol.records import RuleChange, Seal, Snapshot, TaskChange, Version
+from pulse_swarm.protocol.records import Anchor, RuleChange, Seal, Snapshot, TaskChange, Version
 from pulse_swarm.protocol.requests import MAX_PAGE, GetLog, LogPage
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import PRIVATE
@@ -57,9 +57,14 @@ class _Chain(_Attributes):
     attesters: frozenset[bytes]
     base: Version | None
     seal: Seal | None
+    slices: int
+    anchor: Anchor | None
+    anchor_due: Version | None
+    fresh: FreshStart
+    taking_over: bool
     snapshot: Snapshot | None
-    freeze: Freeze | None
     amendments: int
+    amended: int
     rolled_back: int
     task_changes: list[TaskChange]
     last_round: int
@@ -68,8 +73,8 @@ class _Chain(_Attributes):
     revoked: set[bytes]
     rates: list[tuple[int, float]]
     rules: list[tuple[int, RuleChange]]
-    logged: int
-    patience: int
+    patched: int
+    stepped: int
 
 
 class _Summary(_Attributes):

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from pulse_peers.monitor.watching.text import line
 from pulse_swarm.protocol.identity import peer_name
-from pulse_swarm.protocol.records import Commit
+from pulse_swarm.protocol.records import Commit, Version
 from pulse_swarm.protocol.reports import Credit
 from pulse_swarm.telemetry.reading import Ask, credit_pages
 
@@ -17,6 +17,8 @@ class Contributors(BaseModel):
     contributions: Counter[bytes] = Counter()
     first: dict[bytes, int] = {}
     last: dict[bytes, int] = {}
+    pieces: Counter[bytes] = Counter()
+    holders: list[tuple[bytes, ...]] = []  # of each slice, by the newest version
     credits: dict[bytes, Credit] = Field(default={}, exclude=True)
 
     def count(self, commit: Commit) -> None:
@@ -24,6 +26,11 @@ class Contributors(BaseModel):
             self.contributions[entry.peer] += 1
             self.first.setdefault(entry.peer, commit.round)
             self.last[entry.peer] = commit.round
+
+    def count_pieces(self, version: Version) -> None:
+        for index, holders in enumerate(self.holders if version.slices else ()):
+            self.pieces.update(() if index in version.missed else holders)
+        self.holders = list(map(version.holders_of, range(len(version.slices))))
 
     async def read(self, ask: Ask) -> None:
         async for records in credit_pages(ask):
@@ -41,6 +48,7 @@ class Contributors(BaseModel):
             "name": line(credit.name),
             "contributions": self.contributions[peer],
             "steps": credit.steps or None,
+            "pieces": self.pieces[peer],
             "first_round": self.first[peer],
             "last_round": self.last[peer],
             "present": present,

@@ -21,7 +21,7 @@ def kept_status(chain: Chain, kept: Kept | None) -> dict[str, Any]:
             "every": rules.every,
             "pinned": list(rules.pinned),
             "budget_bytes": rules.budget_for(chain.run.spec),
-            "all_from": chain.snapshot_round,
+            "all_from": chain.anchor_round,
         },
         "kept": [
             {

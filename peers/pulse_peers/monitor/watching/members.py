@@ -33,6 +33,8 @@ def waiting(chain: Chain, live: Mapping[bytes, Presence]) -> str | None:
             if needed > 1
             else f"no trainer is ready{coming}"
         )
+    if chain.slices and not any(trainer.room for trainer in trainers):
+        return "no trainer has the disk to hold a slice of the outer step"
     if (
         chain.verifiers
         and not chain.run.spec.exchange.needs_verifiers
@@ -46,7 +48,7 @@ def too_few_verifiers(chain: Chain, live: Collection[bytes]) -> str | None:
     """Dithered trainers go on only from a sealed round. Voters say so too, but not until a seal is overdue."""
     named = set(chain.verifiers) - chain.revoked
     up, needed = len(named.intersection(live)), len(named) // 2 + 1
-    short = chain.run.spec.exchange.needs_verifiers and up < needed
+    short = chain.run.spec.exchange.needs_verifiers and not chain.slices and up < needed
     return f"{up} of {len(named)} verifiers are up, and a seal needs {needed}" if short else None
 
 

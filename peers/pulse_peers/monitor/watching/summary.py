@@ -70,6 +70,7 @@ class RunSummary:
     def _count_patch(self, version: Version | None) -> None:
         if version and version.round > self._patched:
             self._patched = version.round
+            self.contributors.count_pieces(version)
             self._totals.update(patches=1, patch_bytes=version.patch.size)
             self.series.put(version.round, patch_bytes=version.patch.size)
 
@@ -87,6 +88,19 @@ class RunSummary:
             "warning": scale.describe_guard() if scale.guard < HUNDRED else None,
         }
 
+    def _slices(self) -> Status | None:
+        """None in a run whose verifiers take the outer step whole."""
+        chain, sealed = self._chain, self._chain.sealed
+        if not chain.slices:
+            return None
+        stepped = sealed and self._history.certificate(sealed.round)
+        return {
+            "count": chain.slices,
+            "holders": len(sealed.holders) if sealed else 0,
+            "unheld": chain.slices - sum(bool(each.holders) for each in (sealed.slices if sealed else ())),
+            "missed": len(sealed.missed) if sealed and stepped and stepped.commit.entries else 0,
+        }
+
     def status(self, present: Collection[bytes] | None) -> Status:
         """The keys of `status --json` that do not depend on who is in the run now."""
         self.count()
@@ -100,7 +114,8 @@ class RunSummary:
             "round": chain.round,
             "sealed_round": chain.sealed_round,
             "digest": (chain.sealed or model).digest.hex(),
-            "snapshot_round": chain.snapshot and chain.snapshot.round,
+            "snapshot_round": chain.anchor and chain.anchor.round,
+            "slices": self._slices(),
             "lr": chain.lr(chain.round + 1),
             "crowd": self._crowd(),
             "task": line(chain.spec_at(chain.round + 1).settings.task),

@@ -73,6 +73,7 @@ _PEERS: dict[str, Cell] = {
 _CONTRIBUTORS: dict[str, Cell] = {
     "contributor": _PEERS["peer"],
     **{key: _cell(key) for key in ("name", "contributions", "steps")},
+    "pieces": lambda row: str(row["pieces"] or ""),
     "rounds": lambda row: f"{row['first_round']} to {row['last_round']}",
     "present": lambda row: _YES_NO[row["present"]],
     "clipped": _cell("clipped"),
@@ -112,6 +113,18 @@ def _heading(status: "Status") -> Iterator[Text]:
             health = f"at round {verifier['round']}" if verifier["up"] else "is not present"
             style = "" if verifier["up"] or status["ended"] else "red"
             yield Text(f"verifier {verifier['id'][-8:]} {verifier['name']}".rstrip() + f": {health}", style)
+    if slices := status["slices"]:
+        yield Text(f"{slices['holders']} trainers hold the outer step, in {slices['count']} slices")
+        if slices["missed"]:
+            yield Text(
+                f"{slices['missed']} slices missed round {status['sealed_round']}: their holders left, were late "
+                "or differed, and the work goes into the next",
+                "yellow",
+            )
+        if slices["holders"] and slices["unheld"]:
+            yield Text(
+                f"{slices['unheld']} slices have no holder, since no trainer has the disk for them", "red"
+            )
     if status["paused"]:
         yield Text(f"paused: {status['paused']}", "bold red")
     elif status["waiting"]:
