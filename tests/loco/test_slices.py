@@ -58,9 +58,9 @@ class Round:
             merged([p.memory for p in pieces.values()]),
         )
         for trainer in self.trainers:
-            trainer.held.settle(True)
-            trainer.held.refund(n for index in {0, 1, 2} - {*pieces} for n in self.slicing.blocks[index])
-            trainer.held.apply([path], self.round, digest)
+            trainer.settle(True)
+            trainer.refund(n for index in {0, 1, 2} - {*pieces} for n in self.slicing.blocks[index])
+            trainer.apply([path], self.round, digest)
         return path.read_bytes()
 
 
@@ -101,11 +101,11 @@ def test_a_fresh_start_fills_each_cell_evenly_and_changes_no_visible_weight():
 def test_a_missed_slice_stays_as_it_was_and_trainers_keep_its_work(tmp_path):
     run = Round(tmp_path)
     pieces, before = run.step(), {name: tensor.clone() for name, tensor in run.weights.items()}
-    live = {name: tensor.clone() for name, tensor in run.trainers[0].weights.items()}
+    live = {name: tensor.clone() for name, tensor in run.trainers[0].w.items()}
     run.seal({0: pieces[0], 2: pieces[2]})
     for index in range(3):
         old, new = (flat(run.slicing.views(index, each)) for each in (before, run.weights))
-        kept, now = (flat(run.slicing.views(index, each)) for each in (live, run.trainers[0].weights))
+        kept, now = (flat(run.slicing.views(index, each)) for each in (live, run.trainers[0].w))
         assert np.array_equal(old, new) == np.array_equal(kept, now) == (index == 1)
 
 

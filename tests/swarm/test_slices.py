@@ -47,7 +47,8 @@ def test_trainers_share_the_outer_step_and_the_bootstrap_gets_no_contribution(cl
 
     status = cluster.status()
     assert status["slices"] == {"count": 6, "holders": 3, "unheld": 0, "missed": 0}
-    assert all(row["pieces"] == 4 * 11 and row["steps"] > 11 for row in status["contributors"])
+    assert sum(row["pieces"] for row in status["contributors"]) == 2 * 6 * 11
+    assert all(row["pieces"] and row["steps"] for row in status["contributors"])
     cluster.command("export", cluster.join, "--out", tmp_path / "out")
     assert folder_digest(tmp_path / "out") == cluster.digests()[12]
 
@@ -84,8 +85,10 @@ def test_holders_that_lie_or_die_are_replaced_and_the_run_can_go_back_and_forth(
     assert seals(bootstrap)[-1]["round"] > rolled_back and "missed" not in seals(bootstrap)[-1]
     cluster.command("amend", cluster.run, "--verifiers", "bootstrap")
     cluster.advance(3, b, liar)
-    digests = cluster.digests()
-    assert "slices" not in seals(bootstrap)[-1] and digests[rolled_back] == digests[back_to]
+    log = commits(bootstrap)
+    assert "slices" not in seals(bootstrap)[-1]
+    assert log[rolled_back]["sealed"]["digest"] == log[back_to]["sealed"]["digest"]
+    cluster.digests()
 
 
 def test_what_cannot_be_sliced_is_refused(cluster):

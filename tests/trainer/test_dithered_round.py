@@ -13,6 +13,7 @@ from pulse_swarm.node.follower import Follower
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.trainer import outbox
 from pulse_swarm.trainer.dithered import DitheredExchange
+from pulse_swarm.verifier import recovery
 from pulse_swarm.verifier.outer_state import OuterState
 from pulse_swarm.verifier.verifier import Verifier
 from tests.loco import plain
@@ -215,3 +216,22 @@ async def test_steps_that_leave_nan_are_dropped(tmp_path, monkeypatch):
         peer.allow()
         await swarm.finish(peer)
         assert peer.steps.taken == 2 * H and np.abs(peer.unaccounted()).max() < 2e-7
+
+
+async def test_a_verifier_that_loses_its_state_after_a_commit_loses_no_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(recovery, "LONGEST_REPLAY", 1)
+    async with DitheredSwarm(tmp_path) as swarm:
+        trainer = swarm.add("trainer")
+        trainer.steps.size = 300 * LR
+        for _ in range(3):
+            await swarm.round(trainer)
+        await swarm.commit(trainer)
+        before, swarm.averager.attests = flat(trainer.exchange.weights), True
+        swarm.state.start_over()
+        verifying = asyncio.create_task(swarm.verify())
+        await swarm.until(lambda: swarm.averager.restart)
+        await swarm.commit(restart=True)
+        await verifying
+        await swarm.offers(trainer)
+        moved, sent = flat(trainer.exchange.weights) - before, trainer.contributions[4][0]
+        assert trainer.exchange.round == 5 and np.corrcoef(moved, -sent)[0, 1] > 0.8

@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.loco import RoundSettings, UnreadableContribution
-from pulse_swarm.storage import payloads
+from pulse_swarm.storage import catch_up, payloads
 from pulse_swarm.trainer import outbox, trainer
 from tests.loco import plain
 from tests.loco.rounds import EXCHANGES, SHAPES, flat, make_weights
@@ -113,7 +113,8 @@ class AuditedSwarm(MemorySwarm):
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
-async def test_all_that_is_produced_is_sent_kept_or_clamped(tmp_path, exchange):
+async def test_all_that_is_produced_is_sent_kept_or_clamped(tmp_path, exchange, monkeypatch):
+    monkeypatch.setattr(catch_up, "REPLAY_WINDOW", 1000)  # so that the crash below costs no fresh start
     async with AuditedSwarm(tmp_path, exchange=exchange) as swarm:
         steady, troubled = swarm.add("steady"), swarm.add("troubled")
         troubled.steps.size = 30 * LR
@@ -248,3 +249,16 @@ def test_only_the_disks_own_errors_mark_a_payload_damaged(tmp_path, monkeypatch,
         with pytest.raises(OSError):
             store.verify(ref)
     assert store.holds(ref) != damaged
+
+
+async def test_a_newcomer_that_cannot_replay_the_log_has_all_start_afresh_alike(tmp_path):
+    async with MemorySwarm(tmp_path, exchange="dense") as swarm:
+        old = swarm.add("old")
+        for _ in range(6):
+            await swarm.round(old)
+        new = swarm.add("new")
+        await swarm.until(lambda: new.averager.restart)
+        await swarm.commit(old, restart=True)
+        await swarm.seal(old, new)  # which requires that both name the same weights and state
+        await swarm.round(old, new)
+        assert not new.averager.restart and not old.metrics.left_out
