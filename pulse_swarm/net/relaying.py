@@ -48,7 +48,9 @@ class Relaying:
     async def _send(self, peer: bytes, request: Deliver | GetParts, to: bytes) -> Chunk | Done:
         message = request if peer == to else Relay(to=to, request=request)
         if isinstance(request, GetParts):
-            return await self._swarm.client.call(peer, message, Chunk, CALL_SECONDS)
+            chunk = await self._swarm.client.call(peer, message, Chunk, CALL_SECONDS)
+            self._mesh.count_received(peer, len(chunk.data))
+            return chunk
         return await self._swarm.client.call(peer, message, Done)
 
     async def call(self, peer: bytes, request: Deliver | GetParts) -> Chunk | Done:
@@ -90,7 +92,6 @@ class Relaying:
                 except Refused as refusal:
                     return Refusal(code="missing" if refusal.code == "missing" else "busy")
                 if isinstance(reply, Chunk):
-                    self._swarm.transfer.parts.received += len(reply.data)
-                    await transfer.send_parts(len(reply.data))
+                    await transfer.send(len(reply.data))
                 return reply
         return Refusal(code="busy", text="that peer cannot pass it on")

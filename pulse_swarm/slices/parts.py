@@ -83,7 +83,7 @@ class Parts:
                         file.seek(offset)
                         data += file.read(STRETCH - len(data))
                 offset = max(0, offset - size)
-        await transfer.send_parts(len(data))
+        await transfer.send(len(data))
         return Chunk(data=data)
 
     async def fetch(
@@ -102,7 +102,6 @@ class Parts:
                     raise PeerFailure("it sends too little")
                 buffer.extend(reply.data)
                 offset, self.progressed_at = offset + len(reply.data), time.monotonic()
-                self._swarm.transfer.parts.received += len(reply.data)
             taken = bytes(buffer[:size])
             del buffer[:size]
             return taken

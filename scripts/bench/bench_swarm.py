@@ -8,6 +8,8 @@ import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -18,6 +20,8 @@ import swarm_peers
 import torch
 from safetensors.torch import save_file
 
+from pulse_peers.monitor.planning.costs import METHODS
+from pulse_peers.monitor.planning.report import MEGABIT, make_plan
 from pulse_peers.organiser.config import load_config
 from pulse_peers.organiser.founding import found_run
 from pulse_swarm import PulseError
@@ -25,8 +29,8 @@ from pulse_swarm.loco import RoundSettings
 from pulse_swarm.loco.warm_up import warm_up
 from pulse_swarm.storage.home import Home
 
-H = 4
-WARM_UP = 2  # rounds that are not measured; nor is the last, in which no one steps ahead
+H, TENSORS = 4, 32
+WARM_UP = 3  # rounds that are not measured; nor is the last, in which no one steps ahead
 Rounds = dict[int, dict[str, Any]]
 
 
@@ -49,15 +53,25 @@ class Outcome:
         return self.mean("step_seconds", [log]) / self.mean("seconds", [log])
 
 
-def run(parameters: int, step_seconds: Sequence[float], rounds: int, round_trip: float) -> Outcome:
+def run(
+    parameters: int,
+    step_seconds: Sequence[float],
+    rounds: int,
+    round_trip: float,
+    nats: Sequence[str] = (),
+    **settings: Any,
+) -> Outcome:
+    """The trainers' homes have the `nats` in turn."""
     with TemporaryDirectory(prefix="pulse-bench-") as name, lab.crew() as start:
         folder, last = Path(name), WARM_UP + rounds + 1
         weights = 0.15 * torch.randn(parameters, generator=torch.Generator().manual_seed(1))
-        save_file({"w": weights.bfloat16()}, folder / "model.safetensors")
+        tensors = {f"w{n:02}": part.bfloat16() for n, part in enumerate(weights.tensor_split(TENSORS))}
+        save_file(tensors, folder / "model.safetensors")
         chosen = {"model": str(folder / "model.safetensors"), "exchange": "dither", "lr": swarm_peers.LR}
         chosen |= {"inner_steps": H, "bound_factor": 8.0, "rounds": last, "start_trainers": len(step_seconds)}
-        found_run(folder / "run", load_config(None, chosen))
-        homes, movements = lab.build(len(step_seconds), round_trip), swarm_peers.make_movements(parameters)
+        found_run(folder / "run", load_config(None, chosen | settings))
+        kinds = list(islice(cycle(nats or ("keeping", "random")), len(step_seconds)))
+        homes, movements = lab.build(kinds, round_trip), swarm_peers.make_movements(parameters)
         server = start("server", swarm_peers.server, folder / "run")
         server.reply()
         trainers = []
@@ -124,15 +138,96 @@ def crowd(counts: Sequence[int], rounds: int) -> bool:
     return all(met)
 
 
+def _whole_rounds(outcome: Outcome, count: int) -> bool:
+    rounds = [outcome.server.get(round, {}) for round in outcome.measured]
+    listed, missed = (
+        min(each.get("contributions", 0) for each in rounds),
+        sum(each.get("missed", 0) for each in rounds),
+    )
+    sealed = all("patch_bytes" in each for each in rounds)
+    return lab.judge(
+        f"every round of {count} seals, with {listed} contributions or more and {missed} slices missed",
+        sealed,
+    )
+
+
+def slices(rounds: int) -> bool:
+    """Bytes are counted in contributions and patches, since a patch's size changes with the crowd."""
+    costs, met = {}, []
+    for count in 8, 32:
+        nats = "none", "keeping", "keeping", "random"
+        outcome = run(4_000_000, [count / 8] * count, rounds, 0.0, nats, verifiers="trainers", slices=16)
+        contribution, patch = outcome.mean("contribution_bytes"), outcome.mean("patch_bytes")
+        server = [outcome.growth(outcome.server, f"payloads {way}") / patch for way in ("in", "out")]
+        each = [
+            sum(outcome.growth(log, f"payloads {way}") for way in ("in", "out")) for log in outcome.trainers
+        ]
+        costs[count] = *server, fmean(each) / (contribution + patch)
+        streams = [outcome.growth(outcome.server, way) / 1e3 for way in ("in", "out")]
+        print(
+            f"{count} trainers, in a round of {outcome.growth(outcome.server, 'at'):.1f} s: contributions of "
+            f"{contribution / 1e3:.0f} kB, patches of {patch / 1e3:.0f} kB. The bootstrap receives {server[0]:.2f} "
+            f"patches and sends {server[1]:.2f}; all its streams take {streams[0]:.0f} and {streams[1]:.0f} kB. A trainer "
+            f"moves {fmean(each) / 1e3:.0f} kB, and the busiest {max(each) / 1e3:.0f} kB"
+        )
+        met.append(_whole_rounds(outcome, count))
+    for what, few, many in zip(
+        ("the bootstrap receives", "it sends", "a trainer moves"), *costs.values(), strict=True
+    ):
+        met.append(lab.judge(f"among 32 {what} {many / few:.2f} times as much as among 8", many <= 1.5 * few))
+    return all(met)
+
+
+def many(rounds: int) -> bool:
+    outcome = run(
+        500_000, [5.0] * 64, rounds, 0.0, ["none"], verifiers="trainers", slices=8, slack_seconds=30.0
+    )
+    print(f"a round takes {outcome.growth(outcome.server, 'at'):.1f} s")
+    return _whole_rounds(outcome, 64)
+
+
+def plan(rounds: int) -> bool:
+    """On links so slow that they, and not the cores, set the length of a round."""
+    parameters, step, count, met = 20_000_000, 1.0, 6, []
+    lab.UP, lab.DOWN, lab.SERVER = 1, 5, 1
+    for method, settings in ("sliced", {"verifiers": "trainers"}), ("dither", {}):
+        outcome = run(
+            parameters, [step] * count, rounds, lab.ROUND_TRIP, ["keeping"], slack_seconds=30.0, **settings
+        )
+        sizes = outcome.mean("contribution_bytes"), outcome.mean("patch_bytes")
+        inputs = {
+            "parameters": parameters,
+            "trainers": count,
+            "inference_peers": 0,
+            "inner_steps": H,
+            "step_seconds": step,
+            **{
+                "upload": lab.UP * MEGABIT,
+                "download": lab.DOWN * MEGABIT,
+                "bootstrap_link": lab.SERVER * MEGABIT,
+            },
+            "sent": sizes[0] / METHODS[method].entry_bytes / parameters,
+            "changed": sizes[1] / METHODS[method].weight_bytes / parameters,
+        }
+        planned, measured = (
+            make_plan(inputs)["methods"][method]["round_seconds"],
+            outcome.growth(outcome.server, "at"),
+        )
+        text = f"{method}: {sizes[0] / 1e3:.0f} and {sizes[1] / 1e3:.0f} kB; planned {planned:.1f} s, measured {measured:.1f}"
+        met.append(lab.judge(text, abs(planned / measured - 1) <= 0.15))
+    return all(met)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="overlap or crowd; by default both")
+    parser.add_argument("parts", nargs="*", help="overlap, crowd, slices, many or plan; by default all")
     parser.add_argument("--rounds", type=int, default=5, help=f"measured, after {WARM_UP} that are not")
     parser.add_argument("--trainers", type=int, nargs="+", default=[4, 32], help="for crowd")
     options = parser.parse_args()
     parts = {
         "overlap": lambda: overlap(options.rounds),
         "crowd": lambda: crowd(options.trainers, options.rounds),
+        **{part.__name__: partial(part, options.rounds) for part in (slices, many, plan)},
     }
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"there is no part {min(unknown)}")

@@ -107,6 +107,9 @@ def _set(namespace: str, setting: str, value: object) -> None:
 
 def _add_home(index: int, nat: str) -> str:
     home, router, lan = f"home{index}", f"router{index}", f"192.168.{index}"
+    if nat == "none":
+        _attach(home, f"{SUBNET}.{10 + index}", UP, DOWN)
+        return home
     _attach(router, f"{SUBNET}.{10 + index}", UP, DOWN)
     _run(
         f"ip netns add {home}",
@@ -127,7 +130,8 @@ def _add_home(index: int, nat: str) -> str:
 def build(nats: int | Sequence[str], round_trip: float = 0.0, loss: float = 0.0) -> list[str]:
     """Make the namespace `server` in place of any earlier network, and return the homes'.
 
-    Given only a count, every second NAT picks random ports. With delay, the server's downlink is not shaped.
+    Given only a count, every second NAT picks random ports. A home whose NAT is "none" can be dialled. With delay,
+    its downlink is not shaped, and nor is the server's.
     """
     while _wires:
         _wires.pop().stop()

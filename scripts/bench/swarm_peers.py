@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import psutil
 import torch
@@ -18,6 +18,7 @@ from pulse_swarm.net.options import Options
 from pulse_swarm.node.base_model import fetch_base_model
 from pulse_swarm.node.config import PeerConfig, read_join
 from pulse_swarm.node.process import compute
+from pulse_swarm.node.swarm import Swarm
 from pulse_swarm.protocol.addresses import Address
 from pulse_swarm.telemetry.metrics import Metrics
 from pulse_swarm.trainer.building import build_trainer
@@ -44,7 +45,8 @@ class PacedSteps:
         self.taken = 0
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self.weights["w"].copy_(weights["w"])
+        for name, weight in self.weights.items():
+            weight.copy_(weights[name])
 
     def begin_round(self, lr: float) -> None:
         pass
@@ -58,7 +60,11 @@ class PacedSteps:
 
     def _move(self) -> None:
         (shared, noise), start = self._movements, self._random.randrange(SLACK)
-        self.weights["w"].add_(shared).add_(noise[start : start + len(shared)])
+        moves = (
+            each.tensor_split(len(self.weights)) for each in (shared, noise[start : start + len(shared)])
+        )
+        for weight, common, own in zip(self.weights.values(), *moves, strict=True):
+            weight.add_(common).add_(own)
         self.taken += 1
 
     def save_optimizer(self, file: BinaryIO) -> None:
@@ -82,6 +88,10 @@ class RoundLog(Metrics):
             traffic, me = self._swarm.client.traffic, psutil.Process()
             cpu = sum(sum(process.cpu_times()[:2]) for process in (me, *me.children()))
             totals = {"at": time.monotonic(), "out": traffic.sent, "in": traffic.received, "cpu": cpu}
+            swarm = cast(Swarm, self._swarm)
+            totals |= {"payloads out": swarm.transfer.sent, "payloads in": swarm.mesh.received.total()}
+            if event == "verified" and (version := swarm.history.version(figures["round"])):
+                totals["missed"] = len(version.missed)
             self.rounds.setdefault(figures["round"], {}).update(figures | totals)
 
 

@@ -14,7 +14,7 @@ from pulse_swarm.concurrency import BackgroundTasks, Notice, Signal, cancel_all,
 from pulse_swarm.net.limits import MAX_UPLOAD_BACKLOG_SECONDS, Bucket
 from pulse_swarm.net.transfer.donor import Donors
 from pulse_swarm.net.transfer.download import Download, Unavailable, bitmap
-from pulse_swarm.net.transport.rpc import Client, Traffic
+from pulse_swarm.net.transport.rpc import Client
 from pulse_swarm.protocol.requests import Chunk, GetChunk, Have, Holding, Refusal
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.payloads import PASSING_ERRORS, Store, chunk_count, chunk_size, is_chunk
@@ -56,7 +56,7 @@ class Transfer:
         self._assigned: dict[Ref, tuple[int, float]] = {}  # the chunks, and when the last was asked for
         self._background = BackgroundTasks()
         self.uploaded: Counter[Ref] = Counter()
-        self.parts = Traffic()  # bytes of contributions that travel in slices, and not as payloads
+        self.sent = 0  # bytes of payloads and of parts
         self.stored = Signal()
         self.disk = Notice("there is room on the disk again")
 
@@ -200,9 +200,9 @@ class Transfer:
             self._uplink.spend(size)
             await asyncio.sleep(self._uplink.backlog())
 
-    async def send_parts(self, size: int) -> None:
-        """Wait until the uplink has room for so many bytes."""
-        self.parts.sent += size
+    async def send(self, size: int) -> None:
+        """Wait until the uplink has room for so many bytes of a payload or a part."""
+        self.sent += size
         await self._pace(size)
 
     async def answer_have(self, _: bytes, request: Have) -> Holding | Refusal:
@@ -249,7 +249,7 @@ class Transfer:
         once, twice, _at = self._lately(ref)
         self._served[ref] = _Served(once | 1 << index, twice | once & 1 << index, time.monotonic())
         self.uploaded[ref] += len(data)
-        await self._pace(len(data))
+        await self.send(len(data))
         return Chunk(data=data)
 
     def _read(self, ref: Ref, index: int) -> bytes | None:
