@@ -5,7 +5,7 @@ services:
       context: .
       args:
         TORCH_BUILD: ${TORCH_BUILD:-}
-    command: [train, --device, "${PULSE_SWARM_DEVICE:-cuda}"]
+    command: [train, --wait, --device, "${PULSE_SWARM_DEVICE:-cuda}"]
     environment:
       PULSE_SWARM_JOIN: # needed for `up` alone
       HF_TOKEN: # passed on if it is set, for a gated model

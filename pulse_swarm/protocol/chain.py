@@ -69,6 +69,8 @@ class Chain:
         self.rolled_back = 0  # the round of the newest commit that carries a rollback
         self.task_changes: list[TaskChange] = []  # in the order in which they take effect
         self.last_round = run.spec.settings.rounds
+        # Not part of the history: the owner's word that an ended run goes on, until a commit carries it.
+        self.reopening: SignedAmendment | None = None
         self.members: dict[bytes, Grant] = {}
         self.uses: Counter[bytes] = Counter()
         self.revoked: set[bytes] = set()
@@ -97,7 +99,7 @@ class Chain:
 
     @property
     def ended(self) -> bool:
-        return 0 < self.last_round <= self.round
+        return 0 < self.last_round <= self.round and not self.reopening
 
     @property
     def sealed(self) -> Version | None:
@@ -193,6 +195,20 @@ class Chain:
             and amendment.holds(self.run.id)
         )
 
+    def reopens(self, amendment: SignedAmendment) -> bool:
+        """Whether it only moves the end of an ended run, and further than any other that waits for a commit.
+
+        Trainers go on as soon as they hear of it, so the commit that carries it has their contributions too.
+        """
+        body, waiting = amendment.body, self.reopening.body.rounds if self.reopening else self.round
+        return (
+            0 < self.last_round <= self.round
+            and body.rounds is not None
+            and body == Amendment(number=body.number, rounds=body.rounds)
+            and bool(waiting and not 0 < body.rounds <= waiting)
+            and self.is_next(amendment)
+        )
+
     def extend(self, commit: Commit) -> None:
         """Advance by a commit whose certificate has been checked."""
         if commit.snapshot:
@@ -237,7 +253,7 @@ class Chain:
         self.fresh, self.snapshot, self._stepped = fresh, None, 0
 
     def _amend(self, amendment: Amendment) -> None:
-        self.amendments, self.amended = amendment.number, self.round
+        self.amendments, self.amended, self.reopening = amendment.number, self.round, None
         if amendment.voters:
             self.members |= dict.fromkeys(self.voters, "trainer")  # outgoing voters stay in the run
             self.former_voters, self.voters, self.voters_since = self.voters, amendment.voters, self.round

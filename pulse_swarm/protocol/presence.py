@@ -13,7 +13,7 @@ from pulse_swarm.protocol.spec import MAX_SLICES, Ref
 from pulse_swarm.protocol.wire import Count, Hash, Message, Text
 
 Role = Literal["bootstrap", "trainer", "verifier", "inference"]
-State = Literal["starting", "catching up", "ready", "leaving"]
+State = Literal["starting", "catching up", "ready", "paused", "leaving"]
 MAX_NAME = 32
 
 _JOINERS = "\u200c\u200d"  # Persian spelling and joined emoji need them

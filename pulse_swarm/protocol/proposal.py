@@ -38,6 +38,7 @@ class Proposal:
         self.anchor: Anchor | None = None
         self.assembled: Version | None = None  # of a sliced round's pieces
         self.amendment: SignedAmendment | None = None
+        self._reopening: SignedAmendment | None = None  # the last that was taken from the chain
         self._proposer: frozenset[bytes] = frozenset()  # who sent the amendment, and may have its payloads
 
     def hear(self, peer: bytes, presence: Presence, now: float) -> None:
@@ -90,6 +91,8 @@ class Proposal:
                 del self._heard[peer]
         if self.amendment and self.amendment.body.number <= self._chain.amendments:
             self.amendment = None
+        if (reopening := self._chain.reopening) and self.amendment in (None, self._reopening):
+            self.amendment = self._reopening = reopening
         self.slices.observe(now)
         self.slices.gather(self.deadline.upload_seconds)
         self.deadline.observe(now)
@@ -178,7 +181,8 @@ class Proposal:
             # The holders' work would be lost, and a sliced round is always sealed in the end, unless we are at fault.
             gathered = self.slices.gathered_at
             return bool(amendment and gathered and now > gathered + STALLED_SECONDS)
-        if not (owes_seal or amendment or self._awaits_restart(now)):
+        urgent = amendment not in (None, self._chain.reopening)  # which waits for trainers
+        if not (owes_seal or urgent or self._awaits_restart(now)):
             return False
         settled = now > self.deadline.opened + self._chain.run.spec.settings.slack_seconds
         return settled and self.deadline.is_idle(now, amendment.body.revoke if amendment else None)

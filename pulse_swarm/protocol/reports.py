@@ -20,6 +20,8 @@ MAX_REWARD_NAME = 104
 MAX_EXCERPT = 1000  # characters of a prompt or a completion
 MAX_EXCERPTS = 6
 MAX_REASON = 80
+MAX_HELD_OUT = 4096  # prompts that trainers score
+FULL_MARK = 255
 MAX_ROWS = 512  # in one page of rounds or of credits, which has to fit in a reply
 
 Phase = Literal["steps", "coding", "waiting", "fetching", "applying"]
@@ -88,6 +90,17 @@ class Score(Message):
     sources: Accuracies = ()
 
 
+class HeldOutMarks(Message):
+    """How right a version's answers to one trainer's share of the held-out `prompts` are; see `held_out`."""
+
+    round: Count
+    digest: Hash
+    prompts: Annotated[int, Field(ge=1, le=MAX_HELD_OUT)]
+    marks: Annotated[bytes, Field(max_length=MAX_HELD_OUT)]  # each out of FULL_MARK
+    sources: Annotated[tuple[SourceName, ...], Field(max_length=MAX_SOURCES)]
+    places: Annotated[bytes, Field(max_length=MAX_HELD_OUT)]  # of each prompt's source among those
+
+
 class Verdict(Message):
     """What screening made of one contribution."""
 
@@ -104,13 +117,17 @@ class VerdictReport(Message):
     verdicts: Annotated[tuple[Verdict, ...], Field(max_length=MAX_ENTRIES)]
 
 
-Report = TrainerReport | Score | VerdictReport
+Report = TrainerReport | Score | HeldOutMarks | VerdictReport
 
 
 class Standing(Message):
-    """The reply to a report: what is wrong with its sender's recent contributions."""
+    """The reply to a report: its sender's credit, and what is wrong with its recent contributions."""
 
     marks: Marks = ()
+    steps: Count = 0
+    rank: Count = 0  # by contributions, or 0 before its first
+    contributors: Count = 0
+    score: Score | None = None  # the run's newest
 
 
 class GetMetrics(Message):

@@ -60,6 +60,7 @@ class Head(Message):
     paused: Text | None = None
     trouble: Text | None = None  # why this voter does not vote
     candidates: Annotated[tuple[PeerId, ...], Field(max_length=5)] = ()
+    reopened: bool = False  # see `Chain.reopening`
 
 
 class GetLog(Message):
@@ -70,6 +71,7 @@ class LogPage(Message):
     certificates: Annotated[tuple[Certificate, ...], Field(max_length=MAX_PAGE)]
     seal: Seal | None
     more: bool
+    reopening: SignedAmendment | None = None
 
 
 class GetRoster(Message):

@@ -26,13 +26,22 @@ Reason = Literal["pinned", "best", "best of a scorer or task", "every", "series"
 _ORDER: tuple[Reason, ...] = get_args(Reason)
 
 
+class About(Message):
+    """What the run's page says of it, for anyone to read."""
+
+    title: Annotated[str, Field(max_length=100)] = ""
+    description: Annotated[str, Field(max_length=2000)] = ""
+    how_to_join: Annotated[str, Field(max_length=2000)] = ""
+
+
 class Keeping(Message):
-    """The owner's rules."""
+    """The owner's rules, and all else that the owner can change without a commit."""
 
     number: Count = 0  # the highest holds
     every: Count = 0
     pinned: Annotated[tuple[Count, ...], Field(max_length=MAX_PINS)] = ()
     budget: Count | None = None  # in bytes
+    about: About = About()
 
     def budget_for(self, spec: RunSpec) -> int:
         return BUDGET_BYTES_PER_PARAMETER * spec.model.parameters if self.budget is None else self.budget
@@ -80,15 +89,20 @@ class Kept(Message):
         return self
 
     def with_scores(self, scores: Iterable[BestScore], chain: Chain) -> "Kept":
-        """Each scorer's best on each task. Scores on different tasks don't compare, so a later task's lead."""
+        """Each scorer's best on each task. Scores on different tasks don't compare, so a later task's lead.
+
+        The trainers' own score, which has the run's id as its peer, leads any that one peer has measured alone.
+        """
 
         def task(best: BestScore) -> int:
             return sum(
                 bool(change.name) and change.start <= best.score.round for change in chain.task_changes
             )
 
-        def merit(best: BestScore) -> tuple[int, float, int, bytes]:
-            return task(best), best.score.accuracy, -best.score.round, best.peer
+        def merit(best: BestScore) -> tuple[int, bool, float, int, bytes]:
+            # The base model may be all that trainers have had time for, and must not hide better rounds.
+            checked = best.peer == chain.run.id and best.score.round > 0
+            return task(best), checked, best.score.accuracy, -best.score.round, best.peer
 
         leading: dict[tuple[bytes, int], BestScore] = {}
         for best in sorted({*self.scores, *scores}, key=merit, reverse=True):
@@ -147,4 +161,4 @@ def may_score(chain: Chain, peer: bytes, shown: Pass | None) -> bool:
     """Whether the owner trusts the peer to train. An open run lets anyone, so there only named peers count."""
     if chain.run.spec.settings.open:
         return peer in (*chain.voters, *chain.verifiers) and peer not in chain.revoked
-    return not chain.refusal(peer, shown, "trainer")
+    return peer == chain.run.id or not chain.refusal(peer, shown, "trainer")

@@ -49,7 +49,7 @@ class SliceBook:
             return False
         if (heard := self._heard.get(peer)) is None:
             return self._now - self._started < LIVE_SECONDS
-        return self._now - heard.at < LIVE_SECONDS and heard.presence.state != "leaving"
+        return self._now - heard.at < LIVE_SECONDS and heard.presence.state in ("ready", "catching up")
 
     # The open round
 
@@ -224,7 +224,7 @@ class SliceBook:
             lacking = [peer for peer in holders if not claims.get(peer)]
             failed.update(lacking or holders)
         for peer, count in failed.items():
-            left = peer in self._heard and self._heard[peer].presence.state == "leaving"
+            left = peer in self._heard and self._heard[peer].presence.state in ("leaving", "paused")
             if (
                 not left
                 and 4 * count > 3 * len(table.held_by(peer))

@@ -110,7 +110,9 @@ class VersionArchive:
         self._claims.pop(peer, None)
         presence = self._swarm.roster.get(peer)
         trusted = retention.may_score(self._chain, peer, presence.shown if presence else None)
-        if score.round > self._chain.sealed_round or not (trusted or presence):
+        if peer == self._chain.run.id:  # the trainers' own, which come in any order
+            self._last_scored.pop(peer, None)
+        if score.round > self._chain.sealed_round or not (trusted or presence or peer == self._chain.run.id):
             if len(self._claims) < MAX_KEPT:
                 self._claims[peer] = score  # the seal, or the sender's presence, has yet to reach us
         elif trusted and self._is_sealed(score) and self._last_scored.get(peer, -1) < score.round:

@@ -171,6 +171,23 @@ class GrpoLearner:
         with self._master.replaced(weights):
             return self._shrinking(rollouts, lambda: self._reader.logprobs(rollouts))
 
+    def marks_under(self, weights: Mapping[str, Tensor], examples: Sequence[Example]) -> list[float]:
+        """How right the greedy answers of other BF16 weights are. Raises StepFailed if that cannot be told."""
+        greedy = self.tokenizer.end_tokens, 0.0, torch.Generator()
+
+        def turns(prompts: Sequence[Sequence[int]], limits: Sequence[int]) -> list[Rollout]:
+            return sample_in_batches(self._model, prompts, limits, *greedy, self._sizes.rows)
+
+        try:
+            with explain_out_of_memory(_OUT_OF_MEMORY, StepFailed), self._master.replaced(weights):
+                rollouts = play(self._task, self.tokenizer, examples, 1, turns)
+            completions = [
+                completion_of(self.tokenizer, *pair) for pair in zip(examples, rollouts, strict=True)
+            ]
+            return self._task.marks(examples, completions)
+        except (FloatingPointError, RewardFailed) as error:
+            raise StepFailed(str(error)) from None
+
     def step(self, groups: Sequence[Group] = ()) -> StepStats:
         """Sample, score and take one AdamW step, or raise StepFailed and change nothing.
 

@@ -10,7 +10,7 @@ from pulse_swarm.disk import write_atomically
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.exchanges import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.rate_scale import RateScale
-from pulse_swarm.protocol.records import Anchor, Certificate, Commit, Seal, Version
+from pulse_swarm.protocol.records import Anchor, Certificate, Commit, Seal, SignedAmendment, Version
 from pulse_swarm.protocol.retention import KeptVersion
 from pulse_swarm.protocol.spec import Run
 from pulse_swarm.protocol.wire import BadMessage, decode
@@ -23,6 +23,7 @@ PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 CREATE TABLE IF NOT EXISTS certificates (round INTEGER PRIMARY KEY, data BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS seal (only INTEGER PRIMARY KEY, data BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS reopening (only INTEGER PRIMARY KEY, data BLOB NOT NULL);
 """
 
 
@@ -71,6 +72,9 @@ class History:
             if seal.version.round == self.chain.round:
                 self.chain.check_seal(seal)
                 self.chain.seal = seal
+        for (data,) in self._db.execute("SELECT data FROM reopening").fetchall():
+            if self.chain.reopens(amendment := decode(data, SignedAmendment)):
+                self.chain.reopening = amendment
 
     def _salvage(self, path: Path) -> None:
         """Move the certificates that checked into a new file; the rest come from other peers."""
@@ -134,7 +138,7 @@ class History:
         if self.chain.anchor and self.chain.anchor != before and self.chain.rolled_back != commit.round:
             self.anchors.append(self.chain.anchor)
 
-    def add(self, record: Certificate | Seal) -> bool:
+    def add(self, record: Certificate | Seal | SignedAmendment) -> bool:
         """Whether the record was the next one. Raises BadMessage if it claims to be and is forged."""
         chain = self.chain
         if isinstance(record, Seal):
@@ -143,12 +147,17 @@ class History:
             chain.check_seal(record)
             self._write("seal", 0, record.encode())
             chain.seal = record
-        else:
+        elif isinstance(record, Certificate):
             if record.commit.round != chain.round + 1:
                 return False
             chain.check(record)
             self._write("certificates", record.commit.round, record.encode())
             self._extend(record.commit)
+        elif chain.reopens(record):
+            self._write("reopening", 0, record.encode())
+            chain.reopening = record
+        else:
+            return False
         return True
 
     def encoded(self, after: int) -> Iterator[bytes]:

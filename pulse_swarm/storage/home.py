@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from blake3 import blake3
@@ -22,6 +22,7 @@ OWN_NAMES = (
     *("lock", "spec", "votes", "peers", "port", "parked", "log.sqlite", "log.doubt", "log.damaged"),
     *("figures.sqlite", "payloads", "model", "converted", "scratch", "bootstraps", "flags"),
     *(KEPT, FORK, "log.forked", "figures.forked", "seeded-starts", "verifying", "parts"),
+    *("paused", "resting", "options.json"),
 )
 
 
@@ -85,7 +86,8 @@ class Home:
         known = self.exists()
         if not known:
             self._refuse_foreign()
-        lock = FileLock(self.path / "lock", blocking=False, thread_local=False)
+        # The short wait is for `is_in_use`, which holds the lock for a moment.
+        lock = FileLock(self.path / "lock", timeout=0.2, thread_local=False)
         try:
             lock.acquire()
         except Timeout:
@@ -103,6 +105,11 @@ class Home:
             yield
         finally:
             lock.release()
+
+    def is_in_use(self) -> bool:
+        with suppress(Timeout), FileLock(self.path / "lock", blocking=False):
+            return False
+        return True
 
     def remove(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)

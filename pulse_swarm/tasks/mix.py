@@ -51,6 +51,13 @@ class MixedTask(Task):
                 by_name[f"{source}/{name}"] = list(map(found.get, range(len(examples))))
         return Scores(total, by_name)
 
+    def marks(self, examples: Sequence[Example], completions: Sequence[Completion]) -> list[float]:
+        found: dict[int, float] = {}
+        for source, places in self._places(examples).items():
+            own = self._tasks[source].marks([examples[i] for i in places], [completions[i] for i in places])
+            found.update(zip(places, own, strict=True))
+        return [found[place] for place in range(len(examples))]
+
     def accuracies(self, examples: Sequence[Example], completions: Sequence[Completion]) -> dict[str, float]:
         return {
             source: self._tasks[source].accuracy(

@@ -108,9 +108,12 @@ class Task(Protocol):
         total = self.rewards(examples, completions)
         return Scores(total, {"correct": total})
 
+    def marks(self, examples: Sequence[Example], completions: Sequence[Completion]) -> list[float]:
+        """How right each completion is, from 0 to 1."""
+        return self.rewards(examples, completions)
+
     def accuracy(self, examples: Sequence[Example], completions: Sequence[Completion]) -> float:
-        """From 0 to 1."""
-        return sum(self.rewards(examples, completions)) / len(examples)
+        return sum(self.marks(examples, completions)) / len(examples)
 
     def accuracies(self, examples: Sequence[Example], completions: Sequence[Completion]) -> dict[str, float]:
         """Of each source that has any of the examples. The task's accuracy is their plain mean."""

@@ -1,5 +1,6 @@
 """A server's record of everyone who ever contributed: their names, their steps, and the verdicts on their work."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
@@ -15,6 +16,8 @@ from pulse_swarm.protocol.reports import (
     CreditRecord,
     GetCredits,
     Judged,
+    Score,
+    Standing,
     VerdictReport,
 )
 from pulse_swarm.storage.history import History
@@ -49,6 +52,7 @@ class CreditBook:
         self._verdicts: dict[int, list[Judged]] = {}  # on which most of a round's attesters agree
         self._signals: dict[bytes, float | None] = {}  # the share of groups with any, as last reported
         self._names: dict[bytes, str] = {}  # not yet in a record
+        self._counts: list[int] = []  # of everyone's contributions, in order
         self._listed = 0  # the newest commit whose contributors have records
 
     @cached_property
@@ -86,6 +90,13 @@ class CreditBook:
 
     def of(self, peer: bytes) -> Credit:
         return self._record(peer).credit
+
+    def standing(self, peer: bytes, score: Score | None) -> Standing:
+        own, counts = self.of(peer), self._counts
+        rank = 1 + len(counts) - bisect_right(counts, own.judged) if own.judged else 0
+        return Standing(
+            marks=own.marks, steps=own.steps, rank=rank, contributors=max(rank, len(counts)), score=score
+        )
 
     def page(self, request: GetCredits) -> CreditPage:
         self.write()
@@ -130,6 +141,7 @@ class CreditBook:
         for claims in (self._steps, self._reports, self._verdicts):
             for round in [round for round in claims if not self._is_open(round)]:
                 del claims[round]
+        self._counts = sorted(record.credit.judged for record in self._records.values())
         if self._unwritten and self._table.put(self._unwritten):
             self._unwritten.clear()
 

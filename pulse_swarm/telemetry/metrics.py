@@ -14,10 +14,11 @@ from pulse_swarm.concurrency import Notice
 from pulse_swarm.listening import Listener
 from pulse_swarm.protocol.identity import peer_name, short_name
 from pulse_swarm.protocol.presence import MAX_NAME
-from pulse_swarm.protocol.reports import PHASES, Phase, Score, Standing
-from pulse_swarm.rl.metrics.advice import QUIET_ROUNDS, no_signal
+from pulse_swarm.protocol.reports import PHASES, HeldOutMarks, Phase, Score, Standing
+from pulse_swarm.rl.metrics.advice import REMEMBERED_ROUNDS, no_signal
 from pulse_swarm.rl.metrics.learning import Learning, StepStats
 from pulse_swarm.rl.metrics.samples import append_samples
+from pulse_swarm.telemetry.activity import DOING, Activity
 from pulse_swarm.telemetry.marks import ADVICE
 from pulse_swarm.telemetry.reports import trainer_report, verdict_report
 from pulse_swarm.telemetry.trackers import Track, Trackers, flattened
@@ -40,7 +41,8 @@ class Metrics:
     """
 
     def __init__(self, name: str = "", path: Path | None = None, prometheus: Listener | None = None) -> None:
-        self._name, self._path, self._prometheus = name, path, prometheus
+        self.name, self._path, self._prometheus = name, path, prometheus
+        self.activity = Activity()
         self.samples: Path | None = None
         self.trackers = Trackers()
         self._stack = ExitStack()
@@ -50,7 +52,7 @@ class Metrics:
         self._track: Track | None = None
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._steps: list[StepStats] = []
-        self._recent: deque[Learning] = deque(maxlen=QUIET_ROUNDS)
+        self._recent: deque[Learning] = deque(maxlen=REMEMBERED_ROUNDS)
         self._no_signal = Notice("the rewards give a gradient again")
         self._marked = Notice("our recent contributions are in order again")
         self._samples_lost = Notice("samples are being written again")
@@ -58,7 +60,7 @@ class Metrics:
     def renumber(self, number: int) -> None:
         """Become the second, third or later trainer of one command, with a name, files and a port of its own."""
         suffix = f"-{number}"
-        self._name = self._name and self._name[: MAX_NAME - len(suffix)] + suffix
+        self.name = self.name and self.name[: MAX_NAME - len(suffix)] + suffix
         self._path, self.samples = (
             path and path.with_stem(path.stem + suffix) for path in (self._path, self.samples)
         )
@@ -80,7 +82,7 @@ class Metrics:
 
     def attach(self, swarm: "Messaging", service: "TelemetryService") -> None:
         self._swarm, self._service = swarm, service
-        swarm.presence.update(name=self._name)
+        swarm.presence.update(name=self.name)
         if self._exporter:
             self._exporter.watch(swarm)
         opened = self.trackers.opened(swarm.run.id, short_name(swarm.identity.id))
@@ -90,11 +92,12 @@ class Metrics:
         self._seconds = dict.fromkeys(PHASES, 0.0)
 
     @contextmanager
-    def phase(self, phase: Phase) -> Iterator[None]:
+    def phase(self, phase: Phase, detail: str = "") -> Iterator[None]:
         """Count the block's time towards a part of the round."""
         started = time.monotonic()
         try:
-            yield
+            with self.activity.doing(DOING[phase] + (detail and f", {detail}")):
+                yield
         finally:
             self._seconds[phase] += time.monotonic() - started
 
@@ -108,6 +111,11 @@ class Metrics:
         self._service.send(verdict_report(round, report))
         if (scale := report.clipped.get(self._swarm.identity.id)) is not None:
             log.warning("round %d clipped our contribution to %.2g of its size", round, scale)
+
+    def scored(self, report: HeldOutMarks, seconds: float) -> None:
+        assert self._service
+        self._service.send(report)
+        self.write("scored", round=report.round, prompts=len(report.marks), seconds=seconds)
 
     def write(self, event: str, **values: Any) -> None:
         """Record an event. docs/reference/formats.md lists the events and their keys."""
@@ -138,6 +146,8 @@ class Metrics:
         self._track(round, flattened({key: value for key, value in values.items() if key not in _UNTRACKED}))
         if groups:
             log.info("round %d: %s", round, learning.describe())
+            if self._swarm and any(change.start == round for change in self._swarm.chain.task_changes):
+                self._recent.clear()
             self._recent.append(learning)
             self._no_signal.set(no_signal(self._recent))
             self._write_samples(round, steps)
@@ -154,6 +164,7 @@ class Metrics:
                 self._samples_lost.set(None)
 
     def hear_standing(self, standing: Standing) -> None:
+        self.activity.standing = standing
         faults = [f"our recent contributions {ADVICE[mark]}" for mark in standing.marks]
         self._marked.set(
             f"the organiser sees a mark on this trainer: {'. Also, '.join(faults)}" if faults else None

@@ -17,6 +17,7 @@ from pulse_swarm.protocol.reports import (
     LEARNING_METRICS,
     MAX_REWARDS,
     MAX_ROWS,
+    Excerpts,
     GetMetrics,
     MetricsPage,
     RoundMetrics,
@@ -32,6 +33,11 @@ KEPT_ROUNDS = 100_000
 OPEN_ROUNDS = 32  # how far a claim's round may be from the newest, for the claim to be taken
 
 
+def excerpts_table(path: Path) -> Table[Excerpts]:
+    """Its one row has the latest completions, so that a run that has ended still shows some."""
+    return Table(path, "excerpts", Excerpts)
+
+
 class RoundBook:
     def __init__(self, path: Path, history: History) -> None:
         self._table, self._history = Table(path, "rounds", RoundMetrics), history
@@ -39,6 +45,7 @@ class RoundBook:
         self._scores: dict[int, dict[bytes, Score]] = {}
         self._last_scored: dict[bytes, int] = {}
         self._unwritten: set[int] = set()
+        self._crowds: dict[int, Score] = {}
         self._migrate()
 
     def _migrate(self) -> None:
@@ -79,6 +86,11 @@ class RoundBook:
             self._scores.setdefault(score.round, {})[peer] = score
             self._unwritten.add(score.round)
 
+    def hear_crowd(self, score: Score) -> None:
+        """The trainers' own score has been checked by several, so it prevails over any one scorer's."""
+        self._crowds[score.round] = score
+        self._unwritten.add(score.round)
+
     def page(self, request: GetMetrics) -> MetricsPage:
         self.write()
         rounds = self._table.after(request.after, MAX_ROWS + 1)
@@ -102,13 +114,14 @@ class RoundBook:
             # The claims behind an old accuracy have been forgotten, and one late claim must not replace them.
             settled = row.accuracy is not None and round < chain.round - OPEN_ROUNDS
             digest = self._history.digest(round) if round in self._scores and not settled else None
-            if true := [score for score in self._scores.get(round, {}).values() if score.digest == digest]:
+            true = [score for score in self._scores.get(round, {}).values() if score.digest == digest]
+            if true := [self._crowds[round]] if round in self._crowds else true:
                 accuracies = _medians_by_name([score.sources for score in true], MAX_SOURCES)
                 accuracy = median(score.accuracy for score in true)
                 row = row.model_copy(update={"accuracy": accuracy, "accuracies": accuracies})
             self._table.put({round: row})
             self._table.drop_up_to(chain.round - KEPT_ROUNDS)
-        for claims in (self._claims, self._scores):
+        for claims in (self._claims, self._scores, self._crowds):
             for round in [round for round in claims if round < chain.round - OPEN_ROUNDS]:
                 del claims[round]
 

@@ -14,14 +14,16 @@ from pulse_swarm.protocol.requests import Refusal
 from pulse_swarm.protocol.round_deadline import HEARTBEAT_SECONDS, LIVE_SECONDS
 from pulse_swarm.telemetry.courier import Courier
 from pulse_swarm.telemetry.credit import CreditBook, attesters
+from pulse_swarm.telemetry.held_out import HeldOutBook
 from pulse_swarm.telemetry.reading import credit_pages, metric_pages
-from pulse_swarm.telemetry.rounds import FILE, OPEN_ROUNDS, RoundBook
+from pulse_swarm.telemetry.rounds import FILE, OPEN_ROUNDS, RoundBook, excerpts_table
 
 WRITE_SECONDS = 2.0
 
 
 class TelemetryService:
-    """`on_score` hears each score that this peer gets as a server, and `on_standing` its own marks."""
+    """`on_score` hears each score that this peer gets as a server, under the run's id if it is the trainers'.
+    `on_standing` hears its own credit and marks."""
 
     def __init__(
         self,
@@ -33,7 +35,11 @@ class TelemetryService:
         path = swarm.home.path / FILE
         self._rounds, self._credit = RoundBook(path, swarm.history), CreditBook(path, swarm.history)
         self._courier = Courier(swarm.client, swarm.mesh, self._answered)
-        self._excerpts: deque[r.HeardExcerpt] = deque(maxlen=r.MAX_EXCERPTS)
+        self._held_out = HeldOutBook(swarm.history)
+        self._newest_score: r.Score | None = None
+        self._stored_excerpts = excerpts_table(path)
+        self._excerpts = deque((self._stored_excerpts.get(0) or r.Excerpts(recent=())).recent, r.MAX_EXCERPTS)
+        self._written_excerpts = tuple(self._excerpts)
         self._activity: dict[bytes, r.PeerActivity] = {}
         self._heard_at: dict[bytes, float] = {}
         self._answering: set[bytes] = set()  # servers that have taken a report of ours
@@ -42,6 +48,7 @@ class TelemetryService:
         swarm, route = self._swarm, self._swarm.router.route
         route(r.TrainerReport, self._take, need="trainer")
         route(r.VerdictReport, self._take, need="trainer")
+        route(r.HeldOutMarks, self._take, need="trainer")
         route(r.Score, self._take, need="inference")
         route(r.GetMetrics, self._answer_metrics)
         route(r.GetCredits, self._answer_credits)
@@ -98,6 +105,9 @@ class TelemetryService:
             self._rounds.hear_score(peer, report)
             self._on_score(peer, report)
             latest["score"] = report
+        elif isinstance(report, r.HeldOutMarks):
+            self._held_out.hear(peer, report)
+            self._settle_scores()
         elif isinstance(report, r.VerdictReport):
             self._credit.hear_verdicts(peer, report)
             new = [
@@ -116,7 +126,13 @@ class TelemetryService:
                 )
             latest = metrics.model_dump(include={"reward", "milliseconds"}, exclude_none=True)
         self._activity[peer] = activity.model_copy(update=latest)
-        return r.Standing(marks=self._credit.of(peer).marks)
+        return self._credit.standing(peer, self._newest_score)
+
+    def _settle_scores(self) -> None:
+        for score in self._held_out.settle():
+            self._rounds.hear_crowd(score)
+            self._on_score(self._swarm.run.id, score)
+            self._newest_score = max(score, self._newest_score or score, key=lambda each: each.round)
 
     async def _keep_writing(self) -> None:
         try:
@@ -129,8 +145,12 @@ class TelemetryService:
     def _write(self) -> None:
         swarm = self._swarm
         if swarm.is_server:
+            self._settle_scores()
             self._rounds.write()
             self._credit.write()
+            if (recent := tuple(self._excerpts)) != self._written_excerpts:
+                self._stored_excerpts.put({0: r.Excerpts(recent=recent)})
+                self._written_excerpts = recent
         for known in (self._heard_at, self._activity):
             for peer in [
                 peer for peer in known if not swarm.roster.get(peer) and peer not in swarm.mesh.connected

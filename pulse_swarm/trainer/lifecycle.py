@@ -19,7 +19,9 @@ LAST_SEAL_SECONDS = 120.0  # and the time to upload the patch
 GLANCE_SECONDS = 5.0  # that a peer whose word is not needed waits for the last seal, to compare with it
 
 
-async def take_part(swarm: Swarm, trainer: Trainer, at_end: Callable[[], object] = lambda: None) -> None:
+async def take_part(
+    swarm: Swarm, trainer: Trainer, at_end: Callable[[], object] = lambda: None, linger: bool = True
+) -> None:
     """Returns when the run has ended. If cancelled, it leaves the run and saves the trainer's state."""
     record = load_stop_record(swarm.home)
     swarm.store.in_use.append(lambda: [offer.payload] if (offer := trainer.outbox.offer) else [])
@@ -36,7 +38,7 @@ async def take_part(swarm: Swarm, trainer: Trainer, at_end: Callable[[], object]
         await compute(save, swarm.home, trainer)
         raise
     await compute(at_end)
-    await finish(swarm, trainer.exchange.digest)
+    await finish(swarm, trainer.exchange.digest, linger)
 
 
 def save(home: Home, trainer: Trainer) -> None:
@@ -61,8 +63,8 @@ def resume(record: StopRecord | None, home: Home, store: Store, trainer: Trainer
     home.remove(RECORD)
 
 
-async def finish(swarm: Swarm, digest: bytes) -> None:
-    """Attesters hold the only copies of the last patch, so they stay until it is sealed."""
+async def finish(swarm: Swarm, digest: bytes, linger: bool = True) -> None:
+    """Attesters hold the only copies of the last patch, so they stay until it is sealed. A server may `linger`."""
     chain, version, last = swarm.chain, swarm.presence.current.version, swarm.chain.round
     seconds = LAST_SEAL_SECONDS + (version.patch.size if version else 0) / SLOWEST_UPLINK
     needed = swarm.identity.id in chain.attesters
@@ -78,6 +80,6 @@ async def finish(swarm: Swarm, digest: bytes) -> None:
             f"the last round is not sealed, so inference peers stay at round {chain.sealed_round}; "
             "start again when the voters and most of that round's trainers are up"
         )
-    if swarm.is_server:
+    if swarm.is_server and linger:
         log.info("staying up as a voter; Ctrl-C stops it")
         await swarm.changed.until(lambda: not swarm.is_server)

@@ -5,7 +5,7 @@ import logging
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -40,7 +40,8 @@ class Trainer:
         self.outbox = Outbox(self._chain, averager.store, steps, exchange)
         self._totals = RoundTotals()
         self.rate_scale = RateScale()
-        self._step_seconds = 0.0  # the mean of the last round that took any
+        self.step_seconds = 0.0  # the mean of the last round that took any
+        self.after_round: Callable[[], Awaitable[None]] | None = None
 
     async def run(self) -> None:
         """Train until the run ends."""
@@ -56,6 +57,8 @@ class Trainer:
                 await compute(outbox.settle, commit)
             await self._advance()
             self._report(round)
+            if self.after_round:
+                await self.after_round()
 
     async def _take_steps(self, round: int) -> None:
         """Up to H steps in all: at least one, and no more than leave time to code them by the deadline."""
@@ -70,7 +73,7 @@ class Trainer:
             await compute(outbox.begin_round, self._chain.lr(round) * scale.factor)
 
         def out_of_time() -> bool:
-            done_at = time.monotonic() + self._step_seconds + outbox.coding_seconds
+            done_at = time.monotonic() + self.step_seconds + outbox.coding_seconds
             return bool(outbox.fresh) and done_at > self._averager.deadline(round)
 
         def give_up() -> bool:
@@ -117,13 +120,15 @@ class Trainer:
 
     async def _step(self, give_up: Callable[[], bool]) -> bool:
         totals, started = self._totals, time.monotonic()
-        with self._metrics.phase("steps"):
+        inner_steps, number = self._chain.run.spec.settings.inner_steps, self.outbox.fresh + 1
+        with self._metrics.phase("steps", f"step {number}" + f" of {inner_steps}" * (number <= inner_steps)):
             step = await self.steps.take(give_up)
         if step is not None:
             totals.steps.append(step)
+            self._metrics.activity.steps += 1
             self.outbox.note_reward(step.reward)
             totals.step_seconds += time.monotonic() - started
-            self._step_seconds = totals.step_seconds / len(totals.steps)
+            self.step_seconds = totals.step_seconds / len(totals.steps)
         return step is not None
 
     async def _advance(self) -> None:

@@ -167,8 +167,8 @@ def slices(rounds: int) -> bool:
         print(
             f"{count} trainers, in a round of {outcome.growth(outcome.server, 'at'):.1f} s: contributions of "
             f"{contribution / 1e3:.0f} kB, patches of {patch / 1e3:.0f} kB. The bootstrap receives {server[0]:.2f} "
-            f"patches and sends {server[1]:.2f}; all its streams take {streams[0]:.0f} and {streams[1]:.0f} kB. A trainer "
-            f"moves {fmean(each) / 1e3:.0f} kB, and the busiest {max(each) / 1e3:.0f} kB"
+            f"patches and sends {server[1]:.2f}; all its streams take {streams[0]:.0f} and {streams[1]:.0f} kB. "
+            f"A trainer moves {fmean(each) / 1e3:.0f} kB, and the busiest {max(each) / 1e3:.0f} kB"
         )
         met.append(_whole_rounds(outcome, count))
     for what, few, many in zip(
@@ -213,7 +213,8 @@ def plan(rounds: int) -> bool:
             make_plan(inputs)["methods"][method]["round_seconds"],
             outcome.growth(outcome.server, "at"),
         )
-        text = f"{method}: {sizes[0] / 1e3:.0f} and {sizes[1] / 1e3:.0f} kB; planned {planned:.1f} s, measured {measured:.1f}"
+        text = f"{method}: {sizes[0] / 1e3:.0f} and {sizes[1] / 1e3:.0f} kB; "
+        text += f"planned {planned:.1f} s, measured {measured:.1f}"
         met.append(lab.judge(text, abs(planned / measured - 1) <= 0.15))
     return all(met)
 

@@ -1,6 +1,7 @@
 """The entry point: gathers the commands, and turns expected failures into one line."""
 
 import io
+import os
 import sys
 import warnings
 from importlib import import_module
@@ -10,6 +11,7 @@ from typing import Annotated
 import typer
 
 from pulse_peers.cli import options
+from pulse_peers.client.exits import AS_SERVICE, NEEDS_A_PERSON
 from pulse_swarm.errors import PulseError
 
 # In the order in which --help lists their commands.
@@ -74,7 +76,8 @@ def main() -> None:
     try:
         app()
     except PulseError as error:
-        sys.exit(f"error: {error}")
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(NEEDS_A_PERSON if AS_SERVICE in os.environ else 1)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         sys.exit(f"error: {where}{error.strerror or error}")

@@ -93,7 +93,10 @@ class Owner:
     async def amend(
         self, back_to: int | None = None, settings: "NewSettings | NewWeights | None" = None, **changes: Any
     ) -> int:
-        """Submit until a commit carries the amendment, and return that commit's round."""
+        """Submit until a commit carries the amendment, and return that commit's round.
+
+        One that only reopens the run is in effect once a voter has stored it, after the round that is then the last.
+        """
         async with PeerConfig(self.invite("inference", 1), None).join(None) as swarm:
             await swarm.require_sync()
             chain = swarm.chain
@@ -117,6 +120,8 @@ class Owner:
                 log.info("the old voters were also verifiers, so that duty moves too")
             if isinstance(changes.get("revoke"), str):
                 changes["revoke"] = _peer_named(swarm, changes["revoke"])
+            if chain.reopening and changes.get("rounds") is None:  # this amendment takes that one's number
+                changes["rounds"] = chain.reopening.body.rounds
             _check(chain, Amendment(number=0, **changes))
             if back_to is not None or settings:
                 changes |= await _with_payloads(swarm, back_to, settings)
@@ -143,6 +148,8 @@ class Owner:
                 commit.round for commit in swarm.history.commits(start) if commit.amendment in sent
             ]:
                 return carried[0]
+            if chain.reopening in sent:
+                return chain.round
             signed = SignedAmendment.by(
                 self._key, swarm.run.id, Amendment(number=chain.amendments + 1, **changes)
             )

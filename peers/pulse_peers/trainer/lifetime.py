@@ -3,6 +3,7 @@
 import logging
 import secrets
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,8 +24,9 @@ from pulse_swarm.rl.optimizer import default_optimizer
 from pulse_swarm.trainer.building import build_trainer
 from pulse_swarm.trainer.curriculum import Curriculum
 from pulse_swarm.trainer.grpo_steps import GrpoSteps
-from pulse_swarm.trainer.lifecycle import take_part
+from pulse_swarm.trainer.lifecycle import save, take_part
 from pulse_swarm.trainer.remote_groups import RemoteGroups
+from pulse_swarm.trainer.scoring import Scoring
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,10 @@ async def train(swarm: Swarm, config: PeerConfig, tasks: RunTask, choices: Train
     spec, run, task, home = tasks.spec, tasks.spec.settings, tasks.task, swarm.home.path
     device = memory.choose_device(choices.device, choices.max_gpu_memory, spec.model.parameters)
     _place(swarm, tasks, choices, device, None)  # so that a machine which is too small downloads nothing
+    activity = config.metrics.activity
+    activity.begin("getting the model")
     base = await fetch_base_model(swarm)
+    activity.begin("loading the model")
     placed = await compute(_place, swarm, tasks, choices, device, base.folder)
     settings = GrpoSettings(
         **run.model_dump(include=set(GrpoSettings.__dataclass_fields__)), optimizer=choices.optimizer
@@ -52,7 +57,10 @@ async def train(swarm: Swarm, config: PeerConfig, tasks: RunTask, choices: Train
     steps.before_step = Curriculum(swarm, trainer, tasks, learner, steps.remote, seed).follow
     log.info("training on %s as %s; %s", device, peer_name(swarm.identity.id), placed)
     choices.when_loaded()
-    await take_part(swarm, trainer)
+    trainer.after_round = Scoring(swarm, trainer, tasks, learner, base.weights, config.metrics).after_round
+    activity.begin("catching up with the run")
+    at_end = partial(save, swarm.home, trainer) if choices.waits else lambda: None
+    await take_part(swarm, trainer, at_end, linger=not choices.waits)
 
 
 def seed_for_start(seed: int | None, peer: bytes, home: Path) -> int:

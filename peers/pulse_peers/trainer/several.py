@@ -12,6 +12,7 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from pulse_peers.client.exits import START_AGAIN
 from pulse_peers.trainer import peer
 from pulse_peers.trainer.peer import TrainerOptions
 from pulse_swarm.errors import PulseError
@@ -58,7 +59,10 @@ def train_on_each(config: PeerConfig, choices: TrainerOptions, devices: list[str
         sentinels: dict[object, int] = {trainer.sentinel: index for index, trainer in running.items()}
         index = sentinels[wait([trainer.sentinel for trainer in running.values()])[0]]
         (ended := running.pop(index)).join()
-        if ended.exitcode:
+        if ended.exitcode == START_AGAIN:
+            if not stopping.is_set():
+                start(index, len(devices) - len(running))
+        elif ended.exitcode:
             log.warning("the trainer on %s has ended with status %d", devices[index], ended.exitcode)
             if restarts[index] and not stopping.is_set():
                 restarts[index] -= 1
@@ -78,7 +82,8 @@ def _train(config: PeerConfig, choices: TrainerOptions, index: int, count: int) 
     label = str(choices.device).replace("%", "%%")
     logging.basicConfig(format=f"%(asctime)s {label}: %(message)s", datefmt="%H:%M:%S", force=True)
     try:
-        process.run(peer.train(_own_config(config, index, count), choices))
+        if peer.run(_own_config(config, index, count), choices):
+            sys.exit(START_AGAIN)
     except (PulseError, OSError) as error:
         sys.exit(f"error: {choices.device}: {error}")
 

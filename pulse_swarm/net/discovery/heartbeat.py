@@ -143,7 +143,7 @@ class Heartbeats:
                 self._denial = "another peer is running from a copy of this home; name a new --home"
             return False
         self._heads[voter] = (head, time.monotonic())
-        self._replication.hint(voter, head.round, head.sealed)
+        self._replication.hint(voter, head.round + (head.reopened and self._chain.ended), head.sealed)
         self._changed.fire()
         return True
 

@@ -13,7 +13,7 @@ from pulse_swarm.net.limits import GOSSIP_PER_SECOND, MAX_REPLY_BYTES, MAX_REQUE
 from pulse_swarm.net.transport.daemon import Daemon
 from pulse_swarm.net.transport.rpc import Client, PeerFailure
 from pulse_swarm.protocol.identity import short_name
-from pulse_swarm.protocol.records import Certificate, Seal
+from pulse_swarm.protocol.records import Certificate, Seal, SignedAmendment
 from pulse_swarm.protocol.requests import MAX_PAGE, Done, GetLog, Head, Heartbeat, LogPage
 from pulse_swarm.protocol.spec import topic
 from pulse_swarm.protocol.wire import VERSION, BadMessage, Message, decode, pack, unpack
@@ -32,6 +32,7 @@ class StoredLogPage(Message):
     certificates: tuple[bytes, ...]
     seal: Seal | None
     more: bool
+    reopening: SignedAmendment | None = None
 
     def encode(self) -> bytes:
         fields = self.model_dump(exclude_defaults=True)
@@ -58,7 +59,7 @@ class Replication:
         self.disk = Notice("the log can be written again")
         self.is_of_a_fork: Callable[[bytes, Certificate], bool] = lambda *_: False
 
-    def add(self, record: Certificate | Seal) -> bool:
+    def add(self, record: Certificate | Seal | SignedAmendment) -> bool:
         try:
             added = self._history.add(record)
         except OSError as error:
@@ -135,6 +136,8 @@ class Replication:
                     await asyncio.sleep(0)
                 if page.seal:
                     self.add(page.seal)
+                if page.reopening:
+                    self.add(page.reopening)
                 if not page.more or chain.round == before:
                     return not page.more
                 if time.monotonic() - reported > PROGRESS_SECONDS:
@@ -155,4 +158,7 @@ class Replication:
             if len(certificates) == MAX_PAGE or size > MAX_REPLY_BYTES // 4:
                 return StoredLogPage(certificates=tuple(certificates), seal=None, more=True)
             certificates.append(certificate)
-        return StoredLogPage(certificates=tuple(certificates), seal=self._history.chain.seal, more=False)
+        chain = self._history.chain
+        return StoredLogPage(
+            certificates=tuple(certificates), seal=chain.seal, more=False, reopening=chain.reopening
+        )

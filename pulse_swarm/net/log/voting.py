@@ -185,6 +185,7 @@ class Voting:
         return Done()
 
     async def _answer_amend(self, peer: bytes, request: Amend) -> Head:
+        self._replication.add(request.amendment)  # if it reopens the run
         self._voter.proposal.propose(request.amendment, peer)
         return self.head()
 
@@ -205,4 +206,5 @@ class Voting:
             trouble=self._voter.disability
             or next((notice.text[:400] for notice in notices if notice.text), None),
             candidates=self._voter.proposal.candidates,
+            reopened=bool(chain.reopening),
         )

@@ -57,6 +57,7 @@ class Transfer:
         self._background = BackgroundTasks()
         self.uploaded: Counter[Ref] = Counter()
         self.sent = 0  # bytes of payloads and of parts
+        self.progress = ""  # of a download that is taking a while
         self.stored = Signal()
         self.disk = Notice("there is room on the disk again")
 
@@ -140,6 +141,7 @@ class Transfer:
             await asyncio.gather(*tasks)
         finally:
             await cancel_all([*tasks, progress])
+            self.progress = ""
 
     def received(self, ref: Ref) -> int:
         return min(ref.size, self._offered(ref, insist=True).bit_count() * chunk_size(ref.size))
@@ -151,7 +153,8 @@ class Transfer:
             before, done = done, sum(map(self.received, refs))
             rate = (done - before) / PROGRESS_SECONDS
             left = f"{(total - done) / rate:.0f} s left" if rate > 0 else "looking for a donor"
-            log.info("fetching %s: %.1f of %.1f MB, %s", what, done / 1e6, total / 1e6, left)
+            self.progress = f"fetching {what}: {done / 1e6:.1f} of {total / 1e6:.1f} MB, {left}"
+            log.info("%s", self.progress)
 
     def want(self, purpose: str, wanted: dict[Ref, frozenset[bytes]], background: bool = False) -> None:
         """Fetch these unattended, and stop fetching what was wanted for this purpose before."""

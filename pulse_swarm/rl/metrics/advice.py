@@ -1,18 +1,25 @@
 """Why a model may have nothing to learn from, and what to do about it."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 from pulse_swarm.rl.metrics.learning import Learning
 
 QUIET_ROUNDS = 3  # in a row with no signal, before a run says so
+REMEMBERED_ROUNDS = 100  # in which a collapse is looked for
+_QUIET_SIGNAL = 0.03  # among several trainers, some group now and then has a little by chance
 _COLLAPSED_ENTROPY = 0.02
+
+
+def _first_reward(learning: Learning) -> float:
+    """It says whether a completion is right. The others only shape training."""
+    return next(iter(learning.rewards.values()), learning.reward or 0.0)
 
 
 def likely_cause(learning: Learning) -> str:
     """Sentences to follow the news that no group's rewards differ."""
-    # The first reward says whether a completion is right. The others only shape training.
-    first = next(iter(learning.rewards.values()), learning.reward or 0.0)
-    if first >= 0.99:
+    first = _first_reward(learning)
+    if first >= 0.97:
         return (
             "Every completion earns the full reward. Either the task is solved and needs harder prompts, "
             "or the reward pays for something that you did not mean: read some completions."
@@ -39,11 +46,20 @@ def likely_cause(learning: Learning) -> str:
 
 
 def no_signal(rounds: Sequence[Learning]) -> str | None:
-    """A warning, if the last few of these rounds gave the model nothing to learn from."""
-    last = [learning for learning in rounds if learning.signal is not None][-QUIET_ROUNDS:]
-    if len(last) < QUIET_ROUNDS or any(learning.signal for learning in last):
+    """A warning, if the last few of these rounds, which are of one task, gave the model nothing to learn from."""
+    known = [learning for learning in rounds if learning.signal is not None]
+    signals = [learning.signal or 0.0 for learning in known[-QUIET_ROUNDS:]]
+    if len(signals) < QUIET_ROUNDS or fmean(signals) > _QUIET_SIGNAL:
         return None
+    best, now = max(map(_first_reward, known)), _first_reward(known[-1])
+    cause = likely_cause(known[-1])
+    if now < best - max(0.2, abs(best) / 2):
+        cause = (
+            f"The reward has fallen from {best:.2f} to {now:.2f}, so training has collapsed. Go back to an earlier "
+            "round with a lower learning rate: `pulse-swarm amend --rollback ROUND --lr LR`."
+        )
+    little = "next to " * any(signals)
     return (
-        f"The rewards gave no gradient in the last {QUIET_ROUNDS} rounds, because they differed in no group. "
-        + likely_cause(last[-1])
+        f"The rewards gave {little}no gradient in the last {QUIET_ROUNDS} rounds, because they differed in "
+        f"{little}no group. {cause}"
     )

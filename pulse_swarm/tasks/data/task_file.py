@@ -124,7 +124,7 @@ class DataTask(Task):
         terms = ([term for term in row if not math.isnan(term)] for row in zip(*weighted, strict=True))
         return Scores([sum(row) if row else math.nan for row in terms], by_name)
 
-    def accuracy(self, examples: Sequence[Example], completions: Sequence[Completion]) -> float:
-        """The mean of the first reward alone, since the others only shape training."""
+    def marks(self, examples: Sequence[Example], completions: Sequence[Completion]) -> list[float]:
+        """By the first reward alone, since the others only shape training."""
         name, _, score = self.scorers[0]
-        return sum(correctness(name, value) for value in score(examples, completions)) / len(examples)
+        return [correctness(name, value) for value in score(examples, completions)]

@@ -97,7 +97,7 @@ class Bookmark(BaseModel):
     def of(cls, history: History, summary: RunSummary) -> Self:
         summary.count()
         return cls(
-            chain=_Chain.of(history.chain, "run"),
+            chain=_Chain.of(history.chain, "run", "reopening"),
             versions=tuple(islice(history.versions_back(history.chain.sealed_round), KEPT_VERSIONS)),
             summary=_Summary.of(summary, "_history", "_chain", "_excerpts"),
         )

@@ -1,0 +1,1 @@
+"""What makes `train` a program to leave running: its display, pauses, remembered options and service."""
