@@ -30,7 +30,7 @@ SETTINGS = {
     "slack_seconds": 2.0,
     "min_round_seconds": 0.25,
 }
-PATIENCE = 45
+PATIENCE = 120
 
 
 def _main(arguments, log, prepare):

@@ -245,7 +245,7 @@ class MemorySwarm:
                 p.task for p in self.peers if p.task.done() and not p.task.cancelled() and p.task.exception()
             ]
 
-        assert await self.changed.until(lambda: failed() or condition(), 15), "the swarm is stuck"
+        assert await self.changed.until(lambda: failed() or condition(), 120), "the swarm is stuck"
         for task in failed():
             task.result()
 

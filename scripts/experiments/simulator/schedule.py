@@ -91,6 +91,7 @@ class Schedule:
             self._changes["revoke"] = self._trainers[0].id
         if random.random() < 0.1:
             self._changes["rounds"] = random.randint(1, 6)
+        invite = key(name("the verifiers' invite", seed))
         self._verifiers = [
             Verifier(world, id, issue_pass(run, self._owner, invite, 0, id), Work(seconds, PAYLOAD_BYTES))
             for id, seconds in zip(named, (chance.uniform(0.1, 3) for _ in named), strict=True)

@@ -29,6 +29,8 @@ class Server(Peer):
         self.log: list[Certificate] = []
         self.seal: Seal | None = None
         self.votes: Votes | None = Votes()
+        # A write that failed and yet landed was told to no one. It binds only if a restart reads it.
+        self._landed = False
         self.log_damaged = False
         self.disk_full = False
         self.start()
@@ -42,6 +44,8 @@ class Server(Peer):
             self._extend(certificate)
         self.chain.seal = self.chain.seal or self.seal
         self._votes = self.votes
+        if self.votes and self._landed:
+            self.world.oracle.stored(self.id, self.votes)
         if self._votes is None and not self.log_damaged and self.chain.voters == (self.id,):
             self._votes = Votes()
         self._renew_voter()
@@ -110,7 +114,8 @@ class Server(Peer):
         if votes := output.votes:
             failed = self._write_fails()
             if not failed or world.happens("failed write that landed", 0.3):
-                self.votes = votes
+                self.votes, self._landed = votes, failed
+            if not failed:
                 world.oracle.stored(self.id, votes)
             self._doubts.note(votes, stored=not failed)
             if failed:
