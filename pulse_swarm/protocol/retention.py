@@ -21,6 +21,7 @@ CLOSEST = 4  # rounds between the newest versions of the series
 MAX_PINS = 32
 MAX_SCORES = 16
 MAX_KEPT = 1024
+MAX_TITLE, MAX_PASSAGE = 100, 2000
 
 Reason = Literal["pinned", "best", "best of a scorer or task", "every", "series"]
 _ORDER: tuple[Reason, ...] = get_args(Reason)
@@ -29,9 +30,9 @@ _ORDER: tuple[Reason, ...] = get_args(Reason)
 class About(Message):
     """What the run's page says of it, for anyone to read."""
 
-    title: Annotated[str, Field(max_length=100)] = ""
-    description: Annotated[str, Field(max_length=2000)] = ""
-    how_to_join: Annotated[str, Field(max_length=2000)] = ""
+    title: Annotated[str, Field(max_length=MAX_TITLE)] = ""
+    description: Annotated[str, Field(max_length=MAX_PASSAGE)] = ""
+    how_to_join: Annotated[str, Field(max_length=MAX_PASSAGE)] = ""
 
 
 class Keeping(Message):

@@ -111,7 +111,7 @@ def check_status(status):
 
 
 def check_charts(page):
-    expect(page.locator(".tile").nth(2)).to_contain_text("0.62at round 511, from 0.31 at round 0")
+    expect(page.locator("#tile-accuracy")).to_contain_text("0.62at round 511, from 0.31 at round 0")
     expect(page.locator("#learning .u-legend")).to_contain_text("0.62 at round 511")
     expect(page.locator("#rewards .u-legend")).to_contain_text("<b>format")
     for chart, colour in [

@@ -71,7 +71,7 @@ def check_page(page, cluster):
         ("sparsity", "blue"),
     ]:
         cluster.until(lambda: page.evaluate(PAINTED, [chart, colour]))  # noqa: B023
-    first = page.locator(".tile strong").first
+    first = page.locator("#tile-round strong")
     expect(first).not_to_have_text(first.inner_text())
 
 

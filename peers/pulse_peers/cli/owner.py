@@ -123,11 +123,15 @@ def amend(
         int | None,
         typer.Option(min=1, max=2**31, help="When --config or --weights takes effect. By default at once."),
     ] = None,
+    title: Annotated[str | None, typer.Option(help="Heads the run's page.")] = None,
+    description: Annotated[str | None, typer.Option(help="What the run is for, under the title.")] = None,
+    how_to_join: Annotated[str | None, typer.Option(help="Public instructions for volunteers.")] = None,
 ) -> None:
-    """Change a run's voters, verifiers, bootstraps, learning rate, task, mix or end, or roll it back."""
+    """Change a run's servers, learning rate, task, mix, page or end, or roll it back."""
     from pulse_peers.organiser.config import TRAINERS, load_config, parse_verifiers, parse_voters
     from pulse_peers.organiser.owner import Owner
     from pulse_peers.organiser.task_change import NewSettings, NewWeights
+    from pulse_swarm.node import process
     from pulse_swarm.protocol.identity import parse_peer
     from pulse_swarm.protocol.records import MAX_BOOTSTRAPS
 
@@ -139,14 +143,18 @@ def amend(
         given is not None
         for given in (voters, verifiers, bootstraps, lr, max_crowd, rounds, rollback, config, weights)
     )
-    if not asked or (end and rounds is not None):
+    texts = {"title": title, "description": description, "how_to_join": how_to_join}
+    about = {key: text for key, text in texts.items() if text is not None}
+    if not (asked or about) or (end and rounds is not None):
         raise PulseError(
             "say what to change: --voters, --verifiers, --bootstraps, --lr, --max-crowd, --rollback, --config, "
-            "--weights, and either --rounds or --end"
+            "--weights, --title, --description, --how-to-join, and either --rounds or --end"
         )
     if split_ids(verifiers) == []:
         raise PulseError("--verifiers names no peer; give one or more peer ids")
-    load_config(None, {"lr": lr, "rounds": rounds, "verifiers": split_ids(verifiers)})  # for its checks
+    load_config(
+        None, {"lr": lr, "rounds": rounds, "verifiers": split_ids(verifiers), **about}
+    )  # for its checks
     names, own = split_ids(voters), Owner(folder).home.identity().id
     sealers = parse_verifiers(split_ids(verifiers) or [], own) or None
     seats = None if names is None else parse_voters(names, own)
@@ -162,6 +170,11 @@ def amend(
     )
     if further and len(further) > MAX_BOOTSTRAPS:
         raise PulseError(f"a run has up to {MAX_BOOTSTRAPS - 1} further bootstraps, not {len(further) - 1}")
+    if about:
+        process.completed(Owner(folder).keep(None, [], [], None, **about))
+        print("The run's page has the new text.")
+    if not asked:
+        return
     last = 1 if end else rounds
     _amend(
         folder,

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -32,6 +33,10 @@ def _positive(value: float | None) -> float | None:
 @app.command(rich_help_panel=o.WATCH)
 def plan(
     context: typer.Context,
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="[CONFIG_OR_JOIN]", help="A .toml config or a run, to take the figures from."),
+    ] = None,
     parameters: Annotated[str | None, typer.Option(metavar="N", help="The model's size: 135M, 1.5B.")] = None,
     trainers: Annotated[int | None, typer.Option(min=1, max=1024, help="How many train.")] = None,
     inference_peers: Annotated[
@@ -68,7 +73,13 @@ def plan(
         "download": parse_bytes(download, "--download", "100Mbit"),
         "bootstrap_link": parse_bytes(bootstrap_link, "--bootstrap-link", "1Gbit"),
     }
-    result = make_plan({name: value for name, value in context.params.items() if name != "as_json"} | parsed)
+    read = {}
+    if source:
+        from pulse_peers.monitor.planning.reading import from_config, from_run
+
+        read = from_config(Path(source)) if source.lower().endswith(".toml") else from_run(source)
+    given = {name: value for name, value in context.params.items() if name not in ("as_json", "source")}
+    result = make_plan(given | parsed, read)
     if as_json:
         print(json.dumps(result, indent=2))
     else:

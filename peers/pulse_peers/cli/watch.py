@@ -36,10 +36,15 @@ def dashboard(
     join: o.Join,
     host: Annotated[str, typer.Option(help="Where the page listens.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="Its port; 0 takes a free one.")] = 8080,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write the page as static files for the public, and stop."),
+    ] = None,
     report_to: ReportTo = None,
     report_dir: ReportDir = Path("reports"),
 ) -> None:
     """Show a run as a live web page."""
+    from pulse_peers.monitor.watching import publishing, table
     from pulse_peers.monitor.watching.dashboard import serve_dashboard
     from pulse_swarm.listening import Listener, is_loopback, url_of
     from pulse_swarm.node import process
@@ -47,6 +52,15 @@ def dashboard(
     from pulse_swarm.telemetry.trackers import Trackers
 
     config, trackers = PeerConfig(read_join_to_look(join), None), Trackers(report_to or (), report_dir)
+    if out:
+        if report_to:
+            raise PulseError("--report-to follows a run, and --out stops at once; give one of them")
+        publishing.require_own(out)
+        publishing.write_page(process.completed(table.look(config, named_home(join), any_state=True)), out)
+        print(
+            f"Wrote {out / 'index.html'}. Put the folder on any web host, and run this again to refresh it."
+        )
+        return
     trackers.check()
     with Listener(host, port, "--host or --port").bind() as listening:
         print(f"The dashboard is at {url_of(listening)}", flush=True)

@@ -17,6 +17,7 @@ from pulse_swarm.errors import PulseError
 from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.models.files import bare_file
 from pulse_swarm.protocol.identity import parse_peer
+from pulse_swarm.protocol.retention import MAX_PASSAGE, MAX_TITLE
 from pulse_swarm.protocol.slices import most_slices, usual_slices
 from pulse_swarm.protocol.spec import (
     EXTERNAL,
@@ -99,6 +100,9 @@ class Config(Settings):
     keep_every: int = Field(
         0, ge=0, lt=2**31, description="Keep the weights of every Nth round; 0 means no such rule."
     )
+    title: str = Field("", max_length=MAX_TITLE, description="Heads the run's page. Anyone may read it.")
+    description: str = Field("", max_length=MAX_PASSAGE, description="What the run is for, under the title.")
+    how_to_join: str = Field("", max_length=MAX_PASSAGE, description="Public instructions for volunteers.")
     chat_template_kwargs: dict[Text, bool | Annotated[int, Field(ge=0, lt=2**62)] | Text] = Field(
         {},
         max_length=32,
@@ -202,6 +206,8 @@ def _complaint(keys: list[str], detail: ErrorDetails) -> str:
     if detail["type"] == "missing":
         return "is missing; add it"
     if detail["type"] != "extra_forbidden":
+        if detail["type"] == "string_too_long":
+            return f"has {len(detail['input'])} characters, and may have {detail['ctx']['max_length']}; shorten it"
         return f"cannot be {detail['input']!r}: {detail['msg'].lower()}"
     tables: dict[str, type[BaseModel]] = {"": Config, "data": DataSettings, "rewards": Reward}
     tables |= {"sources": SourceConfig, "judge": JudgeSettings}

@@ -87,8 +87,8 @@ def _write(
 def _best_round(kept: Kept) -> int:
     if kept.best is None:
         raise PulseError(
-            "no score of this run is known here. Only voters and bootstraps keep them, and they take them from "
-            "`serve --evaluate-every` with a trainer's join code"
+            "no score of this run is known here. Only voters and bootstraps keep them, once trainers have scored "
+            "a round, or `serve --evaluate-every` has with a trainer's join code"
         )
     return kept.best.round
 

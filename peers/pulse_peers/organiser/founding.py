@@ -21,7 +21,7 @@ from pulse_swarm.models.adapters import is_adapter
 from pulse_swarm.node.disk_needs import DISK_BYTES_PER_PARAMETER, VERIFIER_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.exchanges import PATCH_BYTES_PER_PARAMETER
 from pulse_swarm.protocol.invites import Grant, Invite
-from pulse_swarm.protocol.retention import Keeping, Kept, SignedKeeping
+from pulse_swarm.protocol.retention import About, Keeping, Kept, SignedKeeping
 from pulse_swarm.protocol.spec import CODEC, Run, RunSpec, SignedSpec
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.home import KEPT, Home, create_key
@@ -94,8 +94,9 @@ def _found(home: Home, config: Config) -> Run:
     # A trainer of a publish run can replace its weights outright, so its join.txt admits none.
     grant: Grant = "inference" if config.exchange == "publish" else "trainer"
     home.save("invite", Invite.issue(owner, run.id, secrets.token_bytes(16), grant, 0))
-    if config.keep_every:
-        rules = Keeping(number=1, every=config.keep_every)
+    about = About(**config.model_dump(include=set(About.model_fields)))
+    if config.keep_every or about != About():
+        rules = Keeping(number=1, every=config.keep_every, about=about)
         home.save(KEPT, Kept(signed=SignedKeeping.by(owner, run.id, rules)))
     if not (record := home.path / "run.toml").exists():
         write_atomically(record, render(config).encode())

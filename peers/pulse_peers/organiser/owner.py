@@ -59,7 +59,7 @@ class Owner:
         return code.invite.ticket.key
 
     async def keep(
-        self, every: int | None, pin: list[int], unpin: list[int], budget: int | None
+        self, every: int | None, pin: list[int], unpin: list[int], budget: int | None, **about: str
     ) -> dict[str, Any]:
         """Change the rules that are given. Returns what `status` says of the kept versions."""
         from pulse_swarm.retention.listing import ask_servers
@@ -82,6 +82,7 @@ class Owner:
                 every=old.every if every is None else every,
                 pinned=tuple(sorted(pinned)),
                 budget=old.budget if budget is None else budget,
+                about=old.about.model_copy(update=about),
             )
             if rules != old:
                 rules = rules.model_copy(update={"number": old.number + 1})

@@ -33,6 +33,9 @@ _FLAGS = {
     "rounds": "--rounds",
     "voters": "--voters",
     "verifiers": "--verifiers",
+    "title": "--title",
+    "description": "--description",
+    "how_to_join": "--how-to-join",
 }
 
 

@@ -242,11 +242,14 @@ def _monthly(traffic: dict[str, Volume], round_seconds: float) -> dict[str, Volu
     return {role: volume.times(MONTH_SECONDS / round_seconds) for role, volume in traffic.items()}
 
 
+def crowd_gain(trainers: float) -> float:
+    return float(np.interp(math.log(max(1, trainers)), np.log([*CROWD_GAINS]), [*CROWD_GAINS.values()]))
+
+
 def progress(setup: Setup, method: Method) -> float:
     """How many times as fast as one trainer the crowd learns, by the clock. Steps past H count for nothing."""
-    gain = float(np.interp(math.log(setup.trainers), np.log([*CROWD_GAINS]), [*CROWD_GAINS.values()]))
     alone = predict(replace(setup, trainers=1), METHODS["dither"])
-    return gain * alone.round_seconds / predict(setup, method).round_seconds
+    return crowd_gain(setup.trainers) * alone.round_seconds / predict(setup, method).round_seconds
 
 
 def should_slice(setup: Setup) -> bool:

@@ -44,12 +44,16 @@ def make_setup(given: dict[str, Any]) -> Setup:
     return Setup(**values)
 
 
-def make_plan(given: dict[str, Any]) -> Plan:
+def make_plan(given: dict[str, Any], read: dict[str, Any] | None = None) -> Plan:
+    """What is given goes before what was `read` from a config or a run."""
+    read = {key: value for key, value in (read or {}).items() if value and given.get(key) is None}
+    given = given | read
     setup = make_setup(given)
     return {
         "version": 1,
         "inputs": asdict(setup),
         "assumed": [key for key in asdict(setup) if given.get(key) is None],
+        "read": list(read),
         "memory": plan_memory(setup.parameters),
         "should_slice": should_slice(setup),
         "methods": {
@@ -86,7 +90,7 @@ def _share(share: float) -> str:
 _INPUTS: dict[str, Callable[[Any], str]] = {
     "parameters": "{:,}".format,
     "step_seconds": "{:g}".format,
-    "coding_seconds": "{:.3g}".format,
+    **dict.fromkeys(("coding_seconds", "sent", "changed"), "{:.3g}".format),
     "upload": _rate,
     "download": _rate,
     "bootstrap_link": _rate,
@@ -160,7 +164,7 @@ def show(plan: Plan) -> None:
         [
             f"--{key.replace('_', '-')}",
             _INPUTS.get(key, str)(value),
-            "assumed" if key in plan["assumed"] else "given",
+            "assumed" if key in plan["assumed"] else "read" if key in plan["read"] else "given",
         ]
         for key, value in plan["inputs"].items()
     ]

@@ -82,6 +82,7 @@ class _Summary(_Attributes):
     patched: int
     totals: Counter[str]
     reward_names: set[str]
+    events: list[dict[str, int | str]]
     series: Series
     contributors: Contributors
 

@@ -80,5 +80,7 @@ async def serve_dashboard(
         from pulse_peers.monitor.watching.view import View
         from pulse_swarm.node.joining import Unreachable
 
+        if home and (stored := await stored_status(home, config.code.run)) and stored["ended"]:
+            show(stored)  # its bootstrap is likely to be off, which takes long to find out
         with (trackers or Trackers()).opened(config.code.run, "run", whole=True) as track:
             await retry(follow, Unreachable)

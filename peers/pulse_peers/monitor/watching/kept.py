@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from pulse_peers.monitor.watching.text import line, passage
 from pulse_swarm.protocol.chain import Chain
 from pulse_swarm.protocol.retention import Kept
 
@@ -15,6 +16,11 @@ def kept_status(chain: Chain, kept: Kept | None) -> dict[str, Any]:
     """`kept` is None while no server has answered."""
     rules, best = (kept or Kept()).rules, kept and kept.best
     return {
+        "about": {
+            "title": line(rules.about.title),
+            "description": passage(rules.about.description),
+            "how_to_join": passage(rules.about.how_to_join),
+        },
         "best": best and {"round": best.round, "digest": best.digest.hex(), "accuracy": best.accuracy},
         "keeping": kept
         and {

@@ -59,6 +59,8 @@ class Series(BaseModel):
     recent: dict[int, dict[str, int | float]] = {}
     stretches: defaultdict[int, Annotated[Stretch, Field(default_factory=Stretch)]] = defaultdict(Stretch)
     width: int = 1
+    task_start: int = 0
+    """Trends begin here, since the scores of different tasks do not compare."""
     ends: dict[str, tuple[tuple[int, float], tuple[int, float]]] = {}
     reported: defaultdict[int, set[str]] = Field(default=defaultdict(set), exclude=True)
 
@@ -66,10 +68,16 @@ class Series(BaseModel):
         if round > self.folded:
             known = {key: value for key, value in values.items() if value is not None}
             self.recent.setdefault(round, {}).update(known)
-            for key in known.keys() & TRENDS:
+            for key in known.keys() & TRENDS if round >= self.task_start else ():
                 point = (round, known[key])
                 first, last = self.ends.get(key, (point, point))
                 self.ends[key] = (point if round <= first[0] else first, point if round >= last[0] else last)
+
+    def start_task(self, round: int) -> None:
+        if round != self.task_start:
+            self.task_start, self.ends = round, {}
+            for each, values in self.recent.items():
+                self.put(each, **values)
 
     def trends(self) -> dict[str, Row | None]:
         """Each metric's first and last value as reported, which a mean over a stretch would blur."""

@@ -7,7 +7,7 @@ from pulse_peers.monitor.watching import members
 from pulse_peers.monitor.watching.kept import kept_status
 from pulse_peers.monitor.watching.summary import RunSummary, Status
 from pulse_swarm.net.discovery.heartbeat import pause_reason
-from pulse_swarm.protocol.reports import GetCredits, GetMetrics
+from pulse_swarm.protocol.reports import Excerpts, GetCredits, GetExcerpts, GetMetrics
 from pulse_swarm.protocol.retention import Kept
 from pulse_swarm.protocol.wire import M, Message
 from pulse_swarm.storage.history import History
@@ -15,16 +15,18 @@ from pulse_swarm.storage.home import KEPT, Home
 from pulse_swarm.storage.readonly import borrowed
 from pulse_swarm.telemetry.credit import CreditBook
 from pulse_swarm.telemetry.reading import Ask
-from pulse_swarm.telemetry.rounds import FILE, RoundBook
+from pulse_swarm.telemetry.rounds import FILE, RoundBook, excerpts_table
 from pulse_swarm.telemetry.trackers import Track
 
 
 def asking_home(copy: Home, history: History) -> Ask:
-    """Answers requests for metrics and credits from a `borrowed` home, as its peer would."""
+    """Answers requests for metrics, credits and completions from a `borrowed` home, as its peer would."""
 
     async def ask(request: Message, reply: type[M]) -> M:
         if isinstance(request, GetMetrics):
             return cast(M, RoundBook(copy.path / FILE, history).page(request))
+        if isinstance(request, GetExcerpts):
+            return cast(M, excerpts_table(copy.path / FILE).get(0) or Excerpts(recent=()))
         return cast(M, CreditBook(copy.path / FILE, history).page(cast(GetCredits, request)))
 
     return ask
@@ -39,6 +41,7 @@ async def stored_status(home: Home, run_id: bytes, track: Track | None = None) -
         summary, chain, ask = RunSummary(history), history.chain, asking_home(copy, history)
         await summary.read_metrics(ask)
         await summary.contributors.read(ask)
+        await summary.read_excerpts(ask)
         summary.count()
         if track and chain.ended:
             for round, metrics in summary.series.news(chain.round):

@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from pulse_peers.monitor.planning.costs import crowd_gain
 from pulse_peers.monitor.watching.contributors import Contributors
+from pulse_peers.monitor.watching.events import MAX_EVENTS, events_of
 from pulse_peers.monitor.watching.series import NAMED, Series
 from pulse_peers.monitor.watching.text import line, passage
 from pulse_swarm.protocol import reports as r
@@ -33,9 +35,15 @@ class RunSummary:
         self._counted = self._patched = 0  # the newest commit and version in the totals
         self._totals = Counter(contributions=0, contribution_bytes=0, patches=0, patch_bytes=0)
         self._reward_names: set[str] = set()
+        self._events: list[Status] = []
         self._excerpts: tuple[r.HeardExcerpt, ...] = ()
 
+    def _follow_task(self) -> None:
+        starts = (each.start for each in self._chain.task_changes if each.name)
+        self.series.start_task(max((start for start in starts if start <= self._chain.round), default=0))
+
     async def read_metrics(self, ask: Ask) -> None:
+        self._follow_task()
         async for rounds in metric_pages(ask, self.series.folded):
             for row in (row for row in rounds if row.round <= self._chain.round):
                 seconds = phase_seconds(row.milliseconds) if row.milliseconds else {}
@@ -60,12 +68,15 @@ class RunSummary:
             self._counted, count = commit.round, len(commit.entries)
             size = sum(entry.payload.size for entry in commit.entries)
             self.contributors.count(commit)
+            if commit.amendment:
+                self._events = [*self._events, *events_of(commit)][-MAX_EVENTS:]
             self._totals.update(contributions=count, contribution_bytes=size)
             self.series.put(
                 commit.round, contributions=count, contribution_bytes=size / count if count else None
             )
             self._count_patch(commit.sealed)
         self._count_patch(self._chain.sealed)
+        self._follow_task()
 
     def _count_patch(self, version: Version | None) -> None:
         if version and version.round > self._patched:
@@ -83,6 +94,7 @@ class RunSummary:
         return {
             "trainers": scale.crowd / HUNDRED,
             "most": settings.max_crowd,
+            "gain": crowd_gain(scale.crowd / HUNDRED),
             "lr": settings.lr * scale.factor,
             "guard": scale.guard / HUNDRED,
             "warning": scale.describe_guard() if scale.guard < HUNDRED else None,
@@ -105,7 +117,8 @@ class RunSummary:
         """The keys of `status --json` that do not depend on who is in the run now."""
         self.count()
         chain, model, rows = self._chain, self._chain.run.spec.model, self.series.rows()
-        learned = [Learning(**{key: row[key] for key in Learning.__dataclass_fields__}) for row in rows]
+        since, keys = max(self.series.task_start, chain.rolled_back), Learning.__dataclass_fields__
+        learned = [Learning(**{key: row[key] for key in keys}) for row in rows if row["round"] >= since]
         return {
             "version": 1,
             "run": chain.run.id.hex(),
@@ -117,6 +130,7 @@ class RunSummary:
             "snapshot_round": chain.anchor and chain.anchor.round,
             "slices": self._slices(),
             "lr": chain.lr(chain.round + 1),
+            "inner_steps": chain.run.spec.settings.inner_steps,
             "crowd": self._crowd(),
             "task": line(chain.spec_at(chain.round + 1).settings.task),
             "ended": chain.ended,
@@ -126,6 +140,7 @@ class RunSummary:
                 "diloco_bytes": 4 * model.parameters * self._totals["contributions"],
                 "full_weight_bytes": 2 * model.parameters * self._totals["patches"],
             },
+            "events": self._events,
             "trends": self.series.trends(),
             "contributors": self.contributors.rows(present),
             "completions": list(map(_completion, reversed(self._excerpts))),

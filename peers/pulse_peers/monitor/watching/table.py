@@ -90,6 +90,8 @@ def _table(columns: Sequence[tuple[str, Cell]], rows: Sequence[dict[str, Any]]) 
 
 def _heading(status: "Status") -> Iterator[Text]:
     ended = ", ended" if status["ended"] else ""
+    if title := status["about"]["title"]:
+        yield Text(title, "bold")
     yield Text(f"run {status['run'][:12]}, {status['model']}", "bold")
     yield Text(
         f"round {status['round']}{ended}; sealed round {status['sealed_round']}, digest {status['digest'][:8]}"
@@ -141,6 +143,8 @@ def _heading(status: "Status") -> Iterator[Text]:
         sources = ", ".join(f"{name} {share:.2f}" for name, share in newest.items())
         yield Text(f"held-out accuracy: {', '.join(ends)}" + (sources and f" ({sources})"))
     yield from map(Text, describe_kept(status))
+    for event in status["events"][-3:]:
+        yield Text(f"{event['kind']} at round {event['round']}: {event['text']}")
     totals = status["totals"]
     for what, ours, other, name in (
         ("contributions", totals["contribution_bytes"], totals["diloco_bytes"], "DiLoCo"),
@@ -181,7 +185,7 @@ def render(status: "Status") -> RenderableType:
     return Group(*_sections(status))
 
 
-async def _look(config: PeerConfig, home: Home | None) -> "Status":
+async def look(config: PeerConfig, home: Home | None, any_state: bool = False) -> "Status":
     from pulse_peers.monitor.watching import bookmark
     from pulse_peers.monitor.watching.stored import stored_status
     from pulse_peers.monitor.watching.view import View
@@ -196,14 +200,15 @@ async def _look(config: PeerConfig, home: Home | None) -> "Status":
             return status
     except Unreachable:
         stored = await stored_status(home, config.code.run) if home else None
-        if stored and stored["ended"]:  # of a run that should be going on, the outage is what matters
+        # Of a run that should be going on, the outage is what matters.
+        if stored and (any_state or stored["ended"]):
             return stored
         raise
 
 
 async def show(config: PeerConfig, as_json: bool, home: Home | None = None) -> bool:
     """`home` is the folder of a voter or bootstrap, from which an ended run is shown when no server is up."""
-    status = await _look(config, home)
+    status = await look(config, home)
     if as_json:
         print(json.dumps(status, indent=2))
     else:

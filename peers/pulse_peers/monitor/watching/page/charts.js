@@ -1,6 +1,7 @@
 // The charts, drawn by uPlot (MIT licence; see uPlot.LICENSE).
 
 import * as format from "./format.js";
+import { drawMarks } from "./marks.js";
 
 export const PHASES = { steps: "blue", coding: "green", waiting: "orange", fetching: "purple", applying: "grey" };
 const HEIGHT = 190;
@@ -56,6 +57,7 @@ class Chart {
     const options = {
       width: box.clientWidth,
       height,
+      hooks: { draw: [(plot) => this.marked && drawMarks(plot, this.marked, colour)] },
       cursor: { y: false, drag: { x: false }, sync: { key: "round" } },
       legend: {
         markers: {
@@ -88,6 +90,7 @@ class Chart {
 
   draw(status) {
     const rows = (this.rows = status.rounds);
+    this.marked = this.section.parentElement.id === "charts" ? null : status;
     this.values = this.lines.map((line) => rows.map((row) => line.read(row, status) ?? null));
     this.section.hidden = this.optional && this.values.flat().every((value) => value == null);
     const placed = this.lines.map((line, index) =>
@@ -174,7 +177,7 @@ export function makeCharts() {
     new Chart(
       "signal",
       format.percent,
-      [line("groups with signal", "green", "signal"), line("cut off", "red", "cut_off")],
+      [line("groups with signal", "green", "signal"), line("cut off", "grey", "cut_off")],
       UNIT_OR_MORE,
       percents,
     ),

@@ -2,16 +2,20 @@
 
 import { makeCharts } from "./charts.js";
 import * as format from "./format.js";
+import { milestones } from "./marks.js";
 import * as rows from "./rows.js";
+import { tiles } from "./tiles.js";
 
 const PERIOD_MS = 1000;
+const STATIC_PERIOD_MS = 60000;
+const SHOWN_ROWS = 100;
 const PATIENCE_MS = 10000;
 const UNREACHED = "Reaching the run… If its bootstrap is down, this page fills in once that is back.";
 const main = document.querySelector("main");
 const byId = (id) => document.getElementById(id);
-const { element } = rows;
 let charts = null;
 let shown = null;
+let latest = null;
 
 function announce(id, kind, text) {
   const banner = byId(id);
@@ -33,32 +37,6 @@ function warning({ no_signal, contributors, crowd }) {
   return lines.filter(Boolean).join("\n");
 }
 
-function tiles({ round, sealed_round, rounds, totals, trends, direct_share, crowd, lr }) {
-  const tile = (title, value, note) =>
-    element("div", "tile", element("span", "note", title), element("strong", "", value), element("span", "note", note));
-  const trend = (title, ends, absent) => {
-    if (!ends) return tile(title, "–", absent);
-    const since = ends.first_round < ends.last_round ? `, from ${format.score(ends.first)} at round ${ends.first_round}` : "";
-    return tile(title, format.score(ends.last), `at round ${ends.last_round}${since}`);
-  };
-  const against = (title, ours, theirs, name) =>
-    tile(`${title} vs ${name}`, format.saving(ours, theirs), `${format.bytes(ours)}, not ${format.bytes(theirs)}`);
-  const spent = rounds.findLast((row) => row.phase_seconds)?.phase_seconds;
-  const length = spent && format.sum(Object.values(spent));
-  return [
-    tile("Round", String(round), `sealed up to ${sealed_round}`),
-    crowd
-      ? tile("Crowd", String(Number(crowd.trainers.toFixed(1))), `steps at rate ${crowd.lr.toExponential(1)}`)
-      : tile("Rate", lr.toExponential(1), "fixed, whatever the crowd"),
-    trend("Reward", trends.reward, "no trainer has reported"),
-    trend("Held-out accuracy", trends.accuracy, "needs serve --evaluate-every"),
-    tile("Round time", format.seconds(length), length ? `${format.percent(spent.steps / length)} in steps` : ""),
-    against("Contributions", totals.contribution_bytes, totals.diloco_bytes, "DiLoCo"),
-    against("Patches", totals.patch_bytes, totals.full_weight_bytes, "full weights"),
-    tile("Direct links", format.percent(direct_share), "of downloads bypass the bootstraps"),
-  ];
-}
-
 // A list stands still while something in it is selected, so that it can be read and copied.
 function fill(id, items, section) {
   const list = byId(id);
@@ -67,24 +45,43 @@ function fill(id, items, section) {
   if (selection.isCollapsed || !list.contains(selection.anchorNode)) list.replaceChildren(...items);
 }
 
-function census({ reached, peers }) {
+function census({ reached, peers, direct_share }) {
   if (!reached) return "as last seen; no bootstrap or voter answers";
   const holding = (role) => peers.filter((peer) => peer.role === role && peer.state !== "silent").length;
-  return `${format.count(holding("trainer"), "trainer")}, ${format.count(holding("inference"), "inference peer")}`;
+  const direct = direct_share == null ? "" : `; ${format.percent(direct_share)} of downloads bypass the bootstraps`;
+  return `${format.count(holding("trainer"), "trainer")}, ${format.count(holding("inference"), "inference peer")}${direct}`;
+}
+
+// The search narrows both tables.
+function isSought({ name, id }) {
+  const sought = byId("search").value.trim().toLowerCase();
+  return name.toLowerCase().includes(sought) || id.toLowerCase().endsWith(sought);
+}
+
+function fillContributors(status) {
+  const { contributors } = status;
+  const found = [...contributors.entries()].filter(([, row]) => isSought(row));
+  const part = found.length > SHOWN_ROWS ? `; the first ${SHOWN_ROWS} are shown` : "";
+  byId("everyone").textContent = `${format.count(contributors.length, "trainer")} in all${part}`;
+  byId("credit").hidden = !contributors.length;
+  fill("contributors", found.slice(0, SHOWN_ROWS).map(rows.contributor));
+  const rank = contributors.findIndex((row) => rows.anchorOf(row) === location.hash);
+  const unknown = location.hash.length === 9 ? ["This volunteer's first contribution has not been counted yet."] : [];
+  fill("volunteer", rank < 0 ? unknown : rows.volunteer(rank, status), "volunteer");
 }
 
 function fillLists(status) {
-  const { voters, verifiers, contributors, ended } = status;
+  const { voters, verifiers, ended } = status;
   const voterIds = new Set(voters.map((voter) => voter.id));
   const majority = (members) => Math.floor(members.length / 2) + 1;
   fill("completions", status.completions.map(rows.completion), "reading");
-  byId("everyone").textContent = `${format.count(contributors.length, "trainer")} in all`;
-  fill("contributors", contributors.map(rows.contributor), "credit");
+  fill("milestones", milestones(status).map(rows.milestone), "history");
+  fillContributors(status);
   byId("census").textContent = census(status);
-  fill("peers", status.peers.map((peer) => rows.peer(peer, voterIds)), "members");
+  fill("peers", status.peers.filter(isSought).slice(0, SHOWN_ROWS).map((peer) => rows.peer(peer, voterIds)), "members");
   const able = voters.filter((voter) => voter.up && !voter.trouble).length;
   byId("quorum").textContent = `${able} of ${voters.length} voting; a round needs ${majority(voters)}`;
-  fill("voters", voters.map((voter) => rows.voter(voter, ended)));
+  fill("voters", voters.map((voter) => rows.voter(voter, ended)), "voting");
   const up = status.reached ? `${verifiers.filter((verifier) => verifier.up).length} of ${verifiers.length} up; ` : "";
   byId("majority").textContent = `${up}a seal needs ${majority(verifiers)}`;
   fill("verifiers", verifiers.map((verifier) => rows.verifier(verifier, ended)), "verifying");
@@ -93,13 +90,19 @@ function fillLists(status) {
 
 function show(status) {
   const state = status.ended ? "Ended at round" : status.paused ? "Paused at round" : "Round";
-  document.title = `${state} ${status.round} · pulse-swarm`;
-  byId("model").textContent = status.model;
+  const { title, description, how_to_join } = status.about;
+  document.title = `${state} ${status.round} · ${title || "pulse-swarm"}`;
+  byId("title").textContent = title || status.model;
+  announce("description", "typed", description);
+  announce("how-to-join", "typed", how_to_join);
+  byId("joining").hidden = !how_to_join || status.ended;
   byId("run").textContent = [
+    title && status.model,
     `run ${status.run}`,
     format.count(status.parameters, "parameter"),
     `learning rate ${status.lr.toExponential()}`,
-  ].join(" · ");
+    status.written && `as of ${new Date(1000 * status.written).toLocaleString()}`,
+  ].filter(Boolean).join(" · ");
   announce("warning", "warn", warning(status));
   byId("tiles").replaceChildren(...tiles(status));
   main.hidden = false; // before the charts, which take their width from the page
@@ -111,7 +114,7 @@ async function poll() {
   let text;
   let status = null;
   try {
-    text = await (await fetch("status.json", { signal: AbortSignal.timeout(PATIENCE_MS) })).text();
+    text = await (await fetch("status.json", { cache: "no-cache", signal: AbortSignal.timeout(PATIENCE_MS) })).text();
     status = JSON.parse(text);
     announce("banner", ...(status ? banner(status) : ["info", UNREACHED]));
   } catch {
@@ -119,9 +122,9 @@ async function poll() {
     announce("banner", "bad", lost);
   }
   main.classList.toggle("stale", !status);
-  setTimeout(poll, PERIOD_MS);
+  setTimeout(poll, (status ?? latest)?.written ? STATIC_PERIOD_MS : PERIOD_MS);
   if (status && text !== shown) {
-    shown = text;
+    [shown, latest] = [text, status];
     fillLists(status);
     show(status);
   }
@@ -129,4 +132,9 @@ async function poll() {
 
 // Lists that stood still catch up once the selection is let go.
 document.addEventListener("selectionchange", () => getSelection().isCollapsed && (shown = null));
+byId("search").addEventListener("input", () => fillLists(latest));
+addEventListener("hashchange", () => {
+  if (latest) fillContributors(latest);
+  scrollTo(0, 0);
+});
 poll();

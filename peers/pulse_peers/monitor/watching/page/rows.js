@@ -2,6 +2,7 @@
 
 import { PHASES } from "./charts.js";
 import * as format from "./format.js";
+import { MARK_COLOURS } from "./marks.js";
 
 export function element(tag, className, ...children) {
   const made = document.createElement(tag);
@@ -53,12 +54,16 @@ export function peer(peer, voters) {
   );
 }
 
-export function contributor(row, rank) {
+export const anchorOf = (row) => `#${row.id.slice(-8)}`;
+const nameOf = (row) => (row.name ? name(row.name) : element("span", "note", "no name"));
+
+export function contributor([rank, row]) {
+  const link = Object.assign(element("a", "", nameOf(row)), { href: anchorOf(row) });
   return element(
     "tr",
     "",
     cell("figure rank", "", String(rank + 1)),
-    cell("name", "", row.name ? name(row.name) : element("span", "note", "no name")),
+    cell("name", "", link),
     cell("figure count", "", format.whole(row.contributions)),
     cell("", "", peerId(row.id)),
     cell("figure", "steps", format.whole(row.steps)),
@@ -69,6 +74,25 @@ export function contributor(row, rank) {
     cell("figure", "agreement", format.signed(row.agreement)),
     cell("bad", "", row.marks.join(", ")),
   );
+}
+
+// One contributor's own part in the run.
+export function volunteer(rank, { contributors, totals }) {
+  const row = contributors[rank];
+  const facts = [
+    `${format.count(row.contributions, "contribution")}, ${format.percent(row.contributions / totals.contributions)} of all`,
+    row.steps && format.count(row.steps, "step"),
+    row.pieces && `${format.count(row.pieces, "piece")} of the outer step`,
+    `rounds ${row.first_round} to ${row.last_round}`,
+  ];
+  const place = element("span", "note", `rank ${format.whole(rank + 1)} of ${format.whole(contributors.length)}`);
+  return [element("h2", "", nameOf(row), place), element("p", "", facts.filter(Boolean).join(" · "))];
+}
+
+export function milestone({ round, kind, text }) {
+  const label = element("strong", "", kind);
+  label.style.color = `var(--${MARK_COLOURS[kind]})`;
+  return element("li", "", element("span", "note", `round ${round}`), label, element("span", "", text));
 }
 
 function member(who, kind, health) {
