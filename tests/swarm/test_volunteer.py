@@ -5,7 +5,7 @@ import signal
 
 import psutil
 import pytest
-from tests.swarm.logs import commits, contributors
+from tests.swarm.inspection import commits, contributors
 
 
 def lie_about_marks():
@@ -34,7 +34,9 @@ def test_it_pauses_resumes_and_outlasts_a_kill_and_the_run_s_end(cluster):
     paused = cluster.advance(2, steady)
     cluster.until(lambda: steady.round >= paused + 3, seconds=40)
     assert rounds_with(bootstrap, ada)[-1] < paused
-    assert [peer["state"] for peer in cluster.status()["peers"] if peer["id"] == ada.id] == ["paused"]
+    cluster.until(
+        lambda: (ada.id, "paused") in [(row["id"], row["state"]) for row in cluster.status()["peers"]]
+    )
     assert cluster.command("resume", "--home", ada.home) == "Resumed."
     cluster.until(lambda: rounds_with(bootstrap, ada)[-1] > paused)
 
@@ -74,11 +76,10 @@ def test_trainers_alone_find_the_accuracy_though_one_lies(cluster):
     status, out = cluster.until(scored), cluster.folder / "best"
     shown = {row["round"]: row["accuracy"] for row in status["rounds"] if row["accuracy"] is not None}
     assert status["best"]["accuracy"] == pytest.approx(max(shown[round] for round in shown if round))
-    cluster.command("export", cluster.run, out, "--best")
+    cluster.command("export", cluster.run, "--out", out, "--best")
     said = cluster.command("evaluate", out, "--json")
     measured = json.loads(said[said.index("{") :])
-    print(measured, shown)
-    assert status["best"]["accuracy"] == pytest.approx(measured["accuracy"], abs=0.02)
+    assert status["best"]["accuracy"] == pytest.approx(measured["held_out"]["accuracy"], abs=0.02)
 
     plan = json.loads(cluster.command("plan", cluster.run, "--json"))
     assert (plan["inputs"]["trainers"], plan["inputs"]["inner_steps"]) == (3, 2)
