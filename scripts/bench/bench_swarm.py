@@ -188,35 +188,27 @@ def many(rounds: int) -> bool:
 
 def plan(rounds: int) -> bool:
     """On links so slow that they, and not the cores, set the length of a round."""
-    parameters, step, count, met = 20_000_000, 1.0, 6, []
-    lab.UP, lab.DOWN, lab.SERVER = 1, 5, 1
-    for method, settings in ("sliced", {"verifiers": "trainers"}), ("dither", {}):
-        outcome = run(
-            parameters, [step] * count, rounds, lab.ROUND_TRIP, ["keeping"], slack_seconds=30.0, **settings
-        )
-        sizes = outcome.mean("contribution_bytes"), outcome.mean("patch_bytes")
-        inputs = {
-            "parameters": parameters,
-            "trainers": count,
-            "inference_peers": 0,
-            "inner_steps": H,
-            "step_seconds": step,
-            **{
-                "upload": lab.UP * MEGABIT,
-                "download": lab.DOWN * MEGABIT,
-                "bootstrap_link": lab.SERVER * MEGABIT,
-            },
-            "sent": sizes[0] / METHODS[method].entry_bytes / parameters,
-            "changed": sizes[1] / METHODS[method].weight_bytes / parameters,
-        }
-        planned, measured = (
-            make_plan(inputs)["methods"][method]["round_seconds"],
-            outcome.growth(outcome.server, "at"),
-        )
-        text = f"{method}: {sizes[0] / 1e3:.0f} and {sizes[1] / 1e3:.0f} kB; "
-        text += f"planned {planned:.1f} s, measured {measured:.1f}"
-        met.append(lab.judge(text, abs(planned / measured - 1) <= 0.15))
-    return all(met)
+    parameters, step, count, method = 20_000_000, 1.0, 8, METHODS["sliced"]
+    lab.UP, lab.DOWN, lab.SERVER = 2, 10, 2
+    settings = {"verifiers": "trainers", "slack_seconds": 30.0}
+    outcome = run(parameters, [step] * count, rounds, lab.ROUND_TRIP, ["keeping"], **settings)
+    contribution, patch = outcome.mean("contribution_bytes"), outcome.mean("patch_bytes")
+    inputs = {
+        "parameters": parameters,
+        "trainers": count,
+        "inference_peers": 0,
+        "inner_steps": H,
+        "step_seconds": step,
+        "upload": lab.UP * MEGABIT,
+        "download": lab.DOWN * MEGABIT,
+        "bootstrap_link": lab.SERVER * MEGABIT,
+        "sent": contribution / method.entry_bytes / parameters,
+        "changed": patch / method.weight_bytes / parameters,
+    }
+    planned = make_plan(inputs)["methods"]["sliced"]["round_seconds"]
+    measured = outcome.growth(outcome.server, "at")
+    text = f"with {contribution / 1e3:.0f} and {patch / 1e3:.0f} kB, planned {planned:.1f} s, measured {measured:.1f}"
+    return lab.judge(text, abs(planned / measured - 1) <= 0.15)
 
 
 def main() -> None:

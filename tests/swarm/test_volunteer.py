@@ -5,6 +5,7 @@ import signal
 
 import psutil
 import pytest
+
 from tests.swarm.inspection import commits, contributors
 
 

@@ -14,6 +14,7 @@ from pulse_swarm.node.disk_needs import (
 from pulse_swarm.protocol.exchanges import DITHERED, MAX_STEPS_FACTOR
 from pulse_swarm.protocol.records import COPIES, MAX_ENTRIES
 from pulse_swarm.protocol.slices import usual_slices
+from pulse_swarm.storage.payloads import MIN_CHUNK
 
 GOODPUT = 0.93  # of a link's rate, after the headers of Ethernet, TCP and libp2p
 LATENCY_SECONDS = 0.3  # of an exchange: announcements, first chunks and the vote
@@ -180,8 +181,11 @@ def _predict_sliced(setup: Setup, contribution: float, patch: float) -> Cost:
     slowest = min(
         setup.bootstrap_link, setup.download, setup.upload / SPREAD_FACTOR if trainers > 1 else math.inf
     )
-    spreading = patch / slowest / GOODPUT
-    hops = 2 + math.log2(trainers + 1)  # the parts, the pieces, and the patch from peer to peer
+    depth = math.log2(
+        trainers + 1
+    )  # of the patch's way from peer to peer, each of which waits for a whole chunk
+    spreading = (patch / slowest + depth * min(patch, MIN_CHUNK) / setup.upload) / GOODPUT
+    hops = 2 + depth  # with the parts and the pieces
     exchange = max(up, down) + verifying + pieces + assembling + spreading + hops * HOP_SECONDS
     waits = {
         "upload": up + spreading,
