@@ -60,7 +60,7 @@ class Chain:
         self.slices = run.spec.slices  # of the outer step, or 0 if verifiers take it whole
         self.anchor: Anchor | None = None
         self.anchor_due: Version | None = None  # the version that voters are to make the next anchor of
-        self.fresh = FreshStart()
+        self.fresh = FreshStart(scattered=run.spec.starts_scattered)
         # A log of an earlier codec is taken over from its snapshot, if it has one, and the contributions since.
         self.taking_over = run.spec.codec < CODEC
         self.snapshot: Snapshot | None = None
@@ -291,7 +291,7 @@ class Chain:
         self.rolled_back, self.seal = self.round, Seal(version=version, signatures=())
         self.anchor = Anchor(round=self.round, digest=digest, payload=patch)
         self.anchor_due, self._patched = None, 0
-        self._start(FreshStart(self.round, self.round, self.round))
+        self._start(FreshStart(self.round, self.round, self.round, self.run.spec.starts_scattered))
 
     def has_room(self, ticket: Ticket, claimed: int = 0) -> bool:
         return not ticket.uses or self.uses[ticket.key] + claimed < ticket.uses

@@ -239,6 +239,15 @@ class RunSpec(Message):
         return self.settings.exchange_rules
 
     @property
+    def starts_scattered(self) -> bool:
+        """Whether the outer weights start at random places in their BF16 cells, at the founding and at a rollback.
+
+        The mean of a crowd's contributions moves a weight by a fraction of a cell. From the centres, most of that
+        would stay invisible for many rounds. Stored runs were sealed from the centres.
+        """
+        return self.codec >= 3 and self.exchange.needs_verifiers
+
+    @property
     def can_be_sliced(self) -> bool:
         """In an open run, one stranger with many keys would hold both copies of most slices."""
         return self.exchange.needs_verifiers and not self.settings.open

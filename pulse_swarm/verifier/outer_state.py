@@ -70,6 +70,7 @@ class OuterState:
     ) -> None:
         self._history, self._chain, self._store, self._base = history, history.chain, store, base
         self.replica = loco.Replica(base(), device, folder)
+        self._scatter_base()
         self.sealed = self.replica.copy_of_visible()
         self.round = self.sealed_round = 0
         self._sealed_digest: bytes | None = self.replica.digest
@@ -81,6 +82,10 @@ class OuterState:
         store.in_use.append(self._unannounced.copy)
         with suppress(OSError):
             warm_up(round_settings(self._chain, 1), device)
+
+    def _scatter_base(self) -> None:
+        if self._chain.run.spec.starts_scattered:
+            self.replica.scatter(scatter_seed(0, self.replica.digest))
 
     @property
     def is_current(self) -> bool:
@@ -195,6 +200,7 @@ class OuterState:
 
     def start_over(self) -> None:
         self.replica.reset(self._base())
+        self._scatter_base()
         self.round = self.origin = 0
         self._mark_sealed()
 

@@ -20,6 +20,7 @@ from pulse_swarm.rl.prompt_deck import PromptDeck
 from pulse_swarm.tasks.task import Task
 from pulse_swarm.telemetry.marks import excused, judged, marks_for
 from pulse_swarm.telemetry.reports import verdict_report
+from pulse_swarm.verifier.outer_state import scatter_seed
 from scripts.experiments.learning import faults
 from scripts.experiments.learning.parts import Examiner, Rows
 from scripts.experiments.learning.sliced import Sliced, in_rows
@@ -31,6 +32,7 @@ FIXED_RATE: dict[str, Any] = {
     "outer_momentum": 0.9,
     "adam_beta1": 0.9,
     "choose_prompts": False,
+    "scattered": False,
 }
 
 
@@ -66,6 +68,7 @@ class Trial:
     samples: int = 16
     choose_prompts: bool = True
     reports_rewards: bool = True  # without which the guard against overshoot is blind
+    scattered: bool = True  # whether the outer weights start at random places in their cells
     slices: int = 0  # of the outer step
     replaced: float = 0.0  # the share of their holders that is lost in each round
     score_every: int = 2
@@ -201,6 +204,8 @@ class Dithered:
             )
         else:
             self._replica = loco.Replica(model.base)
+            if trial.scattered:
+                self._replica.scatter(scatter_seed(trial.seed, self._replica.digest))
             self.weights = self._replica.visible
         self._held: dict[int, loco.DitheredWeights] = {}
         self._last_patch: dict[str, Tensor] = {}
