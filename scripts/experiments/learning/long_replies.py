@@ -11,13 +11,18 @@ from scripts.experiments.learning import swarms, trial
 from scripts.experiments.learning.parts import SMOL, Rows, computing_in_bf16, model_folder
 from scripts.experiments.learning.trial import Member, Pretrained, Trial
 
+# At the demo's rate one trainer solves the task in three rounds, which leaves a crowd nothing to gain.
 RUNS = {
-    f"long-replies.{name}{size}": Trial(
-        members=(Member(steps=2),) * size, inner_steps=2, rounds=rounds, lr=lr, prompts=2, samples=10
+    f"long-replies.{name}": Trial(
+        members=(Member(steps=2),) * size,
+        inner_steps=2,
+        rounds=8,
+        lr=3e-6,
+        prompts=2,
+        samples=10,
+        scattered=scattered,
     )
-    # At the demo's rate one trainer solves the task in three rounds, which leaves a crowd nothing to gain.
-    for name, lr, rounds in (("", 1e-5, 6), ("slow.", 3e-6, 8))
-    for size in (1, 4)
+    for name, size, scattered in (("1", 1, True), ("4", 4, True), ("4.centred", 4, False))
 }
 
 

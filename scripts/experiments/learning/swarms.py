@@ -67,10 +67,11 @@ RUNS = {
 }
 # The tests' tiny model, with every outer setting at its default. It stands for a model whose task is far from solved.
 CROWDS = {
-    f"processes.{size}": Run(
+    f"processes.{size}.{repeat}": Run(
         {"model": TINY, "rounds": 14, "lr": 3e-5, "prompts_per_step": 2, "group_size": 8}, size
     )
     for size in (1, 6)
+    for repeat in (1, 2, 3)
 }
 
 
