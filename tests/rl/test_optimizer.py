@@ -20,7 +20,7 @@ def gradient(seed, length):
 
 
 def after_two_steps_of_bitsandbytes(length, path):
-    """Its weights, its optimizer, and its state in a file as the first release wrote it."""
+    """Its weights, its optimizer, and its state in a file of version 1."""
     weight = torch.zeros(length)
     optimizer = eight_bit.bitsandbytes().optim.AdamW8bit([weight], LR, BETAS, weight_decay=0)
     for seed in range(2):
