@@ -81,12 +81,14 @@ def test_a_run_keeps_its_versions_rolls_back_and_changes_its_task(cluster, tmp_p
     cluster.command("amend", cluster.run, "--rounds", last + (last % 4 == 0))
     assert trainer.wait() == 0
     cluster.until(lambda: server.events("evaluated")[-1]["round"] == trainer.round == follower.round)
-    digests, log, status = cluster.digests(), commits(bootstrap), cluster.status()
+    # Every score on the new task is 0, so the earliest of the trainer's own is the best.
+    first = min(event["round"] for event in trainer.events("scored") if event["round"] > changed)
+    status = cluster.until(lambda: (status := cluster.status())["best"]["round"] == first and status)
+    digests, log = cluster.digests(), commits(bootstrap)
     assert log[back]["sealed"]["digest"].hex() == digests[5] and log[back + 1]["sealed"]["base"] == back
     assert folder_digest(tmp_path / "followed") == digests[trainer.round]
 
-    scores = [event for event in server.events("evaluated") if event["round"] > changed]
-    assert status["best"]["round"] == scores[0]["round"] and status["task"] == "never.csv"
+    assert status["task"] == "never.csv" and status["trends"]["accuracy"]["first"] == 0
     reasons = {version["round"]: version["reason"] for version in status["kept"]}
     assert reasons[5] == "pinned" and reasons.keys() >= set(range(3, back, 3))
     cluster.command("export", cluster.join, "--round", 3, "--out", tmp_path / "third")
@@ -104,7 +106,7 @@ def test_a_run_keeps_its_versions_rolls_back_and_changes_its_task(cluster, tmp_p
     best = cluster.spawn(
         "export", cluster.run, "--best", "--out", tmp_path / "best", prepare=[without_write_access]
     )
-    assert best.wait() == 0 and folder_digest(tmp_path / "best") == scores[0]["digest"], best.log
+    assert best.wait() == 0 and folder_digest(tmp_path / "best") == digests[first], best.log
     assert files(cluster.run) == before
 
 
