@@ -24,7 +24,7 @@ from pulse_swarm.loco.header import BLOCK, FRAME, Header
 from pulse_swarm.sync.checkpoint import read_checkpoint
 
 LR, STEPS = 5e-6, 4
-SETTINGS = RoundSettings("dither", inner_steps=STEPS, step_bound=8 * STEPS * LR, lr=LR)
+SETTINGS = RoundSettings("dither", 1.0, 1.0, 0.5, STEPS, 8 * STEPS * LR, LR, max_crowd=64)  # the default rule
 MOVEMENT = 0.5 * STEPS * LR  # sends about as much of SmolLM2 as the demo's trainers do
 Listed = list[tuple[bytes, Path]]
 
