@@ -52,6 +52,7 @@ def main() -> None:
     dither_report.tables(results)
     report.tables(results)
     if arguments.plots:
+        arguments.plots.mkdir(parents=True, exist_ok=True)
         crowd_report.plot(results, arguments.plots)
         report.plots(results, arguments.plots)
 
