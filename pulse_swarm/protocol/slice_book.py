@@ -17,13 +17,14 @@ from pulse_swarm.protocol.spec import Ref
 
 SLOWEST_HOLDER = 3  # times as long as half of the holders have taken, for which the rest are waited for
 BARRED_ROUNDS = 4  # for a holder's first failure, and twice as many for each further one
+MOST_DOUBLINGS = 8
 RESTART_ROUNDS = 16  # the least between two fresh starts that only an auditor or a newcomer needs
 
 
 class SliceBook:
     def __init__(self, chain: Chain, heard: Mapping[bytes, Heard], holds: Holds, now: float) -> None:
         self._chain, self._heard, self._holds, self._started = chain, heard, holds, now
-        self._failures: Counter[bytes] = Counter()
+        self._failed_in: dict[bytes, set[int]] = {}
         self._barred_until: dict[bytes, int] = {}
         self._now = now
         self._open(now)
@@ -225,13 +226,13 @@ class SliceBook:
             failed.update(lacking or holders)
         for peer, count in failed.items():
             left = peer in self._heard and self._heard[peer].presence.state in ("leaving", "paused")
-            if (
-                not left
-                and 4 * count > 3 * len(table.held_by(peer))
-                and self._barred_until.get(peer, 0) <= round
-            ):
-                self._barred_until[peer] = round + (BARRED_ROUNDS << min(self._failures[peer], 8))
-                self._failures[peer] += 1
+            if not left and 4 * count > 3 * len(table.held_by(peer)):
+                # One that is seated for want of others counts too, or a liar would rank no lower than its partners.
+                self._failed_in[peer] = rounds = {
+                    *sorted(self._failed_in.get(peer, ()))[-MOST_DOUBLINGS:],
+                    round,
+                }
+                self._barred_until[peer] = round + (BARRED_ROUNDS << len(rounds) - 1)
 
     def _candidates(self, seated: Collection[bytes] = ()) -> dict[bytes, Candidate]:
         """Those that are `seated` stay even if this voter has yet to hear from them."""

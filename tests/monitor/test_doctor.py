@@ -134,7 +134,7 @@ def test_a_dithered_run_is_judged_with_its_verifying(tmp_path, monkeypatch):
     assert verdicts("trainer", 20, 26) == ("ok", "ok")  # a gated trainer needs 62 GB of disk
     assert verdicts("trainer", 20, 26, verifying=True) == ("FAIL", "FAIL")
     assert verdicts("trainer", 24, 70, verifying=True) == ("ok", "ok")
-    assert [verdicts("bootstrap", 3, disk, verifying=True)[1] for disk in (51, 53)] == ["FAIL", "ok"]
+    assert [verdicts("bootstrap", 3, disk, verifying=True)[1] for disk in (35, 37)] == ["FAIL", "ok"]
     assert verdicts("verifier", 3, 45) == ("ok", "warn")
     assert verdicts("verifier", 16, 45) == ("ok", "ok")  # its state is in memory
     assert verdicts("bootstrap", 1, 60, verifying=True)[0] == verdicts("verifier", 1, 60)[0] == "FAIL"

@@ -49,7 +49,7 @@ def test_bad_reporting_flags(name, port):
 
 @pytest.mark.parametrize("name", ["می\u200cشود", "山田\u3000太郎", "👩\u200d🔬 lab", "\U0001fae8"])
 def test_names_that_people_have_are_taken(name):
-    assert reporting(name)._name == name
+    assert reporting(name).name == name
 
 
 def test_an_unknown_tracker_is_refused_before_the_join():

@@ -63,7 +63,7 @@ def test_a_trainer_leaves_room_for_the_verifier_in_its_process(monkeypatch):
         swarm = SimpleNamespace(
             home=SimpleNamespace(path=None),
             identity=SimpleNamespace(id=b"me"),
-            chain=SimpleNamespace(verifiers=verifiers),
+            chain=SimpleNamespace(verifiers=verifiers, slices=0),
             run=SimpleNamespace(
                 spec=SimpleNamespace(exchange=DITHERED, model=SimpleNamespace(parameters=QWEN))
             ),

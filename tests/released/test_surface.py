@@ -13,6 +13,9 @@ from tests.released.outputs import released
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
+NEW_DEFAULTS = {("demo", "--lr"): 1e-5}  # each is in the changelog
+
+
 @pytest.fixture(scope="module")
 def commands():
     return surface.commands()
@@ -26,7 +29,8 @@ def test_a_released_command_line_means_the_same(commands, command):
         assert (after["switch"], after["repeats"]) == (before["switch"], before["repeats"]), name
         assert before["variable"] in (None, after["variable"]), name
         assert not after["choices"] or set() < set(before["choices"]) <= set(after["choices"]), name
-        assert before["required"] or (after["required"], after["default"]) == (False, before["default"]), name
+        default = NEW_DEFAULTS.get((command, name), before["default"])
+        assert before["required"] or (after["required"], after["default"]) == (False, default), name
     assert not [name for name in now.keys() - then.keys() if now[name]["required"]]
 
 

@@ -105,7 +105,8 @@ def test_the_likely_cause_of_no_signal(figures, cause):
 
 
 def test_three_quiet_rounds_in_a_row_are_a_warning():
-    quiet, live, idle = Learning(0.0, signal=0.0), Learning(0.1, signal=0.01), Learning()
+    quiet, live, idle = Learning(0.0, signal=0.0), Learning(0.1, signal=0.1), Learning()
+    assert "next to no gradient" in no_signal([quiet, Learning(0.0, signal=0.02), quiet])  # one lucky group
     assert "No completion earns" in no_signal([live, quiet, idle, quiet, quiet])
     for rounds in ([], [quiet] * 2, [quiet, idle, quiet], [quiet, quiet, live, quiet], [*[quiet] * 3, live]):
         assert no_signal(rounds) is None

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 from itertools import islice
 
 import pytest
@@ -128,12 +129,14 @@ def test_a_lost_voter_is_rebuilt_from_the_backup_and_a_stale_home(cluster, tmp_p
 
     assert "pulse-swarm recover" in cluster.failure("bootstrap", cluster.run)
     assert "give --from" in cluster.failure("recover", cluster.run)
-    recover = ["recover", cluster.run, "--from", b.home, "--wait", 120]
-    if exchange == "dither":
-        assert "would lose the outer momentum" in cluster.failure(*recover)
-        recover.append("--accept-loss")
-    outcome = cluster.command(*recover)
-    assert ("has all that rebuilds" if exchange == "pulse" else "with no momentum") in outcome
+    recover = ["recover", cluster.run, "--from", b.home, "--wait"]
+    a.send(signal.SIGSTOP)
+    assert "nothing is given up yet" in cluster.failure(*recover, 0)
+    shutil.copytree(cluster.run, tmp_path / "hasty")
+    hasty = cluster.command("recover", tmp_path / "hasty", *recover[2:], 0, "--accept-loss")
+    assert f"at round {len(commits(b))}." in hasty and len(commits(b)) < len(before)
+    a.send(signal.SIGCONT)
+    assert "has all that rebuilds" in cluster.command(*recover, 120)
     bootstrap.start()
     b.start()
     newcomer = cluster.add("train", "newcomer")

@@ -81,7 +81,10 @@ def check_credit(status, bootstrap, trainers):
         assert (row["agreement"] is None) == (trainer.name == "idle")
         steps = sum(event["steps"] for event in trainer.events("trained"))
         # Steps earn credit as far as they show, and the last ones had no gradient.
-        assert row["steps"] == 0 if trainer.name == "idle" else steps / 2 < row["steps"] <= steps
+        useful = sum(
+            event["steps"] * event["signal"] for event in trainer.events("trained") if event["steps"]
+        )
+        assert row["steps"] == 0 if trainer.name == "idle" else 0 < useful / 2 < row["steps"] <= steps
 
 
 def check_the_runs_figures(status, trainers, reports):

@@ -33,8 +33,8 @@ def test_trainers_share_the_outer_step_and_the_bootstrap_gets_no_contribution(cl
         cluster.add("train", n, "--seed", ord(n), prepare=[saboteurs.hide] * (n != "a")) for n in "abc"
     ]
     assert [peer.wait() for peer in (*trainers, auditor)] == [0] * 4
-    cluster.until(lambda: len(server.events("evaluated")) == 2)
-    before, after = (event["accuracy"] for event in server.events("evaluated"))
+    cluster.until(lambda: server.events("evaluated")[-1]["round"] == 12)
+    before, *_, after = (event["accuracy"] for event in server.events("evaluated"))
     assert after >= before + 0.15
     log, everyone = commits(bootstrap), {peer.id for peer in trainers}
     assert [contributors(commit) for commit in log] == [set()] + [everyone] * 11

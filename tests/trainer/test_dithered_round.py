@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pulse_swarm.loco import MAX_STEPS_FACTOR, DitheredWeights
+from pulse_swarm.loco import MAX_STEPS_FACTOR, DitheredWeights, Replica
 from pulse_swarm.net.discovery.presence import OwnPresence
 from pulse_swarm.node.follower import Follower
 from pulse_swarm.storage.payloads import Store
 from pulse_swarm.trainer import outbox
 from pulse_swarm.trainer.dithered import DitheredExchange
 from pulse_swarm.verifier import recovery
-from pulse_swarm.verifier.outer_state import OuterState
+from pulse_swarm.verifier.outer_state import OuterState, scatter_seed
 from pulse_swarm.verifier.verifier import Verifier
 from tests.loco import plain
 from tests.loco.rounds import flat, make_weights
@@ -133,7 +133,9 @@ async def test_all_that_is_produced_is_sent_or_kept(tmp_path):
             await swarm.round(steady, troubled)
         await swarm.finish(steady, troubled)
 
-        theta = flat(make_weights())
+        start = Replica(make_weights())
+        start.scatter(scatter_seed(0, start.digest))
+        theta = flat(start.theta)
         momentum, by_id = np.zeros_like(theta), {peer.id: peer for peer in swarm.peers}
         for commit in swarm.history.commits(0):
             sent, steps = zip(

@@ -76,8 +76,10 @@ def main() -> None:
     try:
         app()
     except PulseError as error:
+        if AS_SERVICE not in os.environ:
+            sys.exit(f"error: {error}")
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(NEEDS_A_PERSON if AS_SERVICE in os.environ else 1)
+        sys.exit(NEEDS_A_PERSON)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         sys.exit(f"error: {where}{error.strerror or error}")

@@ -205,7 +205,7 @@ class Dithered:
         else:
             self._replica = loco.Replica(model.base)
             if trial.scattered:
-                self._replica.scatter(scatter_seed(trial.seed, self._replica.digest))
+                self._replica.scatter(scatter_seed(0, self._replica.digest))
             self.weights = self._replica.visible
         self._held: dict[int, loco.DitheredWeights] = {}
         self._last_patch: dict[str, Tensor] = {}
