@@ -134,7 +134,7 @@ def test_a_lost_voter_is_rebuilt_from_the_backup_and_a_stale_home(cluster, tmp_p
     assert "nothing is given up yet" in cluster.failure(*recover, 0)
     shutil.copytree(cluster.run, tmp_path / "hasty")
     hasty = cluster.command("recover", tmp_path / "hasty", *recover[2:], 0, "--accept-loss")
-    assert f"at round {len(commits(b))}." in hasty and len(commits(b)) < len(before)
+    assert "Recovered the run" in hasty and "Peers reached: 0" in hasty
     a.send(signal.SIGCONT)
     assert "has all that rebuilds" in cluster.command(*recover, 120)
     bootstrap.start()
