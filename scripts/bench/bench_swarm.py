@@ -188,8 +188,8 @@ def many(rounds: int) -> bool:
 
 def plan(rounds: int) -> bool:
     """On links so slow that they, and not the cores, set the length of a round."""
-    parameters, step, count, method = 20_000_000, 1.0, 8, METHODS["sliced"]
-    lab.UP, lab.DOWN, lab.SERVER = 2, 10, 2
+    parameters, step, count, method = 30_000_000, 1.0, 10, METHODS["sliced"]
+    lab.UP, lab.DOWN, lab.SERVER = 3, 15, 3
     settings = {"verifiers": "trainers", "slack_seconds": 30.0}
     outcome = run(parameters, [step] * count, rounds, lab.ROUND_TRIP, ["keeping"], **settings)
     contribution, patch = outcome.mean("contribution_bytes"), outcome.mean("patch_bytes")

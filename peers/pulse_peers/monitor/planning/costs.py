@@ -181,10 +181,9 @@ def _predict_sliced(setup: Setup, contribution: float, patch: float) -> Cost:
     slowest = min(
         setup.bootstrap_link, setup.download, setup.upload / SPREAD_FACTOR if trainers > 1 else math.inf
     )
-    depth = math.log2(
-        trainers + 1
-    )  # of the patch's way from peer to peer, each of which waits for a whole chunk
-    spreading = (patch / slowest + depth * min(patch, MIN_CHUNK) / setup.upload) / GOODPUT
+    # On the patch's way from peer to peer, each waits for a whole chunk and then sends it to two at once.
+    depth = math.log2(trainers + 1)
+    spreading = (patch / slowest + 2 * depth * min(patch, MIN_CHUNK) / setup.upload) / GOODPUT
     hops = 2 + depth  # with the parts and the pieces
     exchange = max(up, down) + verifying + pieces + assembling + spreading + hops * HOP_SECONDS
     waits = {
