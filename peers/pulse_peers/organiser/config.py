@@ -84,7 +84,7 @@ class Config(Settings):
         [OWN_BOOTSTRAP], description='1, 3 or 5 peer ids; "bootstrap" is the run folder\'s own.'
     )
     verifiers: Annotated[
-        list[str], BeforeValidator(lambda given: [given] if given == TRAINERS else given)
+        list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
     ] = Field(
         [],
         max_length=16,
