@@ -51,8 +51,9 @@ def weigh(
 ) -> Outcome:
     """Set each sender's weight and note its strikes. `lr` is the run's own, before any scale."""
     settings, agreement = total.settings, evidence.agreement(total)
-    failed, shortfalls, spread = evidence.judge(total, agreement, state.spread)
+    failed, shortfalls, spread, warned = evidence.judge(total, agreement, state.spread)
     strikes.note_shortfalls(shortfalls, failed.keys())
+    failed = {peer: reason for peer, reason in failed.items() if peer not in warned}
     peers = [sender.peer for sender in total.senders]
     left_out, suspects = (
         dict.fromkeys(sorted(strikes.barred(peers)), REASON) | failed,

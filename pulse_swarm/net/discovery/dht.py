@@ -7,10 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from hivemind.dht.node import DHTNode
+from hivemind.dht.protocol import DHTProtocol
 from hivemind.dht.routing import DHTID
 from hivemind.dht.validation import RecordValidatorBase
 from hivemind.p2p import P2PDaemonError, PeerID
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+from hivemind.proto.dht_pb2 import NodeInfo
 
 from pulse_swarm.concurrency import keeping_cancellation
 from pulse_swarm.net.discovery.roster import FRESH_SECONDS, Members
@@ -24,6 +26,10 @@ REPLICAS = 5
 # A reading holds every peer's presence, so at a fixed period the nodes' traffic would grow with the square
 # of the run's size.
 READ_BYTES_PER_SECOND = 4000
+
+# Hivemind answers requests before it has set this, and one that comes in between would raise. An empty one only
+# keeps the node out of the asker's routing table until the next request.
+DHTProtocol.node_info = NodeInfo()
 
 
 def _parse(value: object) -> SignedPresence | None:
