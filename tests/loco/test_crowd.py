@@ -88,11 +88,8 @@ def test_a_third_that_does_no_work_earns_nothing_and_changes_nothing(tmp_path, m
 
 def test_among_a_few_one_round_that_looks_like_noise_is_forgiven_and_a_second_is_not(tmp_path):
     crowd = Crowd(tmp_path)
-    moves = [
-        honest(7) if plain else honest(6) | {6: Crowd.noise} for plain in (1, 0, 1, 1, 1, 1, 1, 1, 0, 0, 0)
-    ]
-    left_out = [crowd.seal(crowd.offer(each)).left_out for each in moves]
-    assert left_out == [{}] * 9 + [{peer(6): NOISE}] * 2
+    left_out = [crowd.play(honest(6) | {6: Crowd.noise}).left_out for _ in range(3)]
+    assert left_out == [{}, {peer(6): NOISE}, {peer(6): NOISE}]
 
 
 def test_the_later_of_two_like_contributions_is_the_copy(tmp_path):
