@@ -27,7 +27,7 @@ STANDARD_ERRORS, ALWAYS_ENOUGH = 9, Fraction(1, 2)
 # A trainer that is already suspect fails on this many times less evidence.
 STRICTER = 2
 # Late in a task a contribution can be the gradient of one prompt, which need not resemble a few others. So among
-# fewer senders than this, to look like noise once makes a trainer suspect, but does not leave it out.
+# fewer senders than this, to look like noise only earns strikes, which lower a weight at once and bar in four rounds.
 FEW = 8
 # What the closest two thirds of so many normal draws span on average, in hundredths of a standard deviation.
 SPANS, WIDEST_SPAN = {3: 45, 4: 115, 5: 155, 6: 115, 7: 145, 9: 140}, 165
@@ -52,8 +52,7 @@ def judge(total: DitheredSum, agreement: Mapping[bytes, int], spread: int) -> Fi
     if 3 * busy < 2 * len(total.senders):
         return Findings(failed, {}, spread)
     noisy = _noise(total, senders)
-    first = (each.peer for each in senders if each.summed and each.peer in noisy.keys() - failed)
-    warned, failed = frozenset(first if len(senders) < FEW else ()), noisy | failed
+    warned, failed = frozenset(noisy.keys() - failed if len(senders) < FEW else ()), noisy | failed
     rest = [sender for sender in senders if sender.peer not in failed]
     return Findings(failed, *_shortfalls(total, rest, agreement, spread), warned)
 

@@ -86,10 +86,10 @@ def test_a_third_that_does_no_work_earns_nothing_and_changes_nothing(tmp_path, m
     assert report.silent == (() if reason else tuple(map(peer, faulty)))
 
 
-def test_among_a_few_one_round_that_looks_like_noise_is_forgiven_and_a_second_is_not(tmp_path):
+def test_among_a_few_it_takes_several_rounds_that_look_like_noise_to_be_left_out(tmp_path):
     crowd = Crowd(tmp_path)
-    left_out = [crowd.play(honest(6) | {6: Crowd.noise}).left_out for _ in range(3)]
-    assert left_out == [{}, {peer(6): NOISE}, {peer(6): NOISE}]
+    left_out = [list(crowd.play(honest(6) | {6: Crowd.noise}).left_out) for _ in range(5)]
+    assert left_out == [[]] * 3 + [[peer(6)]] * 2
 
 
 def test_the_later_of_two_like_contributions_is_the_copy(tmp_path):
