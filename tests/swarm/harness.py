@@ -235,5 +235,13 @@ class Cluster:
             for event in [] if peer in leaving_out else peer.events("commit", "applied"):
                 if "digest" in event:
                     known = digests.setdefault(event["round"], event["digest"])
-                    assert event["digest"] == known, f"{peer.name} differs in round {event['round']}"
+                    same = event["digest"] == known or self._is_abandoned(event["round"])
+                    assert same, f"{peer.name} differs in round {event['round']}"
         return digests
+
+    def _is_abandoned(self, round):
+        """Whether the round was never sealed, and a fresh start then took its outer step anew."""
+        from tests.swarm.inspection import commits
+
+        later = commits(next(peer for peer in self.peers if peer.home == self.run))[round:]
+        return any("restart" in commit for commit in itertools.takewhile(lambda c: "sealed" not in c, later))

@@ -47,7 +47,7 @@ class Contributors(BaseModel):
             "id": peer_name(peer),
             "name": line(credit.name),
             "contributions": self.contributions[peer],
-            "steps": credit.steps or None,
+            "steps": credit.steps or (0 if credit.judged else None),
             "pieces": self.pieces[peer],
             "first_round": self.first[peer],
             "last_round": self.last[peer],
