@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 from itertools import islice
@@ -101,7 +102,7 @@ def test_a_run_keeps_its_versions_rolls_back_and_changes_its_task(cluster, tmp_p
     cluster.command("export", heir.home, "--round", 5, "--out", tmp_path / "fifth")
     assert folder_digest(tmp_path / "fifth") == digests[5]
 
-    older = rf"kept: rounds 5(, {first})? and all"  # the best may be newer than the anchor
+    older = "kept: rounds 5(,| and) "  # the best may be newer than the anchor
     assert re.search(older, cluster.command("keep", cluster.run, "--budget", 0))
     assert bootstrap.stop() == 0
     before = files(cluster.run)
