@@ -106,7 +106,7 @@ def test_a_sliced_plan_by_hand():
 
 def test_it_leads_with_the_round_what_limits_it_and_what_the_crowd_gains():
     few, many = (invoke(f"{GIVEN} --bootstrap-link 1MB --trainers {n}").output for n in (4, 64))
-    assert "a round takes 3.4 min, limited by its 10 steps. 4 trainers learn about 2.7 times" in " ".join(
+    assert "a round takes 3.4 min, limited by its 10 steps. 4 trainers learn about 2.3 times" in " ".join(
         few.split()
     )
     assert "limited by the bootstrap's link" in " ".join(many.split()[:20])

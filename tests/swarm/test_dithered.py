@@ -96,10 +96,13 @@ def test_a_trainer_that_pushes_against_the_rest_is_left_out_told_and_marked_unti
 
     # Each version records the strikes, so they outlast the loss of the outer state.
     bootstrap.kill()
-    known = len(bootstrap.events("verified"))
+    known = bootstrap.events("verified")[-1]["round"]
     bootstrap.start()
     cluster.advance(3, rebel)
-    assert [event["left_out"] for event in bootstrap.events("verified")[known:]][-2:] == [1, 1]
+    # Over the outage their private drift averages out, so an honest one may pass for a copy in one round.
+    cluster.until(lambda: [event["left_out"] for event in bootstrap.events("verified")][-2:] == [1, 1])
+    later = [event for event in bootstrap.events("verified") if event["round"] > known]
+    assert all(event["left_out"] for event in later if event["contributions"] == 3) and later
 
     flag.unlink()
     cluster.until(

@@ -157,9 +157,11 @@ def test_learning_and_credit_are_seen(cluster):
         cluster.advance(1, first, second)
         cluster.command("amend", cluster.run, "--end")
         assert first.wait() == second.wait() == 0
-        status = cluster.status()
+        # The last round's score may still be on its way.
+        status = cluster.until(
+            lambda: (now := cluster.status())["rounds"] == get(f"{url}/status.json").json()["rounds"] and now
+        )
         cluster.command("export", code, "--out", folder / "export")
-        cluster.until(lambda: get(f"{url}/status.json").json()["rounds"] == status["rounds"])
         assert bootstrap.stop() == 0
         expect(page.locator("#voters")).to_contain_text("does not answer")
         expect(page.locator("#banner")).to_have_text(f"The run has ended at round {status['round']}.")

@@ -28,7 +28,7 @@ VERIFYING_SECONDS_PER_PARAMETER, VERIFYING_SECONDS_PER_ENTRY = 1e-8, 2e-8
 ASSEMBLY_SECONDS_PER_PARAMETER = 5e-9
 VERIFIER_CORES = 4
 # How many times fewer rounds than one trainer so many need, in the crowd benchmark of docs/benchmarks.md.
-CROWD_GAINS = {1: 1.0, 4: 2.7, 16: 5.0, 64: 6.0}
+CROWD_GAINS = {1: 1.0, 4: 2.3, 16: 4.7, 64: 5.8}
 
 
 @dataclass(frozen=True)
