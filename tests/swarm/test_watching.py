@@ -103,7 +103,12 @@ def check_figures(status, bootstrap, trainers, server):
     assert credited == {trainer.id: (True, 0) for trainer in trainers}
     scored = {event["round"]: event["accuracy"] for event in server.events("evaluated")}
     shown = {round: row["accuracy"] for round, row in rows.items() if row["accuracy"] is not None}
-    assert shown[0] == scored[0] and shown.items() <= scored.items()
+    by_trainers = {event["round"] for trainer in trainers for event in trainer.events("scored")}
+    assert 0 in shown and shown.keys() <= scored.keys() | by_trainers
+    for round in (
+        shown.keys() & scored.keys()
+    ):  # trainers answer in other batches, which can turn a close call
+        assert shown[round] == pytest.approx(scored[round], abs=0.04 * (round in by_trainers))
 
 
 def check_prometheus(cluster, trainer):

@@ -111,7 +111,7 @@ async def _evaluate(
     chain = swarm.chain
 
     def is_due(scored: int) -> bool:
-        is_last = chain.ended and scored < engine.round == chain.sealed_round
+        is_last = chain.ended and not chain.awaits_seal and scored < engine.round == chain.sealed_round
         return is_last or engine.round // every != scored // every
 
     while True:
