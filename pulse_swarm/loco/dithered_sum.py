@@ -151,15 +151,18 @@ class DitheredSum:
                 accumulate.add_counts(entries, counts)
             signs.add(row, entries, sender.summed)
             measures[row, :2] = norm, len(entries)
-        rows = signs.rows(lambda row: self.senders[row].decode(index, firsts)[0])
+
+        def decode_again(row: int) -> Ints:
+            return self.senders[row].decode(index, firsts)[0]
+
         if not self._before:
-            for row, entries in rows:
-                measures[row, 2] = accumulate.dot_signs(entries, signs.signs)
+            for row, dot in signs.dots(decode_again).items():
+                measures[row, 2] = dot
             return measures, 0, faults
         patch = scratch("last patch", len(base), np.int16)
         likeness.patch_by_slot(base, self._before(block), self._top, firsts, patch)
         dots = likeness.segment_dots(signs.signs, patch)
-        for row, entries in rows:
+        for row, entries in signs.rows(decode_again):
             measures[row, 2:] = likeness.compare(
                 entries, int(self.senders[row].summed), signs.signs, patch, dots
             )

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from pulse_swarm.disk import write_atomically
 from pulse_swarm.net.interfaces import Messaging
-from pulse_swarm.protocol.joincode import JoinCode
+from pulse_swarm.protocol.joincode import MAX_ADDRESSES, JoinCode
 from pulse_swarm.storage.home import PRIVATE
 
 PERIOD_SECONDS = 2.0
-MAX_ADDRESSES = 16
 
 
 async def keep_join_file(swarm: Messaging, code: JoinCode) -> None:

@@ -150,9 +150,13 @@ class Commit(Message):
     anchor: Anchor | None = None
     restart: bool = False  # of the outer state, from the sealed weights; see `Chain.fresh`
 
+    def whole_contributions(self) -> list[Ref]:
+        """Those that went to the voters, and not to holders in parts."""
+        return [entry.payload for entry in self.entries if not entry.parts]
+
     def payloads(self) -> list[Ref]:
         """What a voter holds on disk before it accepts this commit."""
-        refs = [entry.payload for entry in self.entries if not entry.parts]
+        refs = self.whole_contributions()
         if self.sealed:
             refs.append(self.sealed.patch)
         if self.anchor:

@@ -6,14 +6,13 @@ from weakref import WeakKeyDictionary
 
 from pulse_swarm.errors import PulseError
 from pulse_swarm.protocol.chain import REPLAY_WINDOW
-from pulse_swarm.protocol.records import Anchor, Commit, Version
+from pulse_swarm.protocol.records import Anchor, Version
 from pulse_swarm.protocol.spec import Ref
 from pulse_swarm.storage.history import History
 from pulse_swarm.storage.payloads import Store
 
-ROUNDS_BEHIND = (
-    4  # whose contributions are kept whatever their size, so that a short lag costs no fresh start
-)
+# Rounds whose contributions are kept whatever their size, so that a short lag costs no fresh start.
+ROUNDS_BEHIND = 4
 
 
 @dataclass
@@ -51,10 +50,6 @@ def _since_anchor(history: History) -> _Read:
     return read
 
 
-def _contributions(commit: Commit) -> list[Ref]:
-    return [entry.payload for entry in commit.entries if not entry.parts]
-
-
 def replayable(history: History) -> deque[tuple[int, list[Ref]]]:
     """The rounds whose contributions servers keep while they have room, oldest first."""
     chain, window = history.chain, _windows.setdefault(history, _Window())
@@ -70,7 +65,7 @@ def replayable(history: History) -> deque[tuple[int, list[Ref]]]:
             window.size -= sum(ref.size for ref in window.rounds.popleft()[1])
 
     for commit in history.commits(max(window.round, floor)):
-        window.rounds.append((commit.round, refs := _contributions(commit)))
+        window.rounds.append((commit.round, refs := commit.whole_contributions()))
         window.round, window.size = commit.round, window.size + sum(ref.size for ref in refs)
         trim()
     trim()

@@ -19,9 +19,8 @@ from pulse_swarm.trainer.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-MOST_TIME = (
-    0.05  # of a trainer's. A run's last round is scored in any case, since there is nothing else to do.
-)
+# Of a trainer's time. A run's last round is scored in any case, since there is nothing else to do.
+MOST_TIME = 0.05
 USUAL_TIME = 0.04  # which leaves some over, so that no trainer has to skip a round that the others score
 
 

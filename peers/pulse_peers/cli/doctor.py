@@ -18,12 +18,7 @@ Role = Literal["trainer", "inference", "verifier", "bootstrap"]
 @app.command(rich_help_panel=o.WATCH)
 def doctor(
     join: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[JOIN]",
-            envvar="PULSE_SWARM_JOIN",
-            help="Also check the way to this run, and the room for it.",
-        ),
+        str | None, o.join_argument(help="Also check the way to this run, and the room for it.")
     ] = None,
     role: Annotated[Role, typer.Option(help="The peer that you mean to start.")] = "trainer",
     home: o.HomeFolder = None,

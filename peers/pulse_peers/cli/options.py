@@ -16,10 +16,8 @@ if TYPE_CHECKING:
 
 ORGANISE, TAKE_PART, WATCH = "Organise a run", "Take part", "Watch and plan"  # the panels of --help
 
-Join = Annotated[
-    str,
-    typer.Argument(metavar="JOIN", envvar="PULSE_SWARM_JOIN", help="A join code, or a file that holds one."),
-]
+join_argument = functools.partial(typer.Argument, metavar="[JOIN]", envvar="PULSE_SWARM_JOIN")
+Join = Annotated[str, join_argument(metavar="JOIN", help="A join code, or a file that holds one.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's folder.")]
 HomeFolder = Annotated[Path | None, typer.Option("--home", help="Holds this peer's identity and state.")]
 BorrowedHome = Annotated[

@@ -52,12 +52,7 @@ def _remembering(command: o.Command) -> o.Command:
 def train(
     context: typer.Context,
     join: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[JOIN]",
-            envvar="PULSE_SWARM_JOIN",
-            help="A join code or its file. The home remembers it.",
-        ),
+        str | None, o.join_argument(help="A join code or its file. The home remembers it.")
     ] = None,
     home: o.HomeFolder = None,
     device: Annotated[

@@ -44,7 +44,6 @@ def dashboard(
     report_dir: ReportDir = Path("reports"),
 ) -> None:
     """Show a run as a live web page."""
-    from pulse_peers.monitor.watching import publishing, table
     from pulse_peers.monitor.watching.dashboard import serve_dashboard
     from pulse_swarm.listening import Listener, is_loopback, url_of
     from pulse_swarm.node import process
@@ -53,6 +52,8 @@ def dashboard(
 
     config, trackers = PeerConfig(read_join_to_look(join), None), Trackers(report_to or (), report_dir)
     if out:
+        from pulse_peers.monitor.watching import publishing, table
+
         if report_to:
             raise PulseError("--report-to follows a run, and --out stops at once; give one of them")
         publishing.require_own(out)

@@ -13,7 +13,7 @@ from pulse_peers.client import homes
 from pulse_peers.client.breaks import Breaks
 from pulse_peers.client.display import Display
 from pulse_peers.client.pausing import RESTING
-from pulse_swarm.concurrency import Notice, race
+from pulse_swarm.concurrency import Notice, race, retry
 from pulse_swarm.node import process
 from pulse_swarm.node.config import PeerConfig
 from pulse_swarm.node.run_task import RunTask, refuse_external, refuse_publishing
@@ -62,18 +62,20 @@ async def _keep_trying(config: PeerConfig, choices: TrainerOptions, display: Dis
     from pulse_swarm.net.transfer.download import Unavailable
     from pulse_swarm.node.joining import Unreachable
 
-    outage = Notice("")
-    while True:
+    async def attempt() -> bool:
         config.metrics.activity.begin("reaching the run")
-        try:
-            async with config.join("trainer") as swarm:
-                display.swarm = swarm
-                return await _take_part(swarm, config, choices)
-        except (Unreachable, Unavailable, UnreachableError) as error:
-            if not choices.waits:
-                raise
-            outage.set(f"{error}; this trainer keeps trying")
-        await asyncio.sleep(RETRY_SECONDS)
+        async with config.join("trainer") as swarm:
+            display.swarm = swarm
+            return await _take_part(swarm, config, choices)
+
+    outage = Notice("")
+    outages = (Unreachable, Unavailable, UnreachableError) if choices.waits else ()
+    return await retry(
+        attempt,
+        *outages,
+        seconds=RETRY_SECONDS,
+        on_error=lambda error: outage.set(f"{error}; this trainer keeps trying"),
+    )
 
 
 async def _take_part(swarm: "Swarm", config: PeerConfig, choices: TrainerOptions) -> bool:
